@@ -1,0 +1,72 @@
+"""Picks the command. Its module is imported only when it runs, so each starts fast."""
+
+import argparse
+import importlib
+import sys
+from typing import NamedTuple
+
+from worker.exits import ExitError
+
+
+class Command(NamedTuple):
+    """`module` has a `main(args: list[str]) -> int`, which parses the command's own flags."""
+
+    module: str
+    summary: str
+    under_gevent: bool = False
+    extra: str | None = None
+
+
+DAEMON = Command("worker.daemon.main", "run the daemon", under_gevent=True)
+COMMANDS = {
+    "demo": Command("worker.demo.main", "chat with a small model on this machine", extra="local"),
+    "coordinator": Command(
+        "worker.coordinator.main", "serve workers behind an OpenAI API", extra="coordinator"
+    ),
+    "chat": Command("worker.tools.chat", "chat with an OpenAI-compatible URL"),
+}
+
+
+def main(args: list[str]) -> int:
+    name = _parser().parse_args(args[:1]).command
+    command = COMMANDS[name] if name else DAEMON
+    try:
+        return _run(command, args[1:])
+    except ExitError as error:
+        print(error, file=sys.stderr)
+        return error.code
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m worker",
+        description="Without a command, runs the daemon.\n"
+        "Settings come from the environment, then from .env.",
+        epilog="commands:\n" + "\n".join(f"  {n:<13}{c.summary}" for n, c in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "command", nargs="?", choices=COMMANDS, metavar="COMMAND", help="each has its own --help"
+    )
+    return parser
+
+
+def _run(command: Command, args: list[str]) -> int:
+    if command.under_gevent:
+        from gevent import monkey
+
+        # gevent's subprocess module works only in the main thread.
+        monkey.patch_all(subprocess=False, os=False, signal=False)
+    try:
+        module = importlib.import_module(command.module)
+    except ModuleNotFoundError as error:
+        if command.extra is None:
+            raise
+        raise ExitError(
+            f"This command needs the package {error.name}. "
+            f"In the project's folder, run: pip install '.[{command.extra}]'"
+        ) from error
+    code: int = module.main(args)
+    return code

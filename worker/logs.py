@@ -1,0 +1,65 @@
+"""One log stream on stderr, for this package and for the libraries under it."""
+
+import json
+import logging
+import re
+import sys
+import traceback
+from typing import TYPE_CHECKING
+
+from loguru import logger
+
+if TYPE_CHECKING:
+    from loguru import Message, Record
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
+
+
+def configure(level: str = "INFO", log_format: str = "text") -> None:
+    render = _as_json if log_format == "json" else _as_text
+
+    def write(message: "Message") -> None:
+        sys.stderr.write(render(message.record) + "\n")
+
+    logger.remove()
+    logger.add(write, level=level, format="{message}", backtrace=False, diagnose=False)
+    logging.basicConfig(handlers=[_ToLoguru()], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+
+
+def adopt(*library_loggers: str) -> None:
+    """Take over from libraries that add a handler of their own when they are imported."""
+    for name in library_loggers:
+        library = logging.getLogger(name)
+        library.handlers.clear()
+        library.propagate = True
+
+
+def log_bug(summary: str, error: BaseException) -> None:
+    """Log where an unexpected exception arose. Its message may quote a user, so that is DEBUG."""
+    stack = "".join(traceback.format_tb(error.__traceback__))
+    logger.bind(traceback=stack).error("{}: {}", summary, type(error).__name__)
+    logger.debug("{}: {!r}", summary, error)
+
+
+class _ToLoguru(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "ERROR" if record.levelno >= logging.ERROR else "WARNING"
+        if record.levelno >= logging.WARNING:
+            logger.log(level, "{}: {}", record.name, record.getMessage())
+
+
+def _message(record: "Record") -> str:
+    return _URL_CREDENTIALS.sub("", record["message"])
+
+
+def _as_text(record: "Record") -> str:
+    fields = "".join(f" {name}={value}" for name, value in record["extra"].items())
+    line = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _message(record) + fields)
+    return f"{record['time']:YYYY-MM-DD HH:mm:ss.SSS} {record['level'].name:<7} {line}"
+
+
+def _as_json(record: "Record") -> str:
+    head = {"time": record["time"].isoformat(), "level": record["level"].name}
+    return json.dumps(head | {"message": _message(record)} | record["extra"], default=str)

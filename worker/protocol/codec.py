@@ -1,0 +1,41 @@
+"""JSON from peers that are not always strict about it."""
+
+import json
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+encode = msgspec.json.Encoder().encode
+
+
+def decode(data: bytes | str, decoder: msgspec.json.Decoder[T]) -> T:
+    """Decode `data`, or raise ValueError with the reason.
+
+    Python peers write NaN and lone surrogates, which are not JSON. NaN is kept, so that validation
+    can name the field; lone surrogates and invalid UTF-8 become U+FFFD.
+    """
+    try:
+        try:
+            return decoder.decode(data)
+        except msgspec.ValidationError:
+            raise
+        except (msgspec.DecodeError, UnicodeError):
+            text = data if isinstance(data, str) else data.decode(errors="replace")
+            value: T = msgspec.convert(_without_surrogates(json.loads(text)), decoder.type)
+            return value
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+
+
+def storable(text: str) -> str:
+    """Remove what Open-Assistant's database cannot store."""
+    return _SURROGATE.sub("\ufffd", text).replace("\0", "")
+
+
+def _without_surrogates(value: Any) -> Any:
+    return json.loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))

@@ -1,0 +1,152 @@
+"""Frames from a worker.
+
+Fields with defaults are left out of the JSON. Open-Assistant's coordinator ignores extra fields but
+drops the link on an unknown frame, so `Started` and `Capacity` wait for an accepted capability.
+"""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from worker.protocol import codec
+from worker.protocol.job import ErrorCode
+from worker.protocol.models import ModelConfig
+from worker.protocol.to_worker import SafetyParameters
+
+FinishReason = Literal["length", "eos_token", "stop_sequence"]
+
+
+class Capability(StrEnum):
+    JOB = "job"  # `job` frames, answered with `started` and the extra fields of `token`.
+    CANCEL = "cancel"
+    CAPACITY = "capacity"  # `capacity` frames and returned work: drain and pause.
+    USAGE = "usage"  # `usage` and `timings` in `generated_text`.
+    RESUME = "resume"  # `Job.resume`, and `raw` and `tokens` in `token`.
+
+
+class WorkerConfig(Struct):
+    model_config: ModelConfig
+    max_parallel_requests: int = 1
+
+
+class WorkerInfo(Struct, omit_defaults=True):
+    """The first frame on a link."""
+
+    config: WorkerConfig
+    hardware_info: dict[str, Any]
+    name: str | None = None
+    capabilities: list[str] = []
+
+
+class Frame(Struct, tag_field="response_type", omit_defaults=True):
+    pass
+
+
+class Pong(Frame, tag="pong"):
+    request_id: str | None = None
+    metrics: dict[str, Any] | None = None
+
+
+class Capacity(Frame, tag="capacity"):
+    """How many requests the worker wants at once from now on. 0 pauses it."""
+
+    slots: int
+    draining: bool = False
+
+
+class Started(Frame, tag="started"):
+    """The job is valid and its prompt is built."""
+
+    request_id: str
+    prompt_tokens: int
+    truncated: bool = False
+    debug: dict[str, Any] | None = None
+
+
+class SafePrompt(Frame, tag="safe_prompt"):
+    request_id: str
+    safe_prompt: str
+    safety_parameters: SafetyParameters
+    safety_label: str
+    safety_rots: str
+
+
+class ToolCall(Struct, frozen=True):
+    """One whole call. `index` counts an answer's calls from 0, across hand-overs."""
+
+    index: int
+    name: str
+    arguments: str
+
+
+class Logprob(Struct, frozen=True, omit_defaults=True):
+    token: str
+    logprob: float
+    top: list[tuple[str, float]] = []
+
+
+class Token(Frame, tag="token"):
+    """More of the answer: from one token, or from several (then `token_id` is -1)."""
+
+    request_id: str
+    text: str
+    token_id: int
+    log_prob: float | None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+    raw: str | None = None  # The model's output since the last frame, where it is not `text`.
+    tokens: int = 1  # How many tokens that output took.
+
+
+class Usage(Struct, frozen=True):
+    prompt_tokens: int
+    completion_tokens: int  # Includes those of `Job.resume`.
+
+
+class Timings(Struct, frozen=True):
+    """Milliseconds since the request reached the worker."""
+
+    wait_ms: float
+    first_token_ms: float | None
+    total_ms: float
+
+
+class GeneratedText(Frame, tag="generated_text"):
+    """Terminal. `text` is the `text` of this request's token frames, joined."""
+
+    request_id: str
+    text: str
+    finish_reason: FinishReason
+    metrics: dict[str, Any] | None = None
+    used_plugin: dict[str, Any] | None = None
+    usage: Usage | None = None
+    timings: Timings | None = None
+
+
+class Error(Frame, tag="error"):
+    """Terminal. Work that ended as `unavailable` or `returned` may go to another worker."""
+
+    request_id: str
+    error: str
+    code: ErrorCode = "failed"
+    param: str | None = None
+    metrics: dict[str, Any] | None = None
+
+
+Response = Pong | Capacity | Started | SafePrompt | Token | GeneratedText | Error
+
+_RESPONSE: msgspec.json.Decoder[Response] = msgspec.json.Decoder(Response)
+_INFO = msgspec.json.Decoder(WorkerInfo)
+
+
+def parse(data: bytes | str) -> Response:
+    """Raises ValueError."""
+    return codec.decode(data, _RESPONSE)
+
+
+def parse_info(data: bytes | str) -> WorkerInfo:
+    """Raises ValueError."""
+    return codec.decode(data, _INFO)
