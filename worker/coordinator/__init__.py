@@ -1,0 +1,1 @@
+"""Workers behind one OpenAI-compatible endpoint. `api` and `fleet` meet only in `service`."""

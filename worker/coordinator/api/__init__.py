@@ -1,0 +1,1 @@
+"""The side that clients see: HTTP in OpenAI's shapes."""

@@ -1,0 +1,1 @@
+"""The side that workers see: links, the registry, queues and dispatch."""

@@ -1,0 +1,125 @@
+"""One connected worker: what it can do, what it holds, and what its frames mean. No I/O."""
+
+import re
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from loguru import logger
+
+from worker.coordinator.fleet import plain_work
+from worker.coordinator.fleet.ticket import Ticket
+from worker.coordinator.service import Begun, Finished, ServiceError
+from worker.protocol import to_worker
+from worker.protocol.job import Job
+from worker.protocol.to_coordinator import (
+    Capability,
+    Error,
+    GeneratedText,
+    SafePrompt,
+    Started,
+    Token,
+    WorkerInfo,
+)
+
+
+@dataclass
+class Attempt:
+    """A ticket's stay on one worker. It fills a slot until the terminal frame, even if unwanted."""
+
+    ticket: Ticket
+    heard_at: float = field(default_factory=time.monotonic)
+    texts: list[str] = field(default_factory=list)
+    is_cancelled: bool = False
+
+
+class Member:
+    def __init__(self, info: WorkerInfo, send: Callable[[object], None]) -> None:
+        self.id = uuid.uuid4().hex
+        # The name goes into a header, so it keeps only what is safe there.
+        self.name = re.sub(r"[^!-~]+", "_", (info.name or "")[:64]) or f"worker-{self.id[:8]}"
+        self.config = info.config.model_config
+        self.slots = info.config.max_parallel_requests
+        self.capabilities = [known for known in Capability if known in info.capabilities]
+        self.attempts: dict[str, Attempt] = {}  # By request id.
+        self.last_started_at = 0.0
+        self._send = send
+        self._takes_jobs = Capability.JOB in self.capabilities
+        self.can_resume = self._takes_jobs and Capability.RESUME in self.capabilities
+        if info.capabilities:
+            send(to_worker.Accept(self.id, list(self.capabilities)))
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.attempts) < self.slots
+
+    def cannot_honour(self, job: Job) -> str | None:
+        """Name the parameter that rules this worker out, if one does."""
+        if not self._takes_jobs:
+            return plain_work.inexpressible(job, self.config)
+        return "resume" if job.resume and not self.can_resume else None
+
+    def start(self, ticket: Ticket) -> None:
+        # An id per attempt, so that no late frame can pass for part of a later one.
+        request_id = str(uuid.uuid4())
+        self.attempts[request_id] = Attempt(ticket)
+        self.last_started_at = time.monotonic()
+        if self._takes_jobs:
+            self._send(to_worker.Run(request_id, ticket.job))
+        else:
+            self._send(plain_work.work_frame(request_id, ticket.job, self.config))
+
+    def cancel(self, ticket: Ticket) -> None:
+        for request_id, attempt in self.attempts.items():
+            if attempt.ticket is ticket and not attempt.is_cancelled:
+                attempt.is_cancelled = True
+                if Capability.CANCEL in self.capabilities:
+                    self._send(to_worker.Cancel(request_id))
+
+    def progress(self, frame: Started | SafePrompt | Token) -> None:
+        attempt = self.attempts[frame.request_id]
+        if attempt.is_cancelled and Capability.CANCEL in self.capabilities:
+            return  # Only the terminal frame is news now: a worker that runs on has stalled.
+        attempt.heard_at = time.monotonic()
+        ticket = attempt.ticket
+        if isinstance(frame, Started):
+            ticket.begin(Begun(self.name, frame.truncated, frame.debug))
+        elif isinstance(frame, Token) and not ticket.is_over:
+            if not attempt.texts:
+                self._begin_unannounced(ticket)
+            attempt.texts.append(frame.text)
+            ticket.add(frame)
+        if ticket.is_over:
+            self.cancel(ticket)
+
+    def finish(self, frame: GeneratedText) -> None:
+        attempt = self.attempts.pop(frame.request_id)
+        ticket = attempt.ticket
+        if ticket.is_over:
+            return
+        self._begin_unannounced(ticket)
+        if self._takes_jobs and frame.text != "".join(attempt.texts):
+            logger.error("Worker {} sent a final text that differs from its stream", self.name)
+            ticket.end(ServiceError("generation_failed", "The answer was damaged on its way."))
+            return
+        if frame.text and not attempt.texts:
+            ticket.add(Token(frame.request_id, frame.text, -1, None))
+        ticket.end(Finished(frame.finish_reason, frame.usage, frame.timings))
+
+    def fail(self, frame: Error) -> None:
+        ticket = self.attempts.pop(frame.request_id).ticket
+        if frame.code == "invalid_request" or frame.code == "context_length_exceeded":
+            ticket.end(ServiceError(frame.code, frame.error, frame.param))
+        elif not ticket.is_over:
+            logger.warning("A request failed on worker {}", self.name)
+            logger.debug("Worker {} said: {}", self.name, frame.error)
+            ticket.end(ServiceError("generation_failed", frame.error, frame.param))
+
+    def longest_silence(self) -> float:
+        now = time.monotonic()
+        return max((now - attempt.heard_at for attempt in self.attempts.values()), default=0)
+
+    def _begin_unannounced(self, ticket: Ticket) -> None:
+        is_whole = not ticket.job.truncate or plain_work.surely_fits(ticket.job, self.config)
+        ticket.begin(Begun(self.name, truncated=False if is_whole else None))

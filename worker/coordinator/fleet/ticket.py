@@ -1,0 +1,85 @@
+"""One job, from its arrival to its last event, across every worker that has a go at it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from worker.coordinator.service import Begun, Event, Finished, ServiceError
+from worker.protocol.job import Job, Resume
+from worker.protocol.to_coordinator import Token
+
+MAX_HAND_OVERS = 3
+MAX_UNREAD_EVENTS = 16_384
+MAX_ANSWER_LENGTH = 8 * 2**20  # Characters.
+
+
+class Ticket:
+    """Workers write to it without ever waiting, so one client cannot hold up another."""
+
+    def __init__(self, job: Job, deadline: float) -> None:
+        self.job = job
+        self.deadline = deadline  # For finding a worker, on the event loop's clock.
+        self.given_up_at: dict[str, float] = {}  # By the id of the worker that gave it up.
+        self.is_over = False
+        self._unread: asyncio.Queue[Event | ServiceError] = asyncio.Queue()
+        self._has_begun = False
+        self._hand_overs = 0
+        self._raw: list[str] = []
+        self._tokens = 0
+        self._length = 0
+
+    async def events(self) -> AsyncIterator[Event]:
+        while True:
+            event = await self._unread.get()
+            if isinstance(event, ServiceError):
+                raise event
+            yield event
+            if isinstance(event, Finished):
+                return
+
+    def begin(self, begun: Begun) -> None:
+        """Only the first call counts: to the client there is one answer."""
+        if not (self._has_begun or self.is_over):
+            self._has_begun = True
+            self._unread.put_nowait(begun)
+
+    def add(self, token: Token) -> None:
+        """Past a bound, this ends the ticket instead."""
+        raw = token.text if token.raw is None else token.raw
+        self._length += max(len(raw), len(token.text) + len(token.reasoning), 1)
+        if self._length > MAX_ANSWER_LENGTH:
+            self.end(ServiceError("generation_failed", "The answer passed the size limit."))
+        elif self._unread.qsize() >= MAX_UNREAD_EVENTS:
+            self.end(ServiceError("client_too_slow", "The client fell too far behind the answer."))
+        elif not self.is_over:
+            self._raw.append(raw)
+            self._tokens += token.tokens
+            self._unread.put_nowait(token)
+
+    def end(self, outcome: Finished | ServiceError) -> None:
+        """Only the first call counts."""
+        if not self.is_over:
+            self.is_over = True
+            self._unread.put_nowait(outcome)
+
+    def hand_over(self, reason: str, is_output_replayable: bool) -> None:
+        """Make `job` the rest of the answer, or end the ticket where that would be wrong."""
+        self._hand_overs += 1
+        if obstacle := self._obstacle(is_output_replayable):
+            message = f"The answer was interrupted ({reason}), and {obstacle}."
+            self.end(ServiceError("unavailable", message))
+        elif self._raw:
+            resume = Resume("".join(self._raw), self._tokens)
+            self.job = msgspec.structs.replace(self.job, resume=resume)
+
+    def _obstacle(self, is_output_replayable: bool) -> str | None:
+        if self._hand_overs > MAX_HAND_OVERS:
+            return f"it was already handed over {MAX_HAND_OVERS} times"
+        if not self._raw:
+            return None
+        if self.job.json_schema is not None or self.job.tool_choice == "required":
+            return "constrained output cannot be continued"
+        if not is_output_replayable:
+            return "that worker's output cannot be continued"
+        return None

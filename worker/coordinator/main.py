@@ -1,0 +1,89 @@
+"""`python -m worker coordinator`: builds the parts, serves until a signal, then drains."""
+
+import argparse
+import asyncio
+import ipaddress
+import signal
+import socket
+
+import uvloop
+from aiohttp import web
+from loguru import logger
+
+from worker import logs
+from worker.coordinator.api.routes import create_app
+from worker.coordinator.fleet.links import Links
+from worker.coordinator.fleet.local import LocalFleet
+from worker.coordinator.keys import Keys
+from worker.coordinator.settings import CoordinatorSettings
+from worker.environment import HostPort
+from worker.exits import ConfigError, ExitError
+from worker.protocol import to_worker
+
+BACKLOG = 2048  # A whole fleet reconnects at once after a restart.
+FLUSH_TIMEOUT = 2  # For the last responses to leave.
+
+
+def main(args: list[str]) -> int:
+    argparse.ArgumentParser(
+        prog="python -m worker coordinator",
+        description="Serves workers behind an OpenAI-compatible API. Settings come from the "
+        "environment, then from .env: COORDINATOR_ADDRESS, WORKER_API_KEYS, CLIENT_API_KEYS.",
+    ).parse_args(args)
+    settings = CoordinatorSettings.load()
+    logs.configure(settings.loguru_level, settings.log_format)
+    with _listen(settings) as listener:
+        uvloop.run(_serve(settings, listener))
+    return 0
+
+
+def _listen(settings: CoordinatorSettings) -> socket.socket:
+    address = settings.coordinator_address
+    try:
+        resolved = socket.getaddrinfo(*address, address.family, socket.SOCK_STREAM)[0][4]
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"Bad setting. COORDINATOR_ADDRESS: {error}") from None
+    has_keys = settings.worker_api_keys and settings.client_api_keys
+    if not (has_keys or ipaddress.ip_address(resolved[0]).is_loopback):
+        raise ConfigError(
+            f"Bad setting. Other machines can reach COORDINATOR_ADDRESS {address}, "
+            "so set both WORKER_API_KEYS and CLIENT_API_KEYS."
+        )
+    try:
+        return socket.create_server(resolved, family=address.family, backlog=BACKLOG)
+    except OSError as error:
+        raise ExitError(f"Cannot listen on COORDINATOR_ADDRESS {address}: {error}") from None
+
+
+async def _serve(settings: CoordinatorSettings, listener: socket.socket) -> None:
+    fleet = LocalFleet(settings.coordinator_queue_size, settings.coordinator_queue_timeout)
+    links = Links(
+        fleet.pool,
+        Keys(settings.worker_api_keys),
+        settings.coordinator_heartbeat_timeout,
+        settings.coordinator_stall_timeout,
+    )
+    app = create_app(fleet, Keys(settings.client_api_keys))
+    app.router.add_get(to_worker.PATH, links.serve)
+
+    signals = asyncio.Semaphore(0)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.release)
+
+    # With handler_cancellation, a client that hangs up cancels its job at once.
+    runner = web.AppRunner(
+        app, access_log=None, handler_cancellation=True, shutdown_timeout=FLUSH_TIMEOUT
+    )
+    await runner.setup()
+    await web.SockSite(runner, listener, backlog=BACKLOG).start()
+    logger.info("Listening on http://{}", HostPort(*listener.getsockname()[:2]))
+    await signals.acquire()
+
+    # The port stays open meanwhile: an interrupted answer may need a worker that reconnects.
+    logger.info("Draining. A second signal stops at once")
+    drain = asyncio.create_task(fleet.drain(settings.coordinator_drain_timeout))
+    second_signal = asyncio.create_task(signals.acquire())
+    second_signal.add_done_callback(lambda _: drain.cancel())
+    await asyncio.wait([drain])
+    await links.close()
+    await runner.cleanup()

@@ -1,0 +1,27 @@
+"""The coordinator's settings. docs/coordinator.md explains each."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt, SecretStr, field_validator
+
+from worker.coordinator.keys import Keys
+from worker.environment import Address, BaseEnvironment, HostPort, Seconds
+
+
+class CoordinatorSettings(BaseEnvironment):
+    coordinator_address: Address = HostPort("127.0.0.1", 8000)
+    worker_api_keys: SecretStr | None = None
+    client_api_keys: SecretStr | None = None
+
+    coordinator_queue_size: NonNegativeInt = 256
+    coordinator_queue_timeout: Seconds = 60
+    coordinator_heartbeat_timeout: Seconds = 30
+    coordinator_stall_timeout: Seconds = 600
+    coordinator_drain_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 120
+
+    @field_validator("worker_api_keys", "client_api_keys")
+    @classmethod
+    def _holds_a_key(cls, value: SecretStr | None) -> SecretStr | None:
+        if value is not None and Keys(value).is_open:
+            raise ValueError("expected keys, separated by commas")
+        return value

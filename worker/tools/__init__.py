@@ -1,0 +1,1 @@
+"""Clients of any OpenAI-compatible URL. They load no model code."""
