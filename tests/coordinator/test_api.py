@@ -1,0 +1,155 @@
+import msgspec
+import openai
+import pytest
+
+from tests.support.coordinator import PATIENCE, wait_until
+from worker.protocol.job import Job, Message, Sampling
+
+USAGE = {"prompt_tokens": 5, "completion_tokens": 3}
+
+
+def post(hub, **request):
+    return hub.http.post(f"{hub.url}/v1/chat/completions", timeout=PATIENCE, **request)
+
+
+def test_each_token_reaches_the_client_before_the_next_exists(hub):
+    worker = hub.worker()
+    pending = hub.ask_later(stream=True, stream_options={"include_usage": True})
+    work = worker.take().start()
+    stream = pending.result()
+    assert next(stream).choices[0].delta.role == "assistant"
+    for text in ("Hé", "llo\n\n", " 🙂"):
+        work.token("", raw="held back").token(text)
+        assert next(stream).choices[0].delta.content == text
+    work.finish(usage=USAGE, finish_reason="length")
+    end, usage = stream
+    assert end.choices[0].finish_reason == "length"
+    assert (usage.choices, usage.usage.total_tokens) == ([], 8)
+
+
+def test_a_whole_completion_is_the_stream_folded(hub):
+    worker = hub.worker()
+    pending = hub.ask_later(extra_body={"truncate": True})
+    work = worker.take().start(truncated=True)
+    work.token("", reasoning="Hm.").token("Hel").token("lo")
+    work.finish(usage=USAGE, finish_reason="stop_sequence")
+    completion = pending.result()
+    [choice] = completion.choices
+    assert (choice.message.role, choice.message.content) == ("assistant", "Hello")
+    assert (choice.message.reasoning_content, choice.finish_reason) == ("Hm.", "stop")
+    assert (completion.object, completion.model) == ("chat.completion", hub.model)
+    assert (completion.truncated, completion.usage.completion_tokens) == (True, 3)
+    assert work.job.get("truncate", True)
+
+
+def test_the_job_says_what_the_request_said(hub):
+    worker = hub.worker()
+    sampling = {"temperature": 0, "top_p": 0.5, "seed": -7, "presence_penalty": 1}
+    hub.ask_later(
+        messages=[
+            {"role": "developer", "content": "Be brief."},
+            {"role": "user", "content": [{"type": "text", "text": text} for text in "ab"]},
+        ],
+        max_completion_tokens=9,
+        stop="END",
+        extra_body={"top_k": 3, "n": 1, "user": "me", "tools": None},
+        **sampling,
+    )
+    assert msgspec.convert(worker.take().answer().job, Job) == Job(
+        [Message("system", "Be brief."), Message("user", "a\nb")],
+        sampling=Sampling(**sampling, top_k=3, max_new_tokens=9),
+        stop=["END"],
+        truncate=False,
+        safety_level=1,
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"n": 2}, "n"),
+        ({"logit_bias": {"1": 5}}, "logit_bias"),
+        ({"min_p": 0.1}, "min_p"),
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"seed": 2**64}, "seed"),
+        ({"model": None}, "model"),
+        ({"messages": []}, "messages"),
+        ({"messages": ["Hi"]}, "messages[0]"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": [{"role": "user", "content": "", "name": "Al"}]}, "messages[0].name"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages[0].content[0].type",
+        ),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(hub, fields, param):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        hub.ask_later(extra_body=fields).result()
+    assert refusal.value.param == param
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [(b"", 400), (b"[]", 400), (b"\xff{", 400), (b"[" * 10**5, 400), (b" " * (2**24 + 1), 413)],
+    ids=["empty", "list", "garbage", "deep", "huge"],
+)
+def test_a_bad_body_gets_an_error_in_openais_shape(hub, body, status):
+    response = post(hub, data=body)
+    assert response.status_code == status
+    assert set(response.json()["error"]) == {"message", "type", "param", "code"}
+
+
+def test_an_unknown_model_lists_the_known_ones(hub):
+    hub.worker()
+    with pytest.raises(openai.NotFoundError, match=hub.model):
+        hub.ask_later(model="other").result()
+
+
+def test_models_are_listed_while_they_have_a_worker(hub):
+    worker = hub.worker()
+    assert hub.model in [model.id for model in hub.openai.models.list()]
+    worker.vanish()
+    wait_until(lambda: hub.model not in hub.models())
+
+
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [("context_length_exceeded", 400), ("invalid_request", 400), ("failed", 502)],
+)
+def test_an_error_before_the_start_is_an_http_status_even_when_streaming(hub, code, status):
+    worker = hub.worker()
+    pending = hub.ask_later(stream=True)
+    worker.take().fail(code, "the worker's words")
+    with pytest.raises(openai.APIStatusError, match="the worker's words") as failure:
+        pending.result()
+    assert failure.value.status_code == status
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_half_an_answer_is_an_error_and_stays_out_of_the_log(hub, stream):
+    worker = hub.worker()
+    pending = hub.ask_later("private question", stream=stream)
+    worker.take().start().token("private answer").fail("failed", "private words")
+    with pytest.raises(openai.APIError, match="private words"):
+        list(pending.result())
+    assert "private" not in hub.log
+
+
+def test_a_final_text_that_differs_from_the_stream_is_an_error(hub):
+    worker = hub.worker()
+    pending = hub.ask_later()
+    worker.take().start().token("Hel").finish(text="Hello")
+    with pytest.raises(openai.InternalServerError, match="damaged"):
+        pending.result()
+
+
+def test_the_workers_name_is_made_safe_for_its_header(hub):
+    worker = hub.worker(name="gpu-1\r\nSet: é")
+    body = {"model": hub.model, "messages": [{"role": "user", "content": "Hi"}], "stream": True}
+    pending = hub.later(post, hub, json=body)
+    worker.take().answer("Hello")
+    assert pending.result().headers["X-Worker-Name"] == "gpu-1_Set:_"
+    assert pending.result().text.endswith("data: [DONE]\n\n")

@@ -1,0 +1,109 @@
+import openai
+import pytest
+
+from tests.support.coordinator import WORKER_KEY, coordinator
+
+
+def test_only_known_capabilities_are_accepted(hub):
+    assert hub.worker(capabilities=["job", "telepathy", "cancel"]).accepted == ["job", "cancel"]
+
+
+@pytest.mark.parametrize(
+    ("key", "version", "refusal"),
+    [
+        ("", "1", "wrong_api_key"),
+        ("client-secret", "1", "wrong_api_key"),
+        (WORKER_KEY[:-1], "1", "wrong_api_key"),
+        (WORKER_KEY, "2", "upgrade_protocol"),
+    ],
+)
+def test_a_refusal_comes_as_a_frame(hub, key, version, refusal):
+    link = hub.link(key, version)
+    link.receive(refusal)
+    assert link.is_dismissed()
+    assert "secret" not in hub.log
+
+
+def test_an_unreadable_info_frame_ends_the_link(hub):
+    link = hub.link()
+    link.send(config={})
+    assert link.is_dismissed()
+
+
+def test_a_worker_cannot_answer_anothers_request(hub):
+    owner = hub.worker()
+    pending = hub.ask_later()
+    work = owner.take().start()
+    other = hub.worker()
+    other.send(response_type="token", request_id=work.id, text="Wrong", token_id=1, log_prob=0)
+    other.send(response_type="error", request_id=work.id, error="Wrong")
+    other.settle()
+    work.token("Right").finish()
+    assert pending.result().choices[0].message.content == "Right"
+
+
+@pytest.mark.parametrize("setting", ["COORDINATOR_HEARTBEAT_TIMEOUT", "COORDINATOR_STALL_TIMEOUT"])
+def test_a_silent_workers_request_moves_on(setting):
+    with coordinator(**{setting: 2}) as hub:
+        assert hub.openai  # Its slow import must not count as silence.
+        silent = hub.worker()
+        pending = hub.ask_later()
+        silent.take().start().token("Hel")
+        hub.worker().take().answer("lo")
+        assert pending.result().choices[0].message.content == "Hello"
+
+
+def test_a_plain_worker_gets_open_assistants_frame(hub):
+    worker = hub.worker(capabilities=())
+    turns = zip(("system", "user", "assistant", "user"), "SABC", strict=True)
+    messages = [{"role": role, "content": content} for role, content in turns]
+    pending = hub.ask_later(messages=messages, temperature=0, seed=-1)
+    frame = worker.take().answer("Hel", "lo").frame
+    completion = pending.result()
+    assert completion.choices[0].message.content == "Hello"
+    assert (completion.usage, completion.truncated) == (None, False)
+
+    thread, parameters = frame["thread"]["messages"], frame["parameters"]
+    assert [(message["role"], message["content"]) for message in thread] == [
+        ("prompter", "A"),
+        ("assistant", "B"),
+        ("prompter", "C"),
+    ]
+    assert set(thread[0]) >= {"id", "parent_id", "chat_id", "created_at", "state", "score"}
+    assert (parameters["system_prompt"], parameters["do_sample"]) == ("S", False)
+    assert parameters["seed"] == 2**64 - 1
+    assert parameters["sampling_parameters"]["max_new_tokens"] == 256
+    assert frame["safety_parameters"] == {"level": 1}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"stop": "END"}, "stop"),
+        ({"presence_penalty": 1}, "presence_penalty"),
+        ({"question": "long " * 50}, "truncate"),
+        ({"messages": [{"role": role, "content": ""} for role in ("user", "system")]}, "messages"),
+    ],
+)
+def test_what_a_plain_worker_would_drop_goes_to_another_or_is_refused(hub, fields, param):
+    hub.worker(capabilities=())
+    with pytest.raises(openai.BadRequestError) as refusal:
+        hub.ask_later(**fields).result()
+    assert refusal.value.param == param
+    able = hub.worker()
+    pending = hub.ask_later(**fields)
+    able.take().answer("Yes")
+    assert pending.result().choices[0].message.content == "Yes"
+
+
+def test_a_plain_worker_is_never_sent_a_cancel(hub):
+    worker = hub.worker(capabilities=())
+    pending = hub.ask_later(stream=True)
+    work = worker.take().token("Unwanted")
+    pending.result().close()
+    following = hub.ask_later()
+    hub.get("/healthz")
+    assert work.token(" still").worker.settle() == 0
+    work.finish()
+    worker.take().answer("Next")
+    assert following.result().choices[0].message.content == "Next"
