@@ -37,8 +37,8 @@ def test_stdout_holds_the_answer_alone_and_as_plain_text(hub):
 
 def test_each_question_comes_with_the_conversation_so_far(hub):
     worker = hub.worker()
-    run = chat(hub, "--system", "S", typed="A\n\nC\n")
-    worker.take().answer("B")
+    run = chat(hub, "--system", "S", "--temperature", "0", typed="A\n\nC\n")
+    assert worker.take().answer("B").job["sampling"]["temperature"] == 0
     messages = worker.take().answer("D").job["messages"]
     assert [message["content"] for message in messages] == ["S", "A", "B", "C"]
     assert run.result().stdout == "B\nD\n"

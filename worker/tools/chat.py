@@ -20,18 +20,26 @@ def main(args: list[str]) -> int:
     add_conversation_flags(parser)
     flags = parser.parse_args(args)
     client = Client(flags.url, flags.api_key or os.environ.get("CLIENT_API_KEY"))
-    return converse(client, flags.model, flags.system, flags.prompt)
+    return converse(client, flags.model, flags.system, flags.prompt, flags.temperature)
 
 
 def add_conversation_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system prompt")
     parser.add_argument("--prompt", metavar="TEXT", help="print one answer and exit")
+    parser.add_argument("--temperature", metavar="NUMBER", type=float, help="0 is greedy")
 
 
-def converse(client: Client, model: str | None, system: str | None, prompt: str | None) -> int:
+def converse(
+    client: Client,
+    model: str | None,
+    system: str | None,
+    prompt: str | None,
+    temperature: float | None = None,
+) -> int:
     """Answer `prompt`, or without one every line of input. Returns the exit code."""
     try:
-        conversation = Conversation(client, _request_fields(client, model), system)
+        sampling = {} if temperature is None else {"temperature": temperature}
+        conversation = Conversation(client, _request_fields(client, model) | sampling, system)
         if prompt is not None:
             conversation.ask(prompt)
         elif sys.stdin.isatty():
