@@ -50,16 +50,21 @@ class _ToLoguru(logging.Handler):
             logger.log(level, "{}: {}", record.name, record.getMessage())
 
 
-def _message(record: "Record") -> str:
-    return _URL_CREDENTIALS.sub("", record["message"])
+def without_credentials(text: str) -> str:
+    """Take user names and passwords out of any URLs."""
+    return _URL_CREDENTIALS.sub("", text)
 
 
 def _as_text(record: "Record") -> str:
     fields = "".join(f" {name}={value}" for name, value in record["extra"].items())
-    line = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _message(record) + fields)
+    line = _CONTROL.sub(
+        lambda match: ascii(match[0])[1:-1], without_credentials(record["message"]) + fields
+    )
     return f"{record['time']:YYYY-MM-DD HH:mm:ss.SSS} {record['level'].name:<7} {line}"
 
 
 def _as_json(record: "Record") -> str:
     head = {"time": record["time"].isoformat(), "level": record["level"].name}
-    return json.dumps(head | {"message": _message(record)} | record["extra"], default=str)
+    return json.dumps(
+        head | {"message": without_credentials(record["message"])} | record["extra"], default=str
+    )

@@ -39,6 +39,7 @@ class Settings(BaseEnvironment):
     max_input_length: Count | None = None
     max_total_length: Annotated[int, Field(gt=1)] | None = None
     model_prompt_format: Literal["oasst", "chatml", "template"] | None = None
+    allow_user_template: bool = False
 
     use_stop_sequences: bool = False
     stop_words_str: list[Annotated[str, Field(min_length=1)]] = []

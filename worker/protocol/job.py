@@ -7,6 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 Role = Literal["system", "user", "assistant", "tool"]
+FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -83,6 +84,7 @@ class Resume(Struct, frozen=True):
 
     raw: str
     tokens: int
+    finish_reason: FinishReason | None = None  # If a token frame had one.
 
 
 class Job(Struct, frozen=True, omit_defaults=True):
@@ -92,6 +94,8 @@ class Job(Struct, frozen=True, omit_defaults=True):
     sampling: Sampling = Sampling()
     stop: list[str] = []  # Added to the model's stops.
     truncate: bool = True  # Otherwise an overlong prompt is an error.
+    best_effort: bool = False  # Sampling that the server lacks is left out, not an error.
+    split_reasoning: bool = True
     safety_level: int = 0
     top_logprobs: int | None = None  # None: no log probabilities; 0: the chosen token's only.
     json_schema: dict[str, Any] | None = None

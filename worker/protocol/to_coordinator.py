@@ -5,17 +5,16 @@ drops the link on an unknown frame, so `Started` and `Capacity` wait for an acce
 """
 
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from worker.protocol import codec
 from worker.protocol.job import ErrorCode
+from worker.protocol.job import FinishReason as FinishReason
 from worker.protocol.models import ModelConfig
 from worker.protocol.to_worker import SafetyParameters
-
-FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 
 class Capability(StrEnum):
@@ -99,6 +98,7 @@ class Token(Frame, tag="token"):
     logprobs: tuple[Logprob, ...] = ()
     raw: str | None = None  # The model's output since the last frame, where it is not `text`.
     tokens: int = 1  # How many tokens that output took.
+    finish_reason: FinishReason | None = None  # The end released this frame; only the last is left.
 
 
 class Usage(Struct, frozen=True):

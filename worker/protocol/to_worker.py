@@ -89,7 +89,13 @@ class Work(Frame, tag="work"):
         ]
         if messages and (system := self._system_text()):
             messages.insert(0, Message("system", system))
-        return Job(messages, sampling=self._sampling(), safety_level=self.safety_parameters.level)
+        return Job(
+            messages,
+            sampling=self._sampling(),
+            safety_level=self.safety_parameters.level,
+            best_effort=True,
+            split_reasoning=False,
+        )
 
     def _system_text(self) -> str:
         parameters = self.parameters
@@ -107,7 +113,7 @@ class Work(Frame, tag="work"):
         sampling.validate()  # Before do_sample hides an impossible temperature.
         if self.parameters.do_sample:
             return sampling
-        return msgspec.structs.replace(sampling, temperature=0)
+        return msgspec.structs.replace(sampling, temperature=0.0)
 
 
 class Accept(Frame, tag="accept"):

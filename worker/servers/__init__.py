@@ -1,0 +1,1 @@
+"""Generation servers behind one interface, and the safety server."""

@@ -1,0 +1,91 @@
+"""Set-ups that work, but probably not as the operator meant."""
+
+import ipaddress
+import re
+from urllib.parse import urlsplit
+
+from worker.model.model import Model
+from worker.servers.pool import Pool
+from worker.servers.server import Server
+from worker.settings import Settings
+
+
+def about_settings(settings: Settings) -> list[str]:
+    warnings = []
+    if settings.enable_safety and settings.safety_min_level == 0:
+        warnings.append(
+            "ENABLE_SAFETY is on but SAFETY_MIN_LEVEL is 0. Open-Assistant's coordinator always "
+            "sends level 0, so nothing from it is checked: set SAFETY_MIN_LEVEL=1"
+        )
+    warnings += [
+        f"API_KEY travels unencrypted to {url}: use wss:// in BACKEND_URL"
+        for url in settings.backend_url
+        if _is_exposed(url)
+    ]
+    if settings.bearer_token or settings.basic_auth_password:
+        warnings += [
+            f"The server's key travels unencrypted to {url}: use https:// in INFERENCE_SERVER_URL"
+            for url in settings.inference_server_url
+            if _is_exposed(url)
+        ]
+    return warnings
+
+
+def about_servers(settings: Settings, model: Model, pool: Pool) -> list[str]:
+    warnings = [
+        f"{replica.server.url} {warning}"
+        for replica in pool.healthy
+        for warning in _about_server(replica.server, settings, model)
+    ]
+    advertised, context = model.advertised(pool.limits), model.context(pool.limits)
+    if (
+        context.total < advertised.max_total_length
+        or context.max_input < advertised.max_input_length
+    ):
+        warnings.append(
+            f"Advertising {advertised.max_input_length} input and {advertised.max_total_length} "
+            f"total tokens, but enforcing real limits of {context.max_input} and {context.total}"
+        )
+    return warnings
+
+
+def _about_server(server: Server, settings: Settings, model: Model) -> list[str]:
+    info, dialect, warnings = server.info, server.dialect, []
+    served = [name for name in (info.model, *info.names) if name]
+    ours = (model.id, settings.model_id, settings.served_model_name)
+    if served and not any(_resembles(one, other) for one in served for other in ours if other):
+        warnings.append(f"serves {served[0]}, not {model.id}: check MODEL_ID or SERVED_MODEL_NAME")
+    if not model.shares_tokenizer_with(info):
+        warnings.append(
+            f"does not tokenize like {model.tokenizer_id}, so token counts and special tokens "
+            "will be off: check MODEL_ID or TOKENIZER_ID"
+        )
+    can_batch = info.slots > 1 if info.slots else dialect.name == "vllm"
+    if can_batch and settings.max_parallel_requests == 1:
+        warnings.append("could batch, but gets one request at a time: raise MAX_PARALLEL_REQUESTS")
+    if not dialect.shows_special_tokens:
+        unseen = list(model.stops.around_tokens)
+        if dialect.name == "openai":  # It is asked to stop at these, but may not be able to.
+            unseen += model.stops.whole_tokens.values()
+        if unseen:
+            warnings.append(f"may hide special tokens, so these stops may not work: {unseen}")
+    return warnings
+
+
+def _resembles(one: str, other: str) -> bool:
+    """File names and aliases add an owner, a folder or a quantization to a model's name."""
+    first, second = (
+        re.sub(r"[^a-z0-9]", "", name.lower().rstrip("/").rpartition("/")[2])
+        for name in (one, other)
+    )
+    return first in second or second in first
+
+
+def _is_exposed(url: str) -> bool:
+    parts = urlsplit(url)
+    if parts.scheme in ("wss", "https"):
+        return False
+    try:
+        return not ipaddress.ip_address(parts.hostname or "").is_loopback
+    except ValueError:
+        return parts.hostname != "localhost"

@@ -1,0 +1,146 @@
+"""Starts the worker, then keeps it linked to a coordinator until it is asked to stop."""
+
+import functools
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from time import monotonic
+from typing import TypeVar
+
+import gevent
+from loguru import logger
+
+from worker.backoff import backoff
+from worker.daemon import status, systemd
+from worker.daemon.link import Link, LinkError, WrongKeyError
+from worker.daemon.metrics import Metrics
+from worker.daemon.session import Session
+from worker.daemon.shutdown import Shutdown
+from worker.daemon.worker import Worker, start
+from worker.exits import ExitError
+from worker.logs import without_credentials
+from worker.settings import Settings
+
+T = TypeVar("T")
+
+_STABLE_LINK_SECONDS = 5
+
+
+class _Stopped(BaseException):
+    """Not an Exception, so that whatever it interrupts lets it through."""
+
+
+class Daemon:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._shutdown = Shutdown(settings.drain_timeout)
+        self._metrics = Metrics()
+        self._activity = "Starting"
+        self._worker: Worker | None = None
+        self._session: Session | None = None
+
+    def run(self) -> None:
+        """Returns after a clean stop. Raises ExitError."""
+        self._shutdown.listen_for_signals()
+        self._shutdown.requested.rawlink(lambda _: systemd.notify(STOPPING=1, STATUS="Draining"))
+        if self._settings.status_address:
+            status.serve(self._settings.status_address, self._metrics, self._why_not_ready)
+        # Ready already: loading a model can take longer than any sensible start timeout.
+        systemd.notify(READY=1)
+        systemd.feed_watchdog()
+        try:
+            self._worker = self._unless_stopped(
+                lambda: start(self._settings, self._metrics, self._report)
+            )
+            self._add_gauges(self._worker)
+            self._stay_linked(self._worker)
+        except _Stopped:
+            pass
+
+    def _stay_linked(self, worker: Worker) -> None:
+        urls = self._settings.backend_url
+        after_failure, after_loss = _delays()
+        for url in itertools.cycle(random.sample(urls, len(urls))):  # Spreads a fleet evenly.
+            linked_at = None
+            try:
+                self._unless_stopped(worker.pool.wait_until_healthy)
+                link = self._unless_stopped(functools.partial(self._connect, url))
+                linked_at = monotonic()
+                self._serve(link, worker, url)
+                return
+            except LinkError as error:
+                if self._shutdown.is_requested:
+                    return
+                if not self._settings.retry_on_error:
+                    raise ExitError(f"No link to {url}: {error}") from None
+                if isinstance(error, WrongKeyError):
+                    delay = random.uniform(20, 40)
+                elif linked_at is None:
+                    delay = next(after_failure)
+                else:
+                    after_failure, fresh = _delays()
+                    if monotonic() - linked_at > _STABLE_LINK_SECONDS:
+                        after_loss = fresh
+                    delay = next(after_loss)
+                self._report(f"No link to {url}: {error}. Trying again in {delay:.1f} s", "WARNING")
+            self._shutdown.requested.wait(delay)
+            self._metrics.reconnects.inc()
+
+    def _connect(self, url: str) -> Link:
+        settings = self._settings
+        return Link(url, settings.api_key.get_secret_value(), settings.heartbeat_timeout)
+
+    def _serve(self, link: Link, worker: Worker, url: str) -> None:
+        name = self._settings.worker_name
+        self._report(f"{name} is serving {worker.model.id} to {url}, {worker.slots} at once")
+        self._session = Session(link, worker, self._shutdown)
+        try:
+            self._session.run()
+        finally:
+            self._session = None
+
+    def _unless_stopped(self, work: Callable[[], T]) -> T:
+        """For waits during which there is nothing to drain."""
+        main = gevent.getcurrent()
+
+        def interrupt() -> None:
+            self._shutdown.requested.wait()
+            gevent.kill(main, _Stopped)
+
+        if self._shutdown.is_requested:
+            raise _Stopped
+        watcher = gevent.spawn(interrupt)
+        try:
+            return work()
+        finally:
+            watcher.kill()
+
+    def _report(self, activity: str, level: str = "INFO") -> None:
+        self._activity = activity
+        logger.log(level, "{}", activity)
+        systemd.notify(STATUS=without_credentials(activity))
+
+    def _why_not_ready(self) -> str | None:
+        if self._shutdown.is_requested:
+            return "Draining"
+        if self._worker and not self._worker.pool.healthy:
+            return "No generation server is healthy"
+        return None if self._session else without_credentials(self._activity)
+
+    def _add_gauges(self, worker: Worker) -> None:
+        metrics = self._metrics
+        metrics.ready.set_function(lambda: self._why_not_ready() is None)
+        metrics.slots_total.set_function(lambda: worker.slots)
+        metrics.slots_usable.set_function(lambda: min(worker.slots, worker.pool.capacity))
+        metrics.healthy_servers.set_function(lambda: len(worker.pool.healthy))
+        metrics.slots_used.set_function(
+            lambda: len(self._session.slots.running) if self._session else 0
+        )
+        metrics.requests_held.set_function(
+            lambda: len(self._session.slots.held) if self._session else 0
+        )
+
+
+def _delays() -> tuple[Iterator[float], Iterator[float]]:
+    """For a coordinator that is away, and for one that takes the link and then drops it."""
+    return backoff(0.25, 10), backoff(0.25, 2)

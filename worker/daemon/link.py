@@ -1,0 +1,133 @@
+"""One websocket connection to a coordinator."""
+
+import contextlib
+import socket
+from time import monotonic
+from typing import Any, cast
+from urllib.parse import unquote, urlsplit
+
+import gevent
+import websocket
+from gevent.pool import Group
+from websocket import ABNF
+
+from worker import network
+from worker.daemon.outbox import Outbox
+from worker.protocol import to_worker
+
+_CONNECT_SECONDS = 10
+_PINGS_PER_TIMEOUT = 3
+_WRITE_BYTES = 2**16
+_BLOCKED_WRITE_SECONDS = 0.02
+
+
+class LinkError(Exception):
+    """The link is over, or never came up."""
+
+
+class WrongKeyError(LinkError):
+    def __init__(self) -> None:
+        super().__init__("the coordinator rejected the key; check API_KEY")
+
+
+class _Socket(websocket.WebSocket):
+    """Sends its pongs through the outbox too, so that reading never waits for a write."""
+
+    outbox: Outbox
+
+    def send_frame(self, frame: ABNF) -> int:
+        self.outbox.put(frame)
+        return len(frame.data)
+
+
+class Link:
+    def __init__(self, url: str, api_key: str, heartbeat_timeout: float) -> None:
+        """Connects. Raises LinkError."""
+        self.outbox = Outbox()
+        self._websocket = _connect(url, api_key, self.outbox)
+        self._socket = cast(socket.socket, self._websocket.sock)
+        self._socket.settimeout(None)
+        self._heartbeat_timeout = heartbeat_timeout
+        self._heard_at = monotonic()
+        self._problem: str | None = None
+        self._helpers = Group()
+        self._helpers.spawn(self._write)
+        self._helpers.spawn(self._beat)
+
+    def receive(self) -> bytes:
+        """The next message. Raises LinkError."""
+        while True:
+            try:
+                opcode, data = self._websocket.recv_data(control_frame=True)
+            except (websocket.WebSocketException, OSError) as error:
+                raise LinkError(self._problem or f"the connection was lost ({error})") from None
+            self._heard_at = monotonic()
+            if opcode == ABNF.OPCODE_CLOSE:
+                raise LinkError("the coordinator closed the connection")
+            if opcode in (ABNF.OPCODE_TEXT, ABNF.OPCODE_BINARY):
+                return data if isinstance(data, bytes) else data.encode()
+
+    def say_goodbye(self) -> None:
+        """Once the coordinator has read all that was sent, `receive` raises."""
+        self._websocket.send_close()
+
+    def close(self) -> None:
+        gevent.sleep(0)  # Lets the writer answer a closing frame.
+        self._helpers.kill()
+        self._socket.close()
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):  # The reader finds out why.
+            while True:
+                data = memoryview(self.outbox.take())
+                for start in range(0, len(data), _WRITE_BYTES):
+                    began = monotonic()
+                    self._socket.sendall(data[start : start + _WRITE_BYTES])
+                    # Our pings queue behind the data, but only a live reader unblocks a write.
+                    if (now := monotonic()) - began > _BLOCKED_WRITE_SECONDS:
+                        self._heard_at = now
+
+    def _beat(self) -> None:
+        timeout = self._heartbeat_timeout
+        while (left := self._heard_at + timeout - monotonic()) > 0:
+            gevent.sleep(min(left, timeout / _PINGS_PER_TIMEOUT))
+            self._websocket.ping()
+        self._problem = f"the coordinator was silent for {timeout:g} s"
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+
+def _connect(url: str, api_key: str, outbox: Outbox) -> _Socket:
+    connection = _Socket(
+        sslopt={"context": network.tls_context()} if url.startswith("wss") else None,
+        skip_utf8_validation=True,  # It is slow in Python, and the JSON decoder checks anyway.
+    )
+    connection.outbox = outbox
+    try:
+        with gevent.Timeout(2 * _CONNECT_SECONDS, TimeoutError("timed out")):
+            connection.connect(  # type: ignore[no-untyped-call]
+                url + to_worker.PATH,
+                header={"X-API-Key": api_key, "X-Protocol-Version": to_worker.VERSION},
+                timeout=_CONNECT_SECONDS,
+                redirect_limit=0,  # The key would follow a redirect anywhere.
+                **_proxy_options(url),
+            )
+    except websocket.WebSocketBadStatusException as error:
+        if error.status_code in (401, 403):
+            raise WrongKeyError from None
+        raise LinkError(f"it answered HTTP {error.status_code}; check BACKEND_URL") from None
+    except (websocket.WebSocketException, OSError, ValueError) as error:
+        raise LinkError(f"cannot connect ({error})") from None
+    return connection
+
+
+def _proxy_options(url: str) -> dict[str, Any]:
+    if not (proxy := network.proxy_for(url)):
+        return {"http_no_proxy": ["*"]}
+    parts = urlsplit(proxy)
+    credentials = (unquote(parts.username or ""), unquote(parts.password or ""))
+    return {
+        "http_proxy_host": parts.hostname,
+        "http_proxy_port": parts.port or 80,
+        "http_proxy_auth": credentials if parts.username else None,
+    }

@@ -1,0 +1,35 @@
+"""The entry point of `python -m worker`. gevent has patched the standard library by now."""
+
+import os
+import sys
+from collections.abc import Callable
+
+from loguru import logger
+
+from worker import logs
+from worker.daemon.daemon import Daemon
+from worker.environment import read_variables
+from worker.exits import ExitError
+from worker.settings import Settings
+
+
+def main(args: list[str]) -> int:
+    return run_with_settings(lambda settings: Daemon(settings).run())
+
+
+def run_with_settings(command: Callable[[Settings], int | None]) -> int:
+    """Load the settings, set up the log, and send every failure there."""
+    logs.configure(log_format=read_variables().get("LOG_FORMAT", "text"))
+    try:
+        settings = Settings.load()
+        logs.configure(settings.loguru_level, settings.log_format)
+        code = command(settings) or 0
+    except ExitError as error:
+        logger.error("{}", error)
+        code = error.code
+    except Exception as error:
+        logs.log_bug("The worker failed unexpectedly", error)
+        code = 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # A thread may still be in a download, and nothing is left to clean up.

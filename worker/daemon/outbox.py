@@ -1,0 +1,78 @@
+"""Frames on their way to the coordinator."""
+
+from gevent.event import Event
+from websocket import ABNF
+
+from worker.protocol import codec
+from worker.protocol.to_coordinator import Frame, Token, WorkerInfo
+
+_MAX_WAITING_BYTES = 2**20
+_FRAME_BYTES = 100  # Besides its text.
+_BACKLOG_FRAMES = 1024
+
+
+class Outbox:
+    """One writer takes all that waits at once. While it is behind, a request's text is merged."""
+
+    def __init__(self) -> None:
+        self._frames: list[Frame | WorkerInfo | ABNF] = []
+        self._mergeable: dict[str, Token] = {}
+        self._bytes = 0
+        self._is_writing = False
+        self._has_frames = Event()
+        self._has_room = Event()
+
+    def put(self, frame: Frame | WorkerInfo | ABNF) -> None:
+        """Never waits."""
+        self._frames.append(frame)
+        self._has_frames.set()
+
+    def put_token(self, token: Token) -> None:
+        """Waits while too much is waiting, which in turn slows down the generation server."""
+        self._bytes += len(token.text) + len(token.raw or "")
+        is_behind = self._is_writing or len(self._frames) > _BACKLOG_FRAMES
+        if not (is_behind and self._merge(token)):
+            if not self._frames:
+                self._has_frames.set()
+            self._frames.append(token)
+            self._bytes += _FRAME_BYTES
+        while self._bytes > _MAX_WAITING_BYTES:
+            self._has_room.clear()
+            self._has_room.wait()
+
+    def take(self) -> bytes:
+        """Wait for frames, and return them as they go on the wire."""
+        self._is_writing = False
+        self._has_frames.wait()
+        self._has_frames.clear()
+        self._is_writing = True
+        frames, self._frames, self._bytes = self._frames, [], 0
+        self._mergeable.clear()
+        self._has_room.set()
+        return b"".join(map(_on_the_wire, frames))
+
+    def _merge(self, token: Token) -> bool:
+        if token.logprobs or token.tool_calls:
+            self._mergeable.pop(token.request_id, None)
+            return False
+        waiting = self._mergeable.setdefault(token.request_id, token)
+        if waiting is token:
+            return False
+        if waiting.raw is not None or token.raw is not None:
+            waiting.raw = _raw(waiting) + _raw(token)
+        waiting.text += token.text
+        waiting.reasoning += token.reasoning
+        waiting.tokens += token.tokens
+        waiting.token_id, waiting.log_prob = -1, None
+        waiting.finish_reason = token.finish_reason
+        return True
+
+
+def _raw(token: Token) -> str:
+    return token.text if token.raw is None else token.raw
+
+
+def _on_the_wire(frame: Frame | WorkerInfo | ABNF) -> bytes:
+    if not isinstance(frame, ABNF):
+        frame = ABNF.create_frame(codec.encode(frame), ABNF.OPCODE_TEXT)
+    return frame.format()

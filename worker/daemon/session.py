@@ -1,0 +1,164 @@
+"""The life of one link: it takes work, holds it while no server is healthy, and drains."""
+
+import math
+from time import monotonic
+
+import gevent
+from gevent.event import Event
+from loguru import logger
+
+from worker.daemon.link import Link, LinkError, WrongKeyError
+from worker.daemon.request import Channel, Request
+from worker.daemon.shutdown import Shutdown
+from worker.daemon.slots import Slots
+from worker.daemon.worker import Worker
+from worker.exits import ConfigError
+from worker.protocol import to_worker
+from worker.protocol.job import JobError
+from worker.protocol.to_coordinator import Capability, Capacity, Pong
+
+_MAX_HELD = 4096
+_SETTLE_SECONDS = 0.2  # For work that the coordinator sent in reply to our last terminal frame.
+_GOODBYE_SECONDS = 2
+_TICK_SECONDS = 0.05
+
+
+class Session:
+    def __init__(self, link: Link, worker: Worker, shutdown: Shutdown) -> None:
+        self._link = link
+        self._worker = worker
+        self._pool = worker.pool
+        self._shutdown = shutdown
+        self._capabilities: set[str] = set()
+        self._channel = Channel(
+            worker.pipeline, link.outbox, self._capabilities, worker.hardware, worker.metrics
+        )
+        self.slots = Slots(on_free=self._schedule)
+        self._advertised = worker.slots
+        self._announced = Capacity(self._advertised)
+        self._is_closing = False
+        self._ended = Event()
+        self._error: Exception | None = None
+
+    def run(self) -> None:
+        """Returns after a drain. Raises LinkError, or ConfigError for an outdated protocol."""
+        self._link.outbox.put(self._worker.info())
+        self._pool.on_change = self._schedule
+        reader = gevent.spawn(self._read)
+        try:
+            self._serve()
+            if self._shutdown.is_requested:
+                self._drain()
+            self._is_closing = True
+            self._link.say_goodbye()
+            self._ended.wait(max(_GOODBYE_SECONDS, min(self._shutdown.seconds_left, 10)))
+            if not self._shutdown.is_requested:
+                raise LinkError("closed it, because no generation server is healthy")
+        finally:
+            self._is_closing = True
+            reader.kill()
+            self.slots.end_all([*self.slots.running, *self.slots.held], None)
+            self._link.close()
+
+    def _serve(self) -> None:
+        """Until shutdown, or until a coordinator that cannot pause has waited long enough."""
+        give_up_at = math.inf
+        while not self._shutdown.is_requested:
+            if self._pool.healthy or self._can_pause:
+                give_up_at = math.inf
+            elif give_up_at == math.inf:
+                give_up_at = monotonic() + self._worker.settings.server_down_timeout
+            elif monotonic() > give_up_at and not self.slots.running:
+                return
+            self._wait(_TICK_SECONDS)
+
+    def _drain(self) -> None:
+        slots, shutdown = self.slots, self._shutdown
+        logger.info("Draining: {} running, {} held", len(slots.running), len(slots.held))
+        self._schedule()
+        while True:
+            while slots.running and shutdown.seconds_left > 0:
+                self._wait(_TICK_SECONDS)
+            if slots.running:
+                logger.warning("DRAIN_TIMEOUT has passed: failing {}", len(slots.running))
+                error = JobError("unavailable", "the worker shut down before the answer was done")
+                slots.end_all(list(slots.running), error)
+            self._wait(_SETTLE_SECONDS)
+            # Open-Assistant's coordinator requeues held work, but loses one if a slot was free.
+            is_safe_to_close = not 0 < len(slots.held) < self._advertised
+            if is_safe_to_close or shutdown.is_half_over or not self._pool.healthy:
+                return
+            slots.fill(self._advertised)
+
+    def _wait(self, seconds: float) -> None:
+        if self._ended.wait(seconds) and self._error:
+            raise self._error
+
+    @property
+    def _can_pause(self) -> bool:
+        return Capability.CAPACITY in self._capabilities
+
+    def _schedule(self) -> None:
+        """Called whenever work arrives or ends, or a server's state changes."""
+        if self._is_closing:
+            return
+        is_draining = self._shutdown.is_requested
+        usable = 0 if is_draining else min(self._advertised, self._pool.capacity)
+        self.slots.fill(usable)
+        if not self._can_pause:
+            return
+        if (capacity := Capacity(usable, is_draining)) != self._announced:
+            self._announced = capacity
+            self._link.outbox.put(capacity)
+        if usable == 0:
+            self.slots.return_held()
+
+    def _read(self) -> None:
+        try:
+            while True:
+                data = self._link.receive()
+                if not self._is_closing:
+                    self._handle(data)
+        except Exception as error:
+            self._error = error
+            self._is_closing = True
+            self._ended.set()
+
+    def _handle(self, data: bytes) -> None:
+        try:
+            frame = to_worker.parse(data)
+        except to_worker.UnreadableError as error:
+            if error.work_id is None:
+                logger.warning("Ignoring a frame: {}", error)
+            elif error.work_id not in self.slots:
+                Request(error.work_id, self._channel).fail(JobError("invalid_request", str(error)))
+            return
+        match frame:
+            case to_worker.Work() | to_worker.Run():
+                self._admit(frame)
+            case to_worker.Cancel():
+                self.slots.end(frame.id, JobError("cancelled", "the request was cancelled"))
+            case to_worker.Ping():
+                self._link.outbox.put(Pong(frame.id, self._worker.hardware.load()))
+            case to_worker.Accept():
+                self._capabilities.update(set(frame.capabilities) & set(Capability))
+                self._schedule()
+            case to_worker.Terminate():
+                self._shutdown.request("The coordinator asked this worker to stop")
+            case to_worker.Error():
+                logger.debug("The coordinator's error: {}", frame.error)
+                raise LinkError("the coordinator reported an error")
+            case to_worker.WrongApiKey():
+                raise WrongKeyError
+            case to_worker.UpgradeProtocol():
+                raise ConfigError("The coordinator needs a newer protocol: upgrade this worker")
+
+    def _admit(self, work: to_worker.Work | to_worker.Run) -> None:
+        request = Request(work.id, self._channel)
+        if work.id in self.slots:
+            logger.warning("Ignoring a second request with the id {}", work.id[:200])
+        elif len(self.slots.held) >= max(_MAX_HELD, self._advertised):
+            request.fail(JobError("unavailable", "the worker's queue is full"))
+        else:
+            self.slots.hold(request, work)
+            self._schedule()

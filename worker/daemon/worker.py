@@ -1,0 +1,72 @@
+"""Builds the parts that outlive any one link."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from loguru import logger
+
+from worker.daemon import advice
+from worker.daemon.hardware import Hardware
+from worker.daemon.metrics import Metrics
+from worker.model.model import Model
+from worker.pipeline import Pipeline
+from worker.protocol.models import LOREM
+from worker.protocol.to_coordinator import Capability, WorkerConfig, WorkerInfo
+from worker.servers.lorem import LoremServer
+from worker.servers.pool import Pool
+from worker.servers.safety import Safety
+from worker.servers.server import HttpServer, Server
+from worker.settings import Settings
+from worker.threads import in_thread
+
+Report = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Worker:
+    settings: Settings
+    model: Model
+    pool: Pool
+    pipeline: Pipeline
+    hardware: Hardware
+    metrics: Metrics
+
+    @property
+    def slots(self) -> int:
+        offered = sum(replica.max_slots for replica in self.pool.replicas)
+        return min(offered, self.settings.max_parallel_requests)
+
+    def info(self) -> WorkerInfo:
+        config = WorkerConfig(self.model.advertised(self.pool.limits), self.slots)
+        name = self.settings.worker_name
+        return WorkerInfo(config, self.hardware.describe(), name, list(Capability))
+
+
+def start(settings: Settings, metrics: Metrics, report: Report) -> Worker:
+    """Waits as long as it takes for a generation server. Raises ExitError."""
+    pool = make_pool(settings)
+    pool.watch()
+    model = None
+    if settings.model_config_name or settings.model_id:  # A wrong name should not have to wait.
+        report("Loading the tokenizer")
+        model = load_model(settings, pool)
+    report("Waiting for the generation server")
+    pool.wait_until_healthy()
+    model = model or load_model(settings, pool)
+
+    for warning in advice.about_settings(settings) + advice.about_servers(settings, model, pool):
+        logger.warning("{}", warning)
+    pipeline = Pipeline(model, pool, Safety(settings) if settings.enable_safety else None)
+    return Worker(settings, model, pool, pipeline, Hardware(), metrics)
+
+
+def make_pool(settings: Settings) -> Pool:
+    servers: list[Server] = [LoremServer()]
+    if (settings.model_config_name or settings.model_id) != LOREM:
+        servers = [HttpServer(url, settings) for url in settings.inference_server_url]
+    return Pool(servers, settings.max_parallel_requests)
+
+
+def load_model(settings: Settings, pool: Pool) -> Model:
+    reported = next((replica.server.info.model for replica in pool.healthy), None)
+    return in_thread(lambda: Model(settings, reported))

@@ -1,0 +1,134 @@
+"""Finds tool calls in an answer: Hermes and Qwen's tags, and Llama 3's bare JSON.
+
+A call is released only when it is complete, because a malformed one has to come back as text.
+"""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+from worker.output.stops import StopMatcher
+from worker.protocol.codec import storable
+from worker.protocol.tags import END_TOOL_CALL, PYTHON_TAG, TOOL_CALL
+from worker.protocol.to_coordinator import ToolCall
+
+_BETWEEN_BARE_CALLS = re.compile(r"[\s;,]*")
+
+
+class ToolCallParser:
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+        self._calls: list[ToolCall] = []
+        self._released = 0
+        self._opening: list[str] | None = []  # The answer, while it may be bare JSON.
+        self._is_bare = False
+        self._tag = StopMatcher([TOOL_CALL])
+        self._body: list[str] | None = None  # The text after an opening tag.
+        self._space = ""  # White space is dropped if it turns out to stand beside a call.
+        self._follows_call = False
+
+    def feed(self, text: str) -> tuple[str, tuple[ToolCall, ...]]:
+        """Return more text and more calls."""
+        if self._opening is not None:
+            self._opening.append(text)
+            if self._may_be_bare(self._opening):
+                return "", ()
+            text, self._opening = "".join(self._opening), None
+        return self._tagged(text), self._new_calls()
+
+    def flush(self) -> tuple[str, tuple[ToolCall, ...]]:
+        text = ""
+        if self._opening is not None:
+            opening, self._opening = "".join(self._opening), None
+            if self._take_bare_calls(opening):
+                return "", self._new_calls()
+            text = self._tagged(opening)
+        if self._body is not None:  # Models often end their turn without the closing tag.
+            text += self._close("".join(self._body) + self._tag.flush(), "")
+        else:
+            text += self._prose(self._tag.flush())
+        return text + ("" if self._follows_call else self._space), self._new_calls()
+
+    def _may_be_bare(self, opening: list[str]) -> bool:
+        if self._is_bare:
+            return True
+        start = "".join(opening).lstrip()
+        self._is_bare = start.startswith(("{", PYTHON_TAG))
+        return self._is_bare or PYTHON_TAG.startswith(start)
+
+    def _take_bare_calls(self, text: str) -> bool:
+        text = text.strip().removeprefix(PYTHON_TAG).lstrip()
+        values = []
+        while text:
+            try:
+                value, end = json.JSONDecoder().raw_decode(text)
+            except (ValueError, RecursionError):
+                return False
+            values.append(value)
+            text = _BETWEEN_BARE_CALLS.sub("", text[end:], count=1)
+        return self._take(values)
+
+    def _tagged(self, text: str) -> str:
+        released = []
+        while text:
+            before, tag, text = self._tag.feed(text), self._tag.matched, self._tag.rest
+            if self._body is None:
+                released.append(self._prose(before))
+                if tag:
+                    self._body = []
+            else:
+                self._body.append(before)
+                if tag and _ends_inside_a_string("".join(self._body)):
+                    self._body.append(tag)
+                elif tag:
+                    released.append(self._close("".join(self._body), tag))
+            if tag:
+                self._tag = StopMatcher([TOOL_CALL if self._body is None else END_TOOL_CALL])
+        return "".join(released)
+
+    def _prose(self, text: str) -> str:
+        text = self._space + text
+        prose = text.rstrip()
+        self._space = text[len(prose) :]
+        if prose:
+            self._follows_call = False
+        return prose
+
+    def _close(self, body: str, closing_tag: str) -> str:
+        self._body = None
+        try:
+            is_call = self._take([json.loads(body)])
+        except (ValueError, RecursionError):
+            is_call = False
+        if not is_call:
+            return self._prose(TOOL_CALL + body + closing_tag)
+        self._space, self._follows_call = "", True
+        return ""
+
+    def _take(self, values: list[Any]) -> bool:
+        """Record the values if every one is a call to a known tool."""
+        calls = []
+        for index, value in enumerate(values, len(self._calls)):
+            if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
+                return False
+            arguments = value.get("arguments", value.get("parameters", {}))
+            if name not in self._names or not isinstance(arguments, dict):
+                return False
+            calls.append(ToolCall(index, name, storable(json.dumps(arguments, ensure_ascii=False))))
+        self._calls += calls
+        return bool(calls)
+
+    def _new_calls(self) -> tuple[ToolCall, ...]:
+        calls, self._released = tuple(self._calls[self._released :]), len(self._calls)
+        return calls
+
+
+def _ends_inside_a_string(body: str) -> bool:
+    try:
+        json.loads(body)
+    except json.JSONDecodeError as error:
+        return error.msg.startswith("Unterminated string")
+    except (ValueError, RecursionError):
+        pass
+    return False

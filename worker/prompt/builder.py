@@ -1,0 +1,122 @@
+"""Builds a job's prompt: defused, rendered and within the budget."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from worker.prompt import tools
+from worker.prompt.budget import Budget, Fit
+from worker.prompt.formats import Chat, Format
+from worker.prompt.markers import Defuser
+from worker.prompt.vocabulary import Vocabulary
+from worker.protocol import tags
+from worker.protocol.job import Job, JobError, Message, invalid
+
+RenderUserTemplate = Callable[[str, Chat, Mapping[str, Any]], str]
+
+# These would steer the renderer itself or replace its markers, not fill in the template.
+_RESERVED_VARIABLES = frozenset(
+    {"messages", "conversation", "conversations", "tools", "chat_template", "add_generation_prompt"}
+)
+
+
+class PromptBuilder:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompt_format: Format,
+        render_user_template: RenderUserTemplate | None = None,
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._format = prompt_format
+        self._render_user_template = render_user_template
+        markers = prompt_format.markers | set(vocabulary.special.values())
+        self._defuser = Defuser(markers, vocabulary.normalize)
+        self._tags_calls = tags.TOOL_CALL in prompt_format.markers
+
+    def build(self, job: Job, tokens: int, instruction: str = "") -> Fit:
+        """`instruction` goes before the last user message and is never cut. Raises JobError."""
+        if job.prompt is not None:
+            return self._raw(job.prompt, tokens, job.truncate)
+        variables = self._variables(job)
+
+        def render(messages: Sequence[Message]) -> str:
+            return self._render(job, _with_instruction(messages, instruction), variables)
+
+        budget = Budget(tokens, self._vocabulary, render)
+        return budget.truncate(job.messages) if job.truncate else budget.whole(job.messages)
+
+    def output_schema(self, job: Job) -> dict[str, Any] | None:
+        """The schema that the server has to enforce. Raises JobError."""
+        if job.json_schema is not None and tools.tool_names(job):
+            raise invalid("response_format", "cannot be enforced while tools may be called")
+        if job.tool_choice == "required":
+            return tools.call_schema(job, "arguments" if self._tags_calls else "parameters")
+        return job.json_schema
+
+    def _raw(self, text: str, tokens: int, truncate: bool) -> Fit:
+        room = tokens
+        while room > 0:
+            kept = self._vocabulary.tail(text, room + 1)  # One more: it may start with the BOS.
+            if kept != text and not truncate:
+                break
+            prompt = self._vocabulary.prompt(kept)
+            if len(prompt.ids) <= tokens:
+                return Fit(prompt, (), truncated=kept != text)
+            room -= len(prompt.ids) - tokens
+        problem = f"the prompt is longer than the {tokens} tokens that this model takes"
+        raise JobError("context_length_exceeded", problem, "prompt")
+
+    def _variables(self, job: Job) -> dict[str, Any]:
+        if job.user_template is not None and self._render_user_template is None:
+            raise invalid("user_template", "is off: the worker needs ALLOW_USER_TEMPLATE=true")
+        for name in job.template_kwargs:
+            if name in _RESERVED_VARIABLES or name.endswith("_token"):
+                raise invalid("chat_template_kwargs", f"may not set {name}")
+        variables = job.template_kwargs | ({"tools": job.tools} if tools.tool_names(job) else {})
+        uses_tools = "tools" in variables or any(
+            message.role == "tool" or message.tool_calls for message in job.messages
+        )
+        if uses_tools and not self._format.renders_tools and job.user_template is None:
+            raise invalid("tools", "are ignored by this model's prompt format")
+        defused: dict[str, Any] = self._defuser.tree(variables)
+        return defused
+
+    def _render(self, job: Job, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        chat = [self._defused(message) for message in messages]
+        opening = chat.pop()["content"] if job.partial else ""
+        if job.tool_choice == "required" and self._tags_calls:
+            opening += tags.TOOL_CALL + "\n"
+        if job.user_template is not None and self._render_user_template:
+            text = self._render_user_template(job.user_template, chat, variables)
+        else:
+            text = self._format.render(chat, variables)
+        answers_at_once = (
+            job.partial or job.json_schema is not None or job.tool_choice == "required"
+        )
+        if answers_at_once and text.rstrip().endswith(tags.THINK):
+            text += tags.CLOSE_THINKING
+        return text + opening
+
+    def _defused(self, message: Message) -> dict[str, Any]:
+        fields = msgspec.to_builtins(message)
+        if message.tool_calls:
+            fields["tool_calls"] = list(map(tools.with_parsed_arguments, message.tool_calls))
+        else:
+            fields.pop("tool_calls", None)  # Templates test for the key.
+        return {
+            name: value if name == "role" else self._defuser.tree(value)
+            for name, value in fields.items()
+        }
+
+
+def _with_instruction(messages: Sequence[Message], instruction: str) -> Sequence[Message]:
+    if not instruction:
+        return messages
+    questions = [index for index, message in enumerate(messages) if message.role == "user"]
+    last = questions[-1] if questions else 0
+    instructed = msgspec.structs.replace(
+        messages[last], content=instruction + messages[last].content
+    )
+    return [*messages[:last], instructed, *messages[last + 1 :]]

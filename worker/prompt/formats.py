@@ -1,0 +1,62 @@
+"""The interface of a prompt format, and the two fixed formats."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from worker.protocol.job import invalid
+
+Chat = Sequence[Mapping[str, Any]]  # Messages as chat templates take them, already defused.
+
+
+class Format(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def markers(self) -> frozenset[str]:
+        """Every string that has a meaning in this format."""
+
+    @property
+    def role_markers(self) -> frozenset[str]:
+        """The markers that open a turn."""
+
+    @property
+    def end_of_turn(self) -> str: ...
+
+    @property
+    def renders_tools(self) -> bool: ...
+
+    def render(self, chat: Chat, variables: Mapping[str, Any]) -> str:
+        """The prompt, up to where the answer starts. Raises JobError."""
+
+
+@dataclass(frozen=True)
+class FixedFormat:
+    name: str
+    openers: Mapping[str, str]
+    role_markers: frozenset[str]
+    end_of_turn: str
+    separator: str = ""
+    renders_tools = False
+
+    @property
+    def markers(self) -> frozenset[str]:
+        return self.role_markers | {self.end_of_turn}
+
+    def render(self, chat: Chat, variables: Mapping[str, Any]) -> str:
+        if variables:
+            raise invalid("chat_template_kwargs", f"has no effect on the {self.name} format")
+        closer = self.end_of_turn + self.separator
+        turns = (self.openers[message["role"]] + message["content"] + closer for message in chat)
+        return "".join(turns) + self.openers["assistant"]
+
+
+def oasst(eos: str) -> FixedFormat:
+    openers = {"system": "<|system|>", "user": "<|prompter|>", "assistant": "<|assistant|>"}
+    return FixedFormat("oasst", openers, frozenset(openers.values()), eos)
+
+
+def chatml() -> FixedFormat:
+    openers = {role: f"<|im_start|>{role}\n" for role in ("system", "user", "assistant")}
+    return FixedFormat("chatml", openers, frozenset({"<|im_start|>"}), "<|im_end|>", "\n")

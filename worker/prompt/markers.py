@@ -1,0 +1,52 @@
+"""Keeps role markers and special tokens in people's text from being read as such."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+ZERO_WIDTH_SPACE = "\u200b"
+
+
+class Defuser:
+    """Breaks each marker with a zero-width space after its first character.
+
+    Nothing is deleted, so nested markers cannot close up into new ones. Text without markers is
+    returned as it is.
+    """
+
+    def __init__(self, markers: Iterable[str], normalize: Callable[[str], str] = str) -> None:
+        rests = defaultdict(list)
+        for marker in sorted(filter(str.strip, markers)):
+            rests[marker[0]].append(marker[1:])
+        self._one_character_markers = {first for first in rests if "" in rests[first]}
+        # Only the first character is consumed, so that markers may overlap.
+        starts = (
+            f"{re.escape(first)}(?={'|'.join(map(re.escape, rests[first]))})" for first in rests
+        )
+        self._marker_start = re.compile("|".join(starts) or "(?!)")
+        self._normalize = normalize
+
+    def text(self, text: str) -> str:
+        text = self._break(text, ZERO_WIDTH_SPACE)
+        # Some tokenizers fold look-alikes or drop invisible characters before they match markers.
+        normalized = self._normalize(text)
+        if normalized != text and self._marker_start.search(normalized):
+            return self._break(normalized, " ")
+        return text
+
+    def tree(self, value: Any) -> Any:
+        """Defuse every string in a JSON value, keys included."""
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, list):
+            return [self.tree(item) for item in value]
+        if isinstance(value, dict):
+            return {self.tree(key): self.tree(item) for key, item in value.items()}
+        return value
+
+    def _break(self, text: str, wedge: str) -> str:
+        def broken(start: re.Match[str]) -> str:
+            return "\ufffd" if start[0] in self._one_character_markers else start[0] + wedge
+
+        return self._marker_start.sub(broken, text)

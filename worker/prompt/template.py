@@ -1,0 +1,92 @@
+"""A model's own chat template. What it accepts and which markers it uses is found by trying it."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from worker.prompt.formats import Chat
+from worker.protocol.job import JobError
+
+Apply = Callable[[Chat, Mapping[str, Any]], str]
+
+# <|user|>, </s>, <<SYS>>, <tool_call>, [/INST]: not every marker is a token.
+_BRACKETED = r"<<?/?[\w|｜▁]+>>?|\[/?[A-Z][A-Z_]{2,}\]"
+_LABEL = r"(?:#+ ?)?[A-Z]\w+(?: \w+)*:"  # "### Instruction:", "USER:"
+
+_SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP, _TOOL = (f"sample{number}" for number in range(5))
+_SAMPLE_CHAT = [
+    {"role": "user", "content": _QUESTION},
+    {"role": "assistant", "content": _ANSWER},
+    {"role": "user", "content": _FOLLOW_UP},
+]
+_SAMPLE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": _TOOL,
+        "description": "A tool.",
+        "parameters": {"type": "object", "properties": {}, "required": []},
+    },
+}
+
+
+class TemplateFormat:
+    name = "template"
+
+    def __init__(self, source: str, apply: Apply, added_tokens: Iterable[str]) -> None:
+        """`apply` renders a chat with the generation prompt. Raises JobError if it cannot."""
+        self._apply = apply
+        with_system = [{"role": "system", "content": _SYSTEM}, *_SAMPLE_CHAT]
+        self._keeps_system = _SYSTEM in self._try(with_system, {})
+        self.renders_tools = _TOOL in self._try(_SAMPLE_CHAT, {"tools": [_SAMPLE_TOOL]})
+
+        sample = self.render(_SAMPLE_CHAT, {})
+        tokens = {token for token in added_tokens if token.strip() and token in source + sample}
+        known = [*map(re.escape, sorted(tokens, key=len, reverse=True)), _BRACKETED, _LABEL]
+        marker = re.compile("|".join(known))
+        after_question = marker.findall(_between(sample, _QUESTION, _ANSWER))
+        after_answer = marker.findall(_between(sample, _ANSWER, _FOLLOW_UP))
+
+        self.markers = frozenset(
+            [*tokens, *re.findall(_BRACKETED, source + sample), *after_question, *after_answer]
+        )
+        # Where a single marker parts two turns, it opens the next one rather than ending this one.
+        self.end_of_turn: str = after_answer[0] if len(after_answer) > 1 else ""
+        self.role_markers = frozenset(after_question + after_answer) - {self.end_of_turn}
+
+    def render(self, chat: Chat, variables: Mapping[str, Any]) -> str:
+        loses_text = not self._keeps_system and any(m["role"] == "system" for m in chat)
+        if not loses_text and (prompt := self._try(chat, variables)):
+            return prompt
+        try:
+            return self._apply(_fold(chat, self._keeps_system), variables)
+        except Exception as error:  # A template can raise anything.
+            problem = f"the model's chat template refuses these messages: {error}"
+            raise JobError("invalid_request", problem, "messages") from None
+
+    def _try(self, chat: Chat, variables: Mapping[str, Any]) -> str:
+        try:
+            return self._apply(chat, variables)
+        except Exception:
+            return ""
+
+
+def _between(text: str, start: str, end: str) -> str:
+    return text.partition(start)[2].partition(end)[0]
+
+
+def _fold(chat: Chat, keep_system: bool) -> Chat:
+    """Make user and assistant alternate, starting with the user, and lose no text."""
+    folded: list[dict[str, Any]] = []
+    for message in chat:
+        previous_role = folded[-1]["role"] if folded else "system"
+        role = message["role"]
+        if role == "system" and not (keep_system and previous_role == "system"):
+            role = "user"
+        if role == "assistant" and previous_role == "system":
+            folded.append({"role": "user", "content": ""})
+        if folded and role == previous_role != "tool" and "tool_calls" not in folded[-1]:
+            content = f"{folded[-1]['content']}\n\n{message['content']}"
+            folded[-1] = {**folded[-1], **message, "role": role, "content": content}
+        else:
+            folded.append({**message, "role": role})
+    return folded
