@@ -1,11 +1,13 @@
 import http.client
 import json
+import time
 from concurrent.futures import FIRST_COMPLETED, wait
 
 import openai
 import pytest
 
 from tests.support.coordinator import CLIENT_KEY, coordinator
+from worker.coordinator.fleet.pool import SECOND_OFFER_DELAY
 
 
 def text(pending):
@@ -52,7 +54,6 @@ def test_a_paused_worker_gets_nothing_until_it_has_room_again(hub):
 
 def test_a_wait_has_a_deadline_and_leaves_nothing_in_the_queue():
     with coordinator(COORDINATOR_QUEUE_TIMEOUT=0.1) as hub:
-        hub.worker().vanish()
         hub.worker(slots=0)
         with pytest.raises(openai.InternalServerError) as failure:
             hub.ask_later().result()
@@ -98,13 +99,21 @@ def test_an_answer_carries_on_from_the_raw_output_of_every_lost_worker(hub):
     first.take().start().token("One", raw=" One").token("", raw=" <", tokens=2)
     first.vanish()
     work = hub.worker().take()
-    assert work.job["resume"] == {"raw": " One <", "tokens": 3}
+    assert work.job["resume"] == {"raw": " One <", "tokens": 3, "finish_reason": None}
     work.start().token(" <two", raw="two").token(",").fail("unavailable").worker.vanish()
     work = hub.worker().take()
-    assert work.job["resume"] == {"raw": " One <two,", "tokens": 5}
+    assert work.job["resume"] == {"raw": " One <two,", "tokens": 5, "finish_reason": None}
     work.answer(" three").worker.vanish()
     deltas = [chunk.choices[0].delta for chunk in pending.result()]
     assert [delta.content for delta in deltas] == ["", "One", " <two", ",", " three", None]
+
+
+def test_the_next_worker_is_told_if_only_the_terminal_frame_was_lost(hub):
+    first = hub.worker()
+    pending = hub.ask_later()
+    first.take().start().token("All", finish_reason="length").worker.vanish()
+    assert hub.worker().take().answer().job["resume"]["finish_reason"] == "length"
+    assert text(pending) == "All"
 
 
 def test_interrupted_work_goes_to_the_front_of_even_a_full_queue(hub):
@@ -124,16 +133,19 @@ def test_a_hand_over_prefers_another_worker_even_a_busier_one(hub):
     busy = hub.worker(slots=2)
     hub.ask_later()
     other_work = busy.take()
-    idle = hub.worker()
+    idle, doomed = hub.worker(), hub.worker()
     pending = hub.ask_later()
     idle.take().fail("unavailable")
+    doomed.take()
+    time.sleep(SECOND_OFFER_DELAY)  # Now nothing but the preference speaks against `idle`.
+    doomed.vanish()
     busy.take().answer("Done")
     assert text(pending) == "Done"
     other_work.answer()
 
 
 def test_one_request_cannot_take_down_a_fleet(hub):
-    hub.worker().vanish()
+    hub.worker(slots=0)
     pending = hub.ask_later()
     for _ in range(4):
         hub.worker().take().worker.vanish()
@@ -142,7 +154,7 @@ def test_one_request_cannot_take_down_a_fleet(hub):
 
 
 def test_returned_work_is_no_hand_over_and_may_go_back_to_its_worker(hub):
-    hub.worker().vanish()
+    hub.worker(slots=0)
     pending = hub.ask_later()
     for _ in range(4):
         hub.worker().take().fail("returned").worker.vanish()

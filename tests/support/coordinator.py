@@ -21,6 +21,7 @@ from pathlib import Path
 
 import requests
 import websocket
+from websocket import ABNF
 
 ROOT = Path(__file__).parents[2]
 MODEL = "test-model"
@@ -160,7 +161,7 @@ class FakeWorker:
         self.socket.send(json.dumps(frame))
 
     def receive(self, *request_types):
-        frame = json.loads(self._early.pop(0) if self._early else self.socket.recv())
+        frame = json.loads(self._early.pop(0) if self._early else self._next_frame()[1])
         assert frame["request_type"] in request_types, frame
         return frame
 
@@ -171,21 +172,26 @@ class FakeWorker:
         """Return once the coordinator has acted on every frame so far. Gives the unread count."""
         for _ in range(2):  # A reply that the first ping overtook comes before the second pong.
             self.socket.ping()
-            while (frame := self.socket.recv_data(control_frame=True))[0] != 0xA:
-                if frame[0] == websocket.ABNF.OPCODE_TEXT:
-                    self._early.append(frame[1])
+            while (frame := self._next_frame())[0] == ABNF.OPCODE_TEXT:
+                self._early.append(frame[1])
         return len(self._early)
 
     def is_dismissed(self):
         """Wait for the next frame, and tell whether it ended the link."""
         try:
-            return self.socket.recv() == ""
+            return self._next_frame()[0] == ABNF.OPCODE_CLOSE
         except (websocket.WebSocketConnectionClosedException, ConnectionError):
             return True
 
     def vanish(self):
         """As if killed."""
         self.socket.shutdown()
+
+    def _next_frame(self):
+        deadline = time.monotonic() + PATIENCE  # Pings alone would keep the socket's timeout away.
+        while (frame := self.socket.recv_data(control_frame=True))[0] == ABNF.OPCODE_PING:
+            assert time.monotonic() < deadline, "no frame came"
+        return frame
 
 
 class Assignment:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from worker.coordinator.service import Begun, Event, Finished, ServiceError
-from worker.protocol.job import Job, Resume
+from worker.protocol.job import FinishReason, Job, Resume
 from worker.protocol.to_coordinator import Token
 
 MAX_HAND_OVERS = 3
@@ -27,6 +27,7 @@ class Ticket:
         self._hand_overs = 0
         self._raw: list[str] = []
         self._tokens = 0
+        self._finish_reason: FinishReason | None = None
         self._length = 0
 
     async def events(self) -> AsyncIterator[Event]:
@@ -55,6 +56,7 @@ class Ticket:
         elif not self.is_over:
             self._raw.append(raw)
             self._tokens += token.tokens
+            self._finish_reason = token.finish_reason or self._finish_reason
             self._unread.put_nowait(token)
 
     def end(self, outcome: Finished | ServiceError) -> None:
@@ -70,7 +72,7 @@ class Ticket:
             message = f"The answer was interrupted ({reason}), and {obstacle}."
             self.end(ServiceError("unavailable", message))
         elif self._raw:
-            resume = Resume("".join(self._raw), self._tokens)
+            resume = Resume("".join(self._raw), self._tokens, self._finish_reason)
             self.job = msgspec.structs.replace(self.job, resume=resume)
 
     def _obstacle(self, is_output_replayable: bool) -> str | None:
