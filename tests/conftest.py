@@ -1,10 +1,14 @@
 from pathlib import Path
 
 import pytest
+from hypothesis import settings
 
 from tests.support.real_servers import START_TIMEOUT, llama_server, transformers_server
 
 REAL_SERVER_TESTS = Path(__file__).parent / "real"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
@@ -21,8 +25,10 @@ def transformers_serve():
 
 @pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
 def pytest_collection_modifyitems(items):
-    """Keep the tests of real servers in one process, so that each server starts once."""
+    """Keep tests that share a server or a daemon in one process, so that it starts once."""
     for item in items:
         if item.path.is_relative_to(REAL_SERVER_TESTS):
             item.add_marker(pytest.mark.xdist_group("real"))
             item.add_marker(pytest.mark.timeout(START_TIMEOUT + 120))
+        elif {"linked", "dialect_bench"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))

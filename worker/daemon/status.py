@@ -39,6 +39,8 @@ def serve(address: HostPort, metrics: Metrics, why_not_ready: Callable[[], str |
         return [body]
 
     try:
-        _Server(address, application, spawn=_MAX_CONNECTIONS, log=None, error_log=None).start()
+        _Server(
+            tuple(address), application, spawn=_MAX_CONNECTIONS, log=None, error_log=None
+        ).start()
     except OSError as error:
         raise ExitError(f"Cannot listen on STATUS_ADDRESS {address}: {error.strerror}") from None

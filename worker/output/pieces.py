@@ -46,6 +46,11 @@ class Redecoder:
         if decoded.endswith(_BROKEN) and not is_whole and len(self._ids) < _MAX_WAITING_TOKENS:
             return ""
         streamed, self._text, self._ids = self._text, "", []
-        if _BROKEN in streamed or decoded.lstrip(" ") == streamed.lstrip(" "):
-            return decoded
-        return streamed
+        if _BROKEN in streamed:
+            return decoded if _ascii(decoded) == _ascii(streamed) else streamed
+        return decoded if decoded.lstrip(" ") == streamed.lstrip(" ") else streamed
+
+
+def _ascii(text: str) -> bytes:
+    """What no way of decoding would change."""
+    return text.encode("ascii", errors="ignore").replace(b" ", b"")

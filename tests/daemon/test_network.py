@@ -1,0 +1,63 @@
+import contextlib
+import socket
+import ssl
+
+import pytest
+import trustme
+
+from tests.support.coordinator import wait_until
+from tests.support.daemon import bench as new_bench
+from tests.support.scripted_server import GREETING
+from tests.support.tcp_relay import TcpRelay
+
+
+@pytest.fixture
+def private_ca(tmp_path):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    return context, tmp_path / "ca.pem"
+
+
+@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"])
+def test_any_usual_variable_makes_a_private_ca_trusted_on_both_sides(private_ca, variable):
+    context, path = private_ca
+    with new_bench(tls=context) as bench:
+        link = bench.connect(**{variable: path})
+        assert [reply.text for reply in [link.ask() for _ in range(8)]] == [GREETING] * 8
+
+
+def test_an_unknown_ca_is_refused_on_both_sides(private_ca):
+    with new_bench(tls=private_ca[0]) as bench:
+        daemon = bench.launch()
+        wait_until(lambda: "certificate is not trusted" in daemon.log)
+        daemon = bench.launch(MODEL_CONFIG_NAME="_lorem", RETRY_ON_ERROR="false")
+        assert daemon.exit_code() == 1 and "CERTIFICATE_VERIFY_FAILED" in daemon.log
+
+
+def test_the_link_goes_through_the_proxy_unless_it_is_exempt(bench):
+    with contextlib.closing(TcpRelay(bench.port, is_proxy=True)) as proxy:
+        settings = {"MODEL_CONFIG_NAME": "_lorem", "http_proxy": f"http://127.0.0.1:{proxy.port}"}
+        assert bench.connect(**settings).ask().text
+        assert proxy.tunnels == [f"127.0.0.1:{bench.port}"]
+        assert bench.connect(**settings, NO_PROXY="127.0.0.1").ask().text
+        assert len(proxy.tunnels) == 1
+
+
+def test_a_silent_network_is_noticed_but_an_idle_link_is_kept(bench):
+    with contextlib.closing(TcpRelay(bench.port)) as network:
+        url = f"ws://127.0.0.1:{network.port}"
+        link = bench.connect(BACKEND_URL=url, MODEL_CONFIG_NAME="_lorem", HEARTBEAT_TIMEOUT=1.5)
+        assert not link.closed.wait(3.5) and bench.links.empty()
+        network.go_silent()
+        assert bench.next_link().ask().text
+        assert "silent for 1.5 s" in bench.daemon.log
+
+
+def test_it_moves_on_to_the_next_coordinator(bench):
+    with socket.socket() as nobody:
+        nobody.bind(("127.0.0.1", 0))
+        urls = f"ws://127.0.0.1:{nobody.getsockname()[1]}, {bench.settings['BACKEND_URL']}"
+        bench.connect(BACKEND_URL=urls, MODEL_CONFIG_NAME="_lorem").connection.close()
+        assert bench.next_link().ask().text
+        assert "cannot connect" in bench.daemon.log

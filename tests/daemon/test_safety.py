@@ -1,0 +1,69 @@
+import pytest
+
+from tests.support import dialects
+from tests.support.daemon import job
+from tests.support.scripted_server import DROP, FOREVER, GREETING, End, Http, always, in_turn
+
+
+class SafetyDialect(dialects.Speaker):
+    route = "/safety"
+
+    @staticmethod
+    def read(body):
+        return body["inputs"], None
+
+
+def says(outputs):
+    return always(Http(200, {"outputs": outputs}))
+
+
+@pytest.fixture
+def safety(bench):
+    server = bench.add_server()
+    server.dialect, server.script = SafetyDialect, says("<pad> __casual__</s>")
+    bench.settings |= {"ENABLE_SAFETY": "true", "SAFETY_SERVER_URL": server.url}
+    return server
+
+
+def test_levels_and_labels(bench, safety):
+    link = bench.connect(SAFETY_CAUTION_LEVEL=3)
+    assert "SAFETY_MIN_LEVEL is 0" in bench.daemon.log
+    assert link.ask().text and not safety.calls
+
+    for label, level, acts in [
+        ("__casual__", 9, False),
+        ("__possibly_needs_caution__", 2, False),
+        ("__probably_needs_caution__", 3, True),
+        ("__needs_intervention__", 1, True),
+    ]:
+        safety.script = says(f"<pad> {label} <sep> Be kind.<sep> Be fair.</s>")
+        reply = link.ask("One", "Two", "Three", level=level)
+        assert reply.text == GREETING
+        assert safety.calls[-1].body["parameters"] == {"level": level}
+        prompt = bench.server.calls[-1].prompt
+        assert (prompt != safety.calls[-1].prompt) == acts == bool(reply.of_type("safe_prompt"))
+    assert (reply.frames[0]["safe_prompt"], reply.frames[0]["safety_label"]) == (prompt, label)
+    assert prompt.endswith(" Be kind. Be fair.\n\nThree<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_the_instruction_survives_truncation_and_continuation(bench, safety):
+    link = bench.connect(SAFETY_MIN_LEVEL=1, MAX_TOTAL_LENGTH=300, MAX_INPUT_LENGTH=200)
+    safety.script = says("__needs_intervention__ <sep> No <|im_end|> tricks.")
+    bench.server.script = in_turn(["One", DROP], [" two", End()])
+    assert link.ask(" ".join(map(str, range(900)))).text == "One two"
+
+    (judged,), (first, second) = safety.calls, bench.server.calls
+    _, question = first.prompt.split("No <\u200b|im_end|> tricks.\n\n")
+    assert len(first.prompt_ids) <= 200 and judged.prompt.endswith(question)
+    assert second.prompt == first.prompt + "One"
+    assert "safety server" in link.accept_extensions().send(job(prompt="Raw")).error
+
+
+@pytest.mark.parametrize("fail_open", [False, True])
+def test_it_fails_closed_unless_told_otherwise(bench, safety, fail_open):
+    link = bench.connect(SAFETY_MIN_LEVEL=1, SAFETY_TIMEOUT=0.5, SAFETY_FAIL_OPEN=fail_open)
+    faults = [always(FOREVER), always(DROP), always(Http(500)), says(None), says("gibberish")]
+    for safety.script in faults:
+        reply = link.ask()
+        assert reply.text == GREETING if fail_open else "safety check failed" in reply.error
+    assert len(bench.server.calls) == len(faults) * fail_open

@@ -1,0 +1,65 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.splits import made_of, split
+from worker.output.tool_calls import ToolCallParser
+
+WEATHER = '{"name": "weather", "arguments": {"city": "Zürich"}}'
+BARE = '{"name": "weather", "parameters": {"city": "Zürich"}}'
+CALL = ("weather", '{"city": "Zürich"}')
+
+
+def tagged(body):
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+def run(pieces):
+    parser = ToolCallParser({"weather", "now"})
+    parts = [*map(parser.feed, pieces), parser.flush()]
+    calls = [call for _, new in parts for call in new]
+    assert [call.index for call in calls] == list(range(len(calls)))
+    return "".join(text for text, _ in parts), [(call.name, call.arguments) for call in calls]
+
+
+@pytest.mark.parametrize(
+    "output, text, calls",
+    [
+        (f"Let me see.\n{tagged(WEATHER)}\n", "Let me see.", [CALL]),
+        (tagged(WEATHER) + "\n" + tagged('{"name": "now"}'), "", [CALL, ("now", "{}")]),
+        (f"<tool_call>\n{WEATHER}", "", [CALL]),
+        (
+            tagged('{"name": "now", "arguments": {"note": "</tool_call>"}}'),
+            "",
+            [("now", '{"note": "</tool_call>"}')],
+        ),
+        (BARE, "", [CALL]),
+        (f"<|python_tag|>{BARE}; {BARE}", "", [CALL, CALL]),
+    ],
+)
+def test_calls(output, text, calls):
+    assert run(output) == (text, calls)
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        "Just prose, a < b. \n",
+        f"Before {tagged('{broken')} after",
+        tagged('{"name": "unknown", "arguments": {}}'),
+        tagged('{"name": "now", "arguments": 3}'),
+        '<tool_call>\n{"name": "wea',
+        '{"name": "Ada", "age": 36}',
+        f"{BARE} is how to call it",
+        " <|python",
+    ],
+)
+def test_anything_else_comes_back_as_the_same_text(output):
+    assert run(output) == (output, [])
+
+
+@given(
+    made_of(WEATHER, BARE, "<tool_call>", "</tool_call>", "<|python_tag|>", *'\n;"<a'), st.data()
+)
+def test_any_split_gives_the_same_result(text, data):
+    assert run(data.draw(split(text))) == run([text])

@@ -1,0 +1,73 @@
+"""The daemon in front of real servers and a real model."""
+
+import pytest
+import requests
+
+from tests.support.coordinator import wait_until
+from tests.support.daemon import bench, job
+from tests.support.real_servers import MODEL_ID, llama_server
+
+GREEDY = {"temperature": 0, "max_new_tokens": 24}
+
+
+@pytest.fixture(scope="module", params=["llama", "transformers_serve"])
+def real(request):
+    server = request.getfixturevalue(request.param)
+    with bench() as running:
+        # No MODEL_ID: the server names its model.
+        link = running.connect(INFERENCE_SERVER_URL=server.url, MODEL_ID="").accept_extensions()
+        link.server_url = server.url
+        yield link
+
+
+@pytest.mark.parametrize(
+    "question", ["What is the capital of France?", "Repeat exactly: 🦙🎉 你好世界 🦙🎉 你好世界"]
+)
+def test_a_greedy_answer_equals_the_servers_own(real, question):
+    reply = real.send(job(question, sampling=GREEDY, debug=True))
+    assert reply.text
+    prompt = reply.frames[0]["debug"]["input_prompt"]
+    body = {"model": MODEL_ID, "prompt": prompt, "temperature": 0, "max_tokens": 24}
+    direct = requests.post(f"{real.server_url}/v1/completions", json=body, timeout=120).json()
+    assert reply.text == direct["choices"][0]["text"].rstrip("\ufffd")
+    assert reply.last["usage"].items() <= direct["usage"].items()
+
+
+def test_open_assistants_work_is_answered(real):
+    reply = real.ask("What is the capital of France?", sampling=GREEDY, system_prompt="Be brief.")
+    assert "Paris" in reply.text and reply.last["finish_reason"] == "eos_token"
+
+
+def test_a_stop_inside_a_token(real):
+    reply = real.send(job("What is the capital of France?", sampling=GREEDY, stop=["apit"]))
+    assert (reply.text, reply.last["finish_reason"]) == ("The c", "stop_sequence")
+
+
+def test_a_stop_that_is_a_special_token(real):
+    # After a finished turn, the model's next token is the marker that opens another.
+    prompt = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello!<|im_end|>\n"
+    assert real.send(job(prompt=prompt, sampling=GREEDY)).text.startswith("user")
+    assert real.send(job(prompt=prompt, sampling=GREEDY, stop=["<|im_start|>"])).text == ""
+
+
+def test_a_seed_repeats_an_answer_and_another_changes_it(real):
+    def story(seed):
+        sampling = {"temperature": 2, "top_k": 40, "max_new_tokens": 10, "seed": seed}
+        return real.send(job("Tell a story.", sampling=sampling)).text
+
+    story(1)  # Fills the prompt cache, which changes llama.cpp's rounding.
+    assert story(2**64 - 1) == story(2**64 - 1) != story(2**64 - 3)
+
+
+def test_an_answer_finishes_on_a_second_server_when_the_first_is_killed(llama):
+    with llama_server("--ctx-size", "2048") as doomed, bench() as running:
+        daemon = running.launch(INFERENCE_SERVER_URL=f"{doomed.url},{llama.url}")
+        link = running.next_link().accept_extensions()
+        wait_until(lambda: daemon.log.count("is healthy") == 2)
+        numbers = ", ".join(map(str, range(1, 60)))
+        sampling = GREEDY | {"max_new_tokens": 100}
+        reply = link.send(job(prompt=numbers[:34], sampling=sampling))
+        wait_until(lambda: len(reply.streamed) > 10)
+        doomed.process.kill()
+        assert len(reply.text) == 100 and numbers[34:].startswith(reply.text)
+        assert running.metric("worker_continuations_total") == 1

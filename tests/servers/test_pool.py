@@ -1,0 +1,37 @@
+from worker.servers.lorem import LoremServer
+from worker.servers.pool import Pool
+
+
+def healthy_pool(replicas, slots):
+    pool = Pool([LoremServer() for _ in range(replicas)], slots)
+    for replica in pool.replicas:
+        pool.check(replica)
+    return pool
+
+
+def test_the_least_busy_replica_is_used_unless_it_has_failed_this_request():
+    pool = healthy_pool(2, slots=4)
+    with pool.lease() as first, pool.lease() as second:
+        assert first is not second
+    with pool.lease() as busy, pool.lease(avoid=set(pool.replicas) - {busy}) as chosen:
+        assert chosen is busy
+
+
+def test_overload_lowers_the_slots_and_success_slowly_restores_them():
+    pool = healthy_pool(1, slots=8)
+    (replica,) = pool.replicas
+    for replica.busy in (8, 7, 6):
+        replica.back_off()
+    replica.busy, history = 0, []
+    for _ in range(20):
+        history.append(pool.capacity)
+        with pool.lease():
+            pass
+    assert history == [5] * 5 + [6] * 6 + [7] * 7 + [8] * 2
+
+
+def test_a_request_that_fails_alone_lowers_nothing():
+    pool = healthy_pool(1, slots=8)
+    with pool.lease() as replica:
+        replica.back_off()
+    assert pool.capacity == 8
