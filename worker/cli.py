@@ -19,11 +19,16 @@ class Command(NamedTuple):
 
 DAEMON = Command("worker.daemon.main", "run the daemon", under_gevent=True)
 COMMANDS = {
+    "check": Command("worker.daemon.check", "try the settings and every peer", under_gevent=True),
+    "probe": Command("worker.daemon.probe.main", "measure the server's limits", under_gevent=True),
     "demo": Command("worker.demo.main", "chat with a small model on this machine", extra="local"),
     "coordinator": Command(
         "worker.coordinator.main", "serve workers behind an OpenAI API", extra="coordinator"
     ),
     "chat": Command("worker.tools.chat", "chat with an OpenAI-compatible URL"),
+    "batch": Command("worker.tools.batch.main", "regenerate conversations with a model"),
+    "bench": Command("worker.tools.bench.main", "measure latency against an envelope"),
+    "verify": Command("worker.tools.verify", "compare answers with a golden file"),
 }
 
 

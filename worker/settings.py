@@ -2,6 +2,7 @@
 
 import json
 import socket
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit, urlunsplit
 
@@ -9,6 +10,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     SecretStr,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
@@ -29,7 +31,7 @@ class Settings(BaseEnvironment):
     retry_on_error: bool = True
     heartbeat_timeout: Seconds = 45
     drain_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 120
-    max_parallel_requests: Count = 1
+    max_parallel_requests: Count | Literal["auto"] = 1
 
     model_config_name: str | None = None
     model_id: str | None = None
@@ -63,7 +65,21 @@ class Settings(BaseEnvironment):
     safety_timeout: Seconds = 10
     safety_fail_open: bool = False
 
+    perform_oom_test: bool = False
+    oom_test_max_length: Annotated[int, Field(ge=16)] | None = None
+    probe_typical_length: Annotated[int, Field(ge=16)] = 2048
+    probe_timeout: Seconds = 900
+
+    golden_file: Path | None = None
     status_address: Address | None = None
+
+    @field_validator("max_parallel_requests", mode="wrap")
+    @classmethod
+    def _count_or_auto(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value.lower() if isinstance(value, str) else value)
+        except ValueError:
+            raise ValueError("expected a number above 0, or auto") from None
 
     @field_validator("backend_url", mode="before")
     @classmethod
