@@ -1,0 +1,148 @@
+"""Reads users' files however they were saved: UTF-8, -16 or -32, any line ending, BOM or none."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO, TypeVar
+
+import ijson
+import msgspec
+
+from worker.exits import ConfigError
+from worker.protocol import codec
+
+T = TypeVar("T")
+
+_BLOCK = 2**20
+_ANY = msgspec.json.Decoder()
+_NOT_TEXT = "is not valid Unicode text; save the file as UTF-8"
+_PADDING = " \t\n\ufeff\x1a"  # Joined files have BOMs inside, and `copy` ends one with Ctrl-Z.
+_PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip", b"PAR1": "Parquet", b"(\xb5/\xfd": "zstd"}
+# No decoder yields a lone surrogate, so one can mark bad bytes and cost only their line.
+_BAD_BYTES = "\udcff"
+codecs.register_error("mark", lambda error: (_BAD_BYTES, error.end))  # type: ignore[attr-defined]
+
+
+class Row(NamedTuple):
+    """One JSON value of a file, or the reason why its line holds none."""
+
+    position: int  # From 0. Broken lines count, blank lines do not.
+    place: str  # For messages, such as "line 3".
+    value: Any
+    problem: str | None = None
+
+    def to(self, shape: type[T]) -> T:
+        """Raises ValueError with the place and the cause."""
+        if self.problem:
+            raise ValueError(f"{self.place} {self.problem}")
+        try:
+            return msgspec.convert(self.value, shape)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{self.place}: {error}") from None
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """Stream JSONL, a JSON array or indented objects, whichever the content is.
+
+    A broken line of JSONL is a row with a problem. Any other fault raises ConfigError.
+    """
+    with _open(path) as file:
+        prefix = _document_prefix(file)
+        file.seek(0)
+        if prefix is None:
+            yield from _line_rows(file)
+        else:
+            for position, value in enumerate(_document_values(file, prefix, path)):
+                yield Row(position, f"entry {position + 1}", value)
+
+
+def read_all(path: Path, shape: type[T]) -> list[T]:
+    """Every row, or ConfigError for the first that does not have the shape."""
+    try:
+        return [row.to(shape) for row in read_rows(path)]
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def read_lines(path: Path) -> list[str]:
+    """Each line with its ending, if it has one, as a line feed. Raises ConfigError."""
+    with _open(path) as file:
+        lines = [line.lstrip("\ufeff").rstrip("\x1a") for line in file]
+    for number, line in enumerate(lines, 1):
+        if _BAD_BYTES in line:
+            raise ConfigError(f"{path}: line {number} {_NOT_TEXT}")
+    return lines
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[TextIO]:
+    try:
+        if path.exists() and not path.is_file():
+            raise ConfigError(f"{path} must be a file, not a folder or a pipe.")
+        with path.open("rb") as raw:
+            head = raw.peek(4)[:4]
+            for magic, kind in _PACKED.items():
+                if head.startswith(magic):
+                    raise ConfigError(f"{path} is a {kind} file. Unpack or export it as text.")
+            yield io.TextIOWrapper(raw, _encoding(head), errors="mark")
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}") from None
+
+
+def _encoding(head: bytes) -> str:
+    for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
+        # Without a BOM, the zero bytes around a first ASCII character tell.
+        if re.match("[\ufeff\t-~]", head.decode(name, "replace")):
+            return name
+    return "utf-8"
+
+
+def _document_prefix(file: TextIO) -> str | None:
+    """Where ijson finds the rows, or None for JSONL."""
+    pieces = (piece.strip(_PADDING) for piece in iter(partial(file.readline, _BLOCK), ""))
+    filled = filter(None, pieces)
+    first, second = next(filled, ""), next(filled, "")
+    if first == "{" and second.startswith('"'):
+        return ""
+    is_stray_line = first.endswith("]") and second.startswith("{")
+    return "item" if first.startswith("[") and not is_stray_line else None
+
+
+def _line_rows(file: TextIO) -> Iterator[Row]:
+    lines = ((number, line.strip(_PADDING)) for number, line in enumerate(file, 1))
+    filled = ((number, line) for number, line in lines if line.strip())
+    for position, (number, line) in enumerate(filled):
+        value, problem = None, None
+        if _BAD_BYTES in line:
+            problem = _NOT_TEXT
+        else:
+            try:
+                value = codec.decode(line, _ANY)
+            except ValueError as error:
+                problem = f"is not JSON: {str(error).replace('line 1 ', '')}"
+        yield Row(position, f"line {number}", value, problem)
+
+
+def _document_values(file: TextIO, prefix: str, path: Path) -> Iterator[Any]:
+    values = ijson.sendable_list()
+    parser = ijson.items_coro(values, prefix, multiple_values=True)
+    number, is_line_start = 0, True
+    try:
+        # Line by line, because the parser does not say where it failed.
+        for piece in iter(partial(file.readline, _BLOCK), ""):
+            number += is_line_start
+            parser.send((piece.lstrip("\ufeff\x1a") if is_line_start else piece).encode() or b" ")
+            is_line_start = piece.endswith("\n")
+            yield from values
+            values.clear()
+        parser.close()
+    except UnicodeError:
+        raise ConfigError(f"{path}: line {number} {_NOT_TEXT}") from None
+    except ijson.JSONError as error:
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(f"{path}: line {number} is not JSON: {cause}") from None
+    yield from values
