@@ -55,11 +55,14 @@ def without_credentials(text: str) -> str:
     return _URL_CREDENTIALS.sub("", text)
 
 
+def one_line(text: str) -> str:
+    """Escape whatever could start a new line or steer a terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def _as_text(record: "Record") -> str:
     fields = "".join(f" {name}={value}" for name, value in record["extra"].items())
-    line = _CONTROL.sub(
-        lambda match: ascii(match[0])[1:-1], without_credentials(record["message"]) + fields
-    )
+    line = one_line(without_credentials(record["message"]) + fields)
     return f"{record['time']:YYYY-MM-DD HH:mm:ss.SSS} {record['level'].name:<7} {line}"
 
 

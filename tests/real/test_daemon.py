@@ -1,5 +1,7 @@
 """The daemon in front of real servers and a real model."""
 
+import json
+
 import pytest
 import requests
 
@@ -71,3 +73,11 @@ def test_an_answer_finishes_on_a_second_server_when_the_first_is_killed(llama):
         doomed.process.kill()
         assert len(reply.text) == 100 and numbers[34:].startswith(reply.text)
         assert running.metric("worker_continuations_total") == 1
+
+
+def test_the_probe_finds_llama_cpps_slots():
+    with llama_server("-c", "2048", "-np", "4") as server, bench() as running:
+        probe = running.launch("probe", "--json", INFERENCE_SERVER_URL=server.url)
+        assert probe.exit_code(300) == 0
+        found = json.loads(probe.output)
+    assert (found["max_length"], found["batch_size"]) == (512, 4)

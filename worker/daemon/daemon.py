@@ -14,9 +14,10 @@ from worker.backoff import backoff
 from worker.daemon import status, systemd
 from worker.daemon.link import Link, LinkError, WrongKeyError
 from worker.daemon.metrics import Metrics
+from worker.daemon.probe import sizing
 from worker.daemon.session import Session
 from worker.daemon.shutdown import Shutdown
-from worker.daemon.worker import Worker, start
+from worker.daemon.worker import Worker, find_model_and_servers, start
 from worker.exits import ExitError
 from worker.logs import without_credentials
 from worker.settings import Settings
@@ -49,6 +50,9 @@ class Daemon:
         systemd.notify(READY=1)
         systemd.feed_watchdog()
         try:
+            if self._settings.perform_oom_test:
+                self._unless_stopped(self._only_probe)
+                return
             self._worker = self._unless_stopped(
                 lambda: start(self._settings, self._metrics, self._report)
             )
@@ -56,6 +60,11 @@ class Daemon:
             self._stay_linked(self._worker)
         except _Stopped:
             pass
+
+    def _only_probe(self) -> None:
+        model, pool = find_model_and_servers(self._settings, self._report)
+        self._report("Probing the generation server")
+        sizing.probe_all(self._settings, model, pool, afresh=True)
 
     def _stay_linked(self, worker: Worker) -> None:
         urls = self._settings.backend_url

@@ -62,11 +62,13 @@ class Hardware:
 
 
 def _find_gpus() -> list[Any]:
-    try:
+    gpus = []
+    with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-        return [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
-    except pynvml.NVMLError:
-        return []
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError):  # A sandbox may allow only some.
+                gpus.append(pynvml.nvmlDeviceGetHandleByIndex(index))
+    return gpus
 
 
 def _memory(gpu: Any) -> tuple[int, int]:

@@ -9,10 +9,12 @@ from urllib.parse import unquote, urlsplit
 import gevent
 import websocket
 from gevent.pool import Group
+from loguru import logger
 from websocket import ABNF
 
 from worker import network
 from worker.daemon.outbox import Outbox
+from worker.exits import ConfigError
 from worker.protocol import to_worker
 
 _CONNECT_SECONDS = 10
@@ -28,6 +30,18 @@ class LinkError(Exception):
 class WrongKeyError(LinkError):
     def __init__(self) -> None:
         super().__init__("the coordinator rejected the key; check API_KEY")
+
+
+def raise_if_refusal(frame: to_worker.Request) -> None:
+    """For the frames with which a coordinator turns a worker away."""
+    match frame:
+        case to_worker.Error():
+            logger.debug("The coordinator's error: {}", frame.error)
+            raise LinkError("the coordinator reported an error")
+        case to_worker.WrongApiKey():
+            raise WrongKeyError
+        case to_worker.UpgradeProtocol():
+            raise ConfigError("The coordinator needs a newer protocol: upgrade this worker")
 
 
 class _Socket(websocket.WebSocket):

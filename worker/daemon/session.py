@@ -7,12 +7,11 @@ import gevent
 from gevent.event import Event
 from loguru import logger
 
-from worker.daemon.link import Link, LinkError, WrongKeyError
+from worker.daemon.link import Link, LinkError, raise_if_refusal
 from worker.daemon.request import Channel, Request
 from worker.daemon.shutdown import Shutdown
 from worker.daemon.slots import Slots
 from worker.daemon.worker import Worker
-from worker.exits import ConfigError
 from worker.protocol import to_worker
 from worker.protocol.job import JobError
 from worker.protocol.to_coordinator import Capability, Capacity, Pong
@@ -145,13 +144,8 @@ class Session:
                 self._schedule()
             case to_worker.Terminate():
                 self._shutdown.request("The coordinator asked this worker to stop")
-            case to_worker.Error():
-                logger.debug("The coordinator's error: {}", frame.error)
-                raise LinkError("the coordinator reported an error")
-            case to_worker.WrongApiKey():
-                raise WrongKeyError
-            case to_worker.UpgradeProtocol():
-                raise ConfigError("The coordinator needs a newer protocol: upgrade this worker")
+            case _:
+                raise_if_refusal(frame)
 
     def _admit(self, work: to_worker.Work | to_worker.Run) -> None:
         request = Request(work.id, self._channel)

@@ -40,7 +40,11 @@ def serve(address: HostPort, metrics: Metrics, why_not_ready: Callable[[], str |
 
     try:
         _Server(
-            (address.host, address.port), application, spawn=_MAX_CONNECTIONS, log=None, error_log=None
+            (address.host, address.port),
+            application,
+            spawn=_MAX_CONNECTIONS,
+            log=None,
+            error_log=None,
         ).start()
     except OSError as error:
         raise ExitError(f"Cannot listen on STATUS_ADDRESS {address}: {error.strerror}") from None

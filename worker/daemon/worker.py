@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 from loguru import logger
 
-from worker.daemon import advice
+from worker import golden
+from worker.daemon import advice, self_test
 from worker.daemon.hardware import Hardware
 from worker.daemon.metrics import Metrics
+from worker.daemon.probe import sizing
+from worker.exits import ExitError
 from worker.model.model import Model
 from worker.pipeline import Pipeline
 from worker.protocol.models import LOREM
@@ -34,7 +37,8 @@ class Worker:
     @property
     def slots(self) -> int:
         offered = sum(replica.max_slots for replica in self.pool.replicas)
-        return min(offered, self.settings.max_parallel_requests)
+        wanted = self.settings.max_parallel_requests
+        return offered if wanted == "auto" else min(offered, wanted)
 
     def info(self) -> WorkerInfo:
         config = WorkerConfig(self.model.advertised(self.pool.limits), self.slots)
@@ -44,6 +48,23 @@ class Worker:
 
 def start(settings: Settings, metrics: Metrics, report: Report) -> Worker:
     """Waits as long as it takes for a generation server. Raises ExitError."""
+    cases = golden.read_recorded(settings.golden_file) if settings.golden_file else []
+    model, pool = find_model_and_servers(settings, report)
+    if settings.max_parallel_requests == "auto":
+        report("Probing the generation server")
+        sizing.apply(pool, sizing.probe_all(settings, model, pool, afresh=False))
+    for warning in advice.about_settings(settings) + advice.about_servers(settings, model, pool):
+        logger.warning("{}", warning)
+    if cases:
+        report("Checking the model against GOLDEN_FILE")
+        self_test.require_golden_answers(cases, model, pool)
+    pipeline = Pipeline(model, pool, Safety(settings) if settings.enable_safety else None)
+    return Worker(settings, model, pool, pipeline, Hardware(), metrics)
+
+
+def find_model_and_servers(
+    settings: Settings, report: Report = logger.info, patience: float | None = None
+) -> tuple[Model, Pool]:
     pool = make_pool(settings)
     pool.watch()
     model = None
@@ -51,20 +72,17 @@ def start(settings: Settings, metrics: Metrics, report: Report) -> Worker:
         report("Loading the tokenizer")
         model = load_model(settings, pool)
     report("Waiting for the generation server")
-    pool.wait_until_healthy()
-    model = model or load_model(settings, pool)
-
-    for warning in advice.about_settings(settings) + advice.about_servers(settings, model, pool):
-        logger.warning("{}", warning)
-    pipeline = Pipeline(model, pool, Safety(settings) if settings.enable_safety else None)
-    return Worker(settings, model, pool, pipeline, Hardware(), metrics)
+    if not pool.wait_until_healthy(patience):
+        raise ExitError(f"No generation server became healthy: {pool.replicas[0].problem}")
+    return model or load_model(settings, pool), pool
 
 
 def make_pool(settings: Settings) -> Pool:
     servers: list[Server] = [LoremServer()]
     if (settings.model_config_name or settings.model_id) != LOREM:
         servers = [HttpServer(url, settings) for url in settings.inference_server_url]
-    return Pool(servers, settings.max_parallel_requests)
+    wanted = settings.max_parallel_requests
+    return Pool(servers, 1 if wanted == "auto" else wanted)
 
 
 def load_model(settings: Settings, pool: Pool) -> Model:

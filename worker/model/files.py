@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from worker import logs
 from worker.exits import ConfigError, ExitError
 from worker.prompt.vocabulary import Vocabulary
+from worker.protocol.models import LOREM, NAMED_CONFIGS
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 _IMPLAUSIBLE_LENGTH = 10**8  # transformers says 1e30 when it does not know.
@@ -59,7 +60,9 @@ def for_lorem() -> ModelFiles:
     backend = Tokenizer(models.WordLevel({"word": 0}, unk_token="word"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.add_special_tokens(["</s>"])
-    return ModelFiles(Vocabulary(backend, bos=None, eos="</s>"))
+    return ModelFiles(
+        Vocabulary(backend, bos=None, eos="</s>"), NAMED_CONFIGS[LOREM].max_total_length
+    )
 
 
 def _import_transformers() -> Any:

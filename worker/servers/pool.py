@@ -77,6 +77,12 @@ class Pool:
         known = ((replica.server.info.limit, replica.probed_limit) for replica in self.replicas)
         return [limit for pair in known for limit in pair if limit]
 
+    def only(self, replica: Replica) -> "Pool":
+        """A pool in which nothing can fail over, for testing one replica."""
+        pool = Pool([], replica.slots)
+        pool.replicas = [replica]
+        return pool
+
     def watch(self) -> None:
         """Keep checking every replica's health, in the background."""
         for replica in self.replicas:

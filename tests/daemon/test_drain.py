@@ -1,0 +1,80 @@
+import signal
+import threading
+import time
+
+import pytest
+
+from tests.support.coordinator import wait_until
+from tests.support.daemon import job
+from tests.support.scripted_server import End, Http, always
+
+
+@pytest.fixture
+def go_on(bench):
+    """Answers say "One", then wait for this."""
+    gate = threading.Event()
+    bench.server.script = always("One", gate, " two", End())
+    return gate
+
+
+def stop(bench, number=signal.SIGTERM):
+    bench.daemon.process.send_signal(number)
+    wait_until(lambda: "Draining" in bench.daemon.log)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_late_work_that_leaves_a_slot_free_is_served(bench, go_on, number):
+    link = bench.connect()
+    running = link.ask().wait_for("One")
+    stop(bench, number)
+    late = link.ask()
+    link.ping()
+    assert not late.frames
+    assert (bench.status("/readyz").status_code, bench.status("/healthz").status_code) == (503, 200)
+    go_on.set()
+    assert (running.text, late.text, bench.daemon.exit_code()) == ("One two", "One two", 0)
+
+
+def test_late_work_that_fills_every_slot_is_handed_back_untouched(bench, go_on):
+    link = bench.connect(MAX_PARALLEL_REQUESTS=2)
+    running = link.ask().wait_for("One")
+    stop(bench)
+    late = [link.ask(), link.ask()]
+    link.ping()
+    go_on.set()
+    assert (running.text, bench.daemon.exit_code()) == ("One two", 0)
+    assert not [reply for reply in late if reply.frames]
+
+
+def test_no_held_work_starts_after_half_the_time(bench, go_on):
+    link = bench.connect(DRAIN_TIMEOUT=5)
+    running = link.ask().wait_for("One")
+    stop(bench)
+    late = link.ask()
+    time.sleep(2.5)
+    go_on.set()
+    assert (running.text, bench.daemon.exit_code(), late.frames) == ("One two", 0, [])
+
+
+def test_the_deadline_fails_what_runs_so_that_another_worker_may_finish_it(bench, go_on):
+    link = bench.connect(DRAIN_TIMEOUT=2).accept_extensions()
+    running = link.send(job()).wait_for("One")
+    stop(bench)
+    assert link.send(job()).last["code"] == "returned"
+    assert link.others == [{"response_type": "capacity", "slots": 0, "draining": True}]
+    assert (running.last["code"], bench.daemon.exit_code()) == ("unavailable", 0)
+
+
+def test_a_second_signal_exits_at_once(bench, go_on):
+    bench.connect().ask().wait_for("One")
+    stop(bench)
+    bench.daemon.process.terminate()
+    assert bench.daemon.exit_code() == 1
+
+
+def test_a_signal_while_waiting_for_the_server_exits_cleanly(bench):
+    bench.server.pages["/health"] = Http(503)
+    daemon = bench.launch()
+    wait_until(lambda: "HTTP 503" in daemon.log)
+    daemon.process.terminate()
+    assert daemon.exit_code() == 0

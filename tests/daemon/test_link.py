@@ -1,0 +1,85 @@
+import time
+
+import psutil
+import pytest
+
+from tests.support.coordinator import wait_until
+from tests.support.scripted_server import FOREVER, GREETING, End, always, event
+
+LOREM = {"MODEL_CONFIG_NAME": "_lorem"}
+
+
+def test_a_lost_link_aborts_its_work_and_leaks_nothing_into_the_next(bench):
+    link = bench.connect()
+    process, usage = psutil.Process(bench.daemon.process.pid), []
+    bench.server.script = always("One", FOREVER)
+    for _ in range(4):
+        for _ in range(4):
+            link.ask().wait_for("One")
+        link.ask()
+        link.connection.close()
+        link = bench.next_link()
+        wait_until(lambda: not bench.server.running)
+        usage.append((process.num_threads(), process.num_fds()))
+    assert len(bench.server.calls) == 16
+    assert usage[-1][0] <= usage[0][0] and usage[-1][1] <= usage[0][1] + 1
+    bench.server.reset()
+    assert link.ask().text == GREETING and not link.others
+    assert bench.metric("worker_reconnects_total") == 4
+
+
+def test_a_slow_coordinator_slows_the_server_and_loses_nothing(bench):
+    sent, words = [], 1000
+
+    def flood(call):
+        for number in range(words):
+            sent.append(f"{number:05}" * 8000)
+            yield event({"token": {"id": 9000, "text": sent[-1]}})
+        yield End()
+
+    def has_stalled():
+        before = len(sent)
+        time.sleep(0.5)
+        return 0 < before == len(sent)
+
+    bench.server.script = flood
+    link = bench.connect(TOKEN_TIMEOUT=0.3)
+    link.reading.clear()
+    reply = link.ask()
+    wait_until(has_stalled)
+    assert len(sent) < words
+    link.reading.set()
+    assert reply.text == "".join(sent) and len(bench.server.calls) == 1
+    assert len(reply.frames) < words, "waiting text is merged"
+
+
+def test_a_flooding_stream_does_not_starve_the_others(bench):
+    burst = event({"token": {"id": 9000, "text": "x"}}) * 500
+    bench.server.script = lambda call: (
+        [burst] * 4000 if "flood" in call.prompt else [GREETING, End()]
+    )
+    link = bench.connect()
+    flood = link.ask("flood")
+    wait_until(lambda: flood.frames)
+    assert link.ask().text == GREETING
+    assert len(flood.streamed) < 500 * 4000 / 2
+
+
+@pytest.mark.parametrize(
+    "request_type, code",
+    [("terminate", 0), ("upgrade_protocol", 2), ("wrong_api_key", 1), ("error", 1)],
+)
+def test_exit_codes_without_retries(bench, request_type, code):
+    bench.connect(**LOREM, RETRY_ON_ERROR="false").send({"request_type": request_type})
+    assert bench.daemon.exit_code() == code
+
+
+def test_a_wrong_key_gets_a_plain_message_and_slow_retries(bench):
+    link = bench.connect(**LOREM)
+    link.send({"request_type": "error"})
+    bench.next_link().send({"request_type": "wrong_api_key"})
+    wait_until(lambda: "check API_KEY. Trying again in" in bench.daemon.log)
+    time.sleep(1)
+    assert bench.links.empty() and "check API_KEY" in bench.status("/readyz").text
+    bench.daemon.process.terminate()
+    assert bench.daemon.exit_code(10) == 0

@@ -1,0 +1,30 @@
+import json
+
+from websockets.protocol import Protocol, Side
+
+from worker.daemon.outbox import Outbox
+from worker.protocol.to_coordinator import Logprob, Token
+
+
+def taken(outbox):
+    receiver = Protocol(Side.SERVER)
+    receiver.receive_data(outbox.take())
+    return [json.loads(bytes(frame.data)) for frame in receiver.events_received()]
+
+
+def test_tokens_are_merged_only_while_the_writer_is_busy():
+    outbox = Outbox()
+    for text in "ab":
+        outbox.put_token(Token("x", text, 7, -1.0))
+    assert [(frame["text"], frame["token_id"]) for frame in taken(outbox)] == [("a", 7), ("b", 7)]
+
+    outbox.put_token(Token("x", "c", 7, -1.0))
+    outbox.put_token(Token("y", "d", 7, -1.0))
+    outbox.put_token(Token("x", "e", -1, None, raw="e<", tokens=2))
+    merged, other = taken(outbox)
+    assert [merged[key] for key in ("text", "raw", "tokens", "token_id")] == ["ce", "ce<", 3, -1]
+    assert other["text"] == "d"
+
+    for text in "fg":
+        outbox.put_token(Token("x", text, 7, -1.0, logprobs=(Logprob(text, -1.0),)))
+    assert [frame["text"] for frame in taken(outbox)] == ["f", "g"]

@@ -1,0 +1,102 @@
+"""`python -m worker check`: tries everything that the daemon needs, without taking work."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator
+
+import gevent
+
+from worker import golden, logs
+from worker.daemon import advice
+from worker.daemon.link import Link, LinkError, WrongKeyError, raise_if_refusal
+from worker.daemon.main import run_with_settings
+from worker.daemon.worker import load_model, make_pool
+from worker.exits import ConfigError, ExitError
+from worker.generation import Tally
+from worker.model.model import Model
+from worker.pipeline import Pipeline
+from worker.protocol import to_worker
+from worker.protocol.job import Job, JobError, Message, Sampling
+from worker.servers.deadline import Expired
+from worker.servers.failures import ServerError
+from worker.servers.pool import Pool, Replica
+from worker.servers.safety import Safety
+from worker.settings import Settings
+
+_REFUSAL_SECONDS = 2
+
+
+def main(args: list[str]) -> int:
+    argparse.ArgumentParser(prog="python -m worker check", description=__doc__).parse_args(args)
+    return run_with_settings(lambda settings: _Check(settings).run())
+
+
+class _Check:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._exit_code = 0
+
+    def run(self) -> int:
+        settings = self._settings
+        if settings.loguru_level == "INFO":
+            logs.configure("ERROR", settings.log_format)  # The report says it all.
+        _say("ok", "settings")
+        warnings = advice.about_settings(settings)
+        pool, model = make_pool(settings), None
+        for replica in pool.replicas:
+            pool.check(replica)
+        with self._step("tokenizer"):
+            if not (pool.healthy or settings.model_id or settings.model_config_name):
+                raise ExitError("no server names a model: set MODEL_ID")
+            model = load_model(settings, pool)
+            warnings += advice.about_servers(settings, model, pool)
+        for replica in pool.replicas:
+            hint = "Check that it runs, and INFERENCE_SERVER_URL, its key and SERVED_MODEL_NAME"
+            with self._step(f"generation server {replica.server.url}", hint):
+                _try_server(replica, pool, model)
+        if settings.enable_safety:
+            with self._step("safety server", "Check that it runs, and SAFETY_SERVER_URL"):
+                Safety(settings).ask("Hello.", level=1)
+        if settings.golden_file:
+            with self._step("golden file"):
+                golden.read_recorded(settings.golden_file)
+        for url in settings.backend_url:
+            with self._step(f"coordinator {url}", "Check that it runs, BACKEND_URL and API_KEY"):
+                _try_coordinator(url, settings)
+        for warning in warnings:
+            _say("warning", warning)
+        return self._exit_code
+
+    @contextlib.contextmanager
+    def _step(self, subject: str, hint: str = "") -> Iterator[None]:
+        try:
+            yield
+        except (ExitError, JobError, LinkError, ServerError) as error:
+            self._exit_code = max(self._exit_code, getattr(type(error), "code", 1))
+            has_own_hint = isinstance(error, ConfigError | WrongKeyError) or not hint
+            _say("FAILED", f"{subject}: {error}" + ("" if has_own_hint else f". {hint}"))
+        else:
+            _say("ok", subject)
+
+
+def _say(verdict: str, text: str) -> None:
+    print(f"{verdict:<8}{logs.one_line(logs.without_credentials(text))}", flush=True)
+
+
+def _try_server(replica: Replica, pool: Pool, model: Model | None) -> None:
+    if replica.problem:
+        raise ExitError(replica.problem)
+    if model:  # A healthy server can still refuse our key or the model's name.
+        job = Job([Message("user", "Hello.")], sampling=Sampling(temperature=0.0, max_new_tokens=1))
+        list(Pipeline(model, pool.only(replica), safety=None).run("check", job, Tally()))
+
+
+def _try_coordinator(url: str, settings: Settings) -> None:
+    """A coordinator objects to a key at once, and sends no work before it has our info frame."""
+    link = Link(url, settings.api_key.get_secret_value(), settings.heartbeat_timeout)
+    with (
+        contextlib.closing(link),
+        contextlib.suppress(Expired, to_worker.UnreadableError),
+        gevent.Timeout(_REFUSAL_SECONDS, Expired),
+    ):
+        raise_if_refusal(to_worker.parse(link.receive()))

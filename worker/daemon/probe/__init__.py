@@ -1,0 +1,1 @@
+"""Finds how long and how many requests a generation server can take."""

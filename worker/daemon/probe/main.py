@@ -1,0 +1,38 @@
+"""`python -m worker probe`."""
+
+import argparse
+import json
+
+from msgspec.structs import asdict
+
+from worker.daemon.main import run_with_settings
+from worker.daemon.probe import sizing
+from worker.daemon.worker import find_model_and_servers
+from worker.logs import without_credentials
+from worker.settings import Settings
+
+
+def main(args: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m worker probe",
+        description="Measure the longest request and the largest batch that each generation "
+        "server takes. This can crash the server, so run it while it has no users.",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    as_json = parser.parse_args(args).json
+    return run_with_settings(lambda settings: _probe(settings, as_json))
+
+
+def _probe(settings: Settings, as_json: bool) -> None:
+    model, pool = find_model_and_servers(settings, patience=settings.probe_timeout)
+    results = sizing.probe_all(settings, model, pool, afresh=True)
+    if as_json:
+        summary = {
+            "max_length": min(result.max_length for result in results.values()),
+            "batch_size": min(result.batch_size for result in results.values()),
+            "replicas": [
+                {"url": without_credentials(replica.server.url)} | asdict(result)
+                for replica, result in results.items()
+            ],
+        }
+        print(json.dumps(summary))

@@ -1,0 +1,136 @@
+"""Sends a server a batch of requests of an exact length, and says how it fared."""
+
+import contextlib
+import random
+
+import gevent
+from gevent.event import Event
+from gevent.pool import Group
+from loguru import logger
+
+from worker.daemon.probe.search import Failure, TrialError
+from worker.exits import ExitError
+from worker.model.model import Model
+from worker.prompt.vocabulary import Prompt, Vocabulary
+from worker.protocol.job import Sampling
+from worker.servers.dialect import Completion
+from worker.servers.failures import Kind, ServerError
+from worker.servers.server import Server
+from worker.threads import in_thread
+
+_WORDS = ("the", "of", "and", "to", "in", "is", "that", "for", "it", "with", "as", "on", "be", "at")
+_LENGTH_TRIAL_TOKENS = 8
+_BATCH_TRIAL_TOKENS = 32
+_QUEUE_TRIAL_TOKENS = 256  # The first stream must still be running when the last has its prefill.
+_SECOND_CHANCES = 2
+_SETTLE_SECONDS = 0.1
+_FAILURES: dict[Kind, Failure] = {
+    Kind.REFUSAL: "refusal",
+    Kind.OVERLOAD: "overload",
+    Kind.OUT_OF_MEMORY: "out of memory",
+}
+
+
+def filler_prompt(vocabulary: Vocabulary, tokens: int) -> Prompt:
+    """Random words, so that no prefix cache has seen them."""
+    own_tokens = tokens - len(vocabulary.prompt("").ids)
+    for _ in range(20):  # A cut inside a word may tokenize differently.
+        words = [str(random.randrange(10**6)), *random.choices(_WORDS, k=tokens)]
+        prompt = vocabulary.prompt(vocabulary.head(" ".join(words), own_tokens))
+        if len(prompt.ids) == tokens:
+            break
+    return prompt
+
+
+class Trials:
+    def __init__(self, server: Server, model: Model) -> None:
+        self._server = server
+        self._model = model
+        self._second_chances = _SECOND_CHANCES
+
+    def run(self, length: int, batch: int) -> int:
+        """How many advanced together. Raises TrialError, once the server is healthy again."""
+        subject = f"{self._server.url}: {batch} × {length} tokens"
+        try:
+            together = self._send(self._requests(length, batch))
+        except ServerError as error:
+            if error.kind is Kind.FATAL:
+                raise ExitError(f"Cannot probe {self._server.url}: {error}") from None
+            has_crashed = self._wait_for_recovery()
+            failure = _FAILURES.get(error.kind, "crash" if has_crashed else "error")
+            logger.info("{}: {} ({})", subject, failure, error)
+            may_be_chance = failure == "error" or (failure == "overload" and batch == 1)
+            if may_be_chance and self._second_chances:
+                self._second_chances -= 1
+                return self.run(length, batch)
+            raise TrialError(failure, str(error)) from None
+        logger.info("{}: {}", subject, "ok" if together == batch else f"{together} at a time")
+        gevent.sleep(_SETTLE_SECONDS)
+        return together
+
+    def _requests(self, length: int, batch: int) -> list[Completion]:
+        server, vocabulary = self._server, self._model.vocabulary
+        new_tokens = _QUEUE_TRIAL_TOKENS if server.dialect.queues else _BATCH_TRIAL_TOKENS
+        new_tokens = min(_LENGTH_TRIAL_TOKENS if batch == 1 else new_tokens, length // 4)
+        if server.info.limit and server.info.limit.input:
+            new_tokens = max(new_tokens, length - server.info.limit.input)
+        sampling = Sampling(temperature=0.0, max_new_tokens=new_tokens)
+        prompts = (
+            in_thread(lambda: filler_prompt(vocabulary, length - new_tokens)) for _ in range(batch)
+        )
+        as_ids = self._model.shares_tokenizer_with(server.info)
+        return [
+            Completion(text, ids if as_ids else None, sampling, ignore_eos=True)
+            for text, ids in prompts
+        ]
+
+    def _send(self, requests: list[Completion]) -> int:
+        server, streams = self._server, Group()
+        progress = [0] * len(requests)
+        errors: list[ServerError] = []
+        leader_is_ending = Event()
+
+        def read(index: int, request: Completion) -> None:
+            chunks = server.stream(request, self._model.name_at(server.info))
+            try:
+                with contextlib.closing(chunks):
+                    for chunk in chunks:
+                        progress[index] += chunk.tokens
+                        if progress[index] >= 0.9 * request.sampling.max_new_tokens:
+                            leader_is_ending.set()
+            except ServerError as error:
+                errors.append(error)
+            finally:
+                leader_is_ending.set()
+
+        try:
+            for index, request in enumerate(requests):
+                streams.spawn(read, index, request)
+            if server.dialect.queues and len(requests) > 1:
+                # Count before any slot is freed, or queued streams would seem to have fitted.
+                leader_is_ending.wait()
+                together = max(1, sum(tokens > 1 for tokens in progress))
+                if together == len(requests):
+                    streams.join()  # Their memory is only all taken at the end.
+            else:
+                streams.join()
+                together = len(requests)
+        finally:
+            streams.kill()
+        if errors:
+            raise errors[0]
+        return together
+
+    def _wait_for_recovery(self) -> bool:
+        """Whether the server had gone down."""
+        was_down = False
+        while True:
+            gevent.sleep(0.5 if was_down else _SETTLE_SECONDS)
+            try:
+                self._server.check_health()
+            except ServerError:
+                if not was_down:
+                    logger.warning("{} is down; waiting for it to return", self._server.url)
+                was_down = True
+            else:
+                return was_down

@@ -1,0 +1,53 @@
+"""Keeps a server with wrong weights or a broken kernel from ever answering a user."""
+
+import statistics
+from collections.abc import Sequence
+
+import gevent.pool
+from loguru import logger
+
+from worker import golden
+from worker.exits import ExitError
+from worker.generation import Tally
+from worker.model.model import Model
+from worker.pipeline import Pipeline
+from worker.protocol.job import Job, JobError, Message, Sampling
+from worker.protocol.to_coordinator import Token
+from worker.servers.pool import Pool, Replica
+
+
+def require_golden_answers(cases: Sequence[golden.Case], model: Model, pool: Pool) -> None:
+    """Tests each healthy replica. Raises ExitError."""
+    for replica in pool.replicas:
+        pool.check(replica)
+    if not (healthy := pool.healthy):
+        raise ExitError("The generation server went down before GOLDEN_FILE was checked")
+    for replica in pool.replicas:
+        if replica not in healthy:
+            logger.warning("Not checking {} against GOLDEN_FILE: it is down", replica.server.url)
+            continue
+        score = _mean_score(cases, Pipeline(model, pool.only(replica), safety=None), replica)
+        verdict = f"{replica.server.url} scores {score:.3f} against GOLDEN_FILE"
+        if score < golden.DEFAULT_THRESHOLD:
+            raise ExitError(f"{verdict}, below {golden.DEFAULT_THRESHOLD}")
+        logger.info("{}", verdict)
+
+
+def _mean_score(cases: Sequence[golden.Case], pipeline: Pipeline, replica: Replica) -> float:
+    def ask(case: golden.Case) -> str | JobError:
+        sampling = Sampling(temperature=0.0, max_new_tokens=case.max_tokens)
+        job = Job([Message("user", case.prompt)], sampling=sampling, truncate=False)
+        try:
+            frames = pipeline.run("golden", job, Tally())
+            return "".join(frame.text for frame in frames if isinstance(frame, Token))
+        except JobError as error:
+            return error
+
+    scores = []
+    for case, answer in zip(
+        cases, gevent.pool.Pool(replica.max_slots).imap(ask, cases), strict=True
+    ):
+        if isinstance(answer, JobError):
+            raise ExitError(f"A prompt of GOLDEN_FILE failed on {replica.server.url}: {answer}")
+        scores.append(golden.similarity(answer, case.answer))
+    return statistics.fmean(scores)
