@@ -1,8 +1,11 @@
+import json
+
 import msgspec
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.support.coordinator import PATIENCE, wait_until
+from tests.support.coordinator import PATIENCE, coordinator, wait_until
 from worker.protocol.job import Job, Message, Sampling
 
 USAGE = {"prompt_tokens": 5, "completion_tokens": 3}
@@ -64,10 +67,83 @@ def test_the_job_says_what_the_request_said(hub):
     )
 
 
+def test_extra_configs_are_defaults_that_explicit_fields_override(hub):
+    worker = hub.worker()
+    configs = {"max_new_tokens": 7, "random_seed": 3, "top_k": 5, "top_p": 0.1, "do_sample": False}
+    hub.ask_later(top_p=0.9, extra_body={"extra_configs": configs | {"stop_words_str": ["END"]}})
+    job = msgspec.convert(worker.take().answer().job, Job)
+    assert job.sampling == Sampling(temperature=0, top_k=5, top_p=0.9, seed=3, max_new_tokens=7)
+    assert job.stop == ["END"]
+
+
+def test_the_operator_may_truncate_by_default_and_a_request_may_decline():
+    with coordinator(COORDINATOR_TRUNCATE="true") as hub:
+        worker = hub.worker()
+        for fields, truncates in (({}, True), ({"truncate": False}, False)):
+            hub.ask_later(extra_body=fields)
+            assert worker.take().answer().job.get("truncate", True) is truncates
+
+
+def test_choices_that_begin_out_of_order_still_accumulate(hub):
+    worker = hub.worker(slots=3)
+    pending = hub.ask_later(n=3, seed=2**64 - 2, stream=True)
+    works = [worker.take() for _ in range(3)]
+    assert [work.job["sampling"]["seed"] for work in works] == [2**64 - 2, 2**64 - 1, 0]
+    for work, text in zip(reversed(works), "cba", strict=True):
+        work.answer(text)
+    state = ChatCompletionStreamState()
+    for chunk in pending.result():
+        state.handle_chunk(chunk)
+    assert [choice.message.content for choice in state.get_final_completion().choices] == [*"abc"]
+
+
+def test_one_failed_choice_fails_the_request_and_cancels_the_others(hub):
+    worker = hub.worker(slots=2)
+    pending = hub.ask_later(n=2)
+    first, second = worker.take().start(), worker.take().start()
+    second.fail("failed")
+    with pytest.raises(openai.InternalServerError):
+        pending.result()
+    assert worker.receive("cancel")["id"] == first.id
+
+
+def test_a_long_wait_is_bridged_by_keep_alives_and_a_late_refusal_is_an_event():
+    with coordinator(COORDINATOR_KEEPALIVE_INTERVAL=0.05) as hub:
+        worker = hub.worker()
+        body = {"model": hub.model, "prompt": "Hi", "stream": True}
+        with hub.openai.completions.with_streaming_response.create(**body) as response:
+            lines = filter(None, response.iter_lines())
+            assert [next(lines), next(lines)] == [": keep-alive"] * 2
+            worker.take().fail("context_length_exceeded")
+            [last] = [line for line in lines if not line.startswith(":")]
+        assert json.loads(last.removeprefix("data:"))["error"]["code"] == "context_length_exceeded"
+
+        stream = hub.ask_later(stream=True).result()
+        worker.take().answer("Late")
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "Late"
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"n": 2}, "n"),
+        ({"n": 33}, "n"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.type"),
+        ({"tools": [{}], "functions": [{}]}, "functions"),
+        (
+            {"chat_template_kwargs": json.loads('{"a":' * 70 + "1" + "}" * 70)},
+            "chat_template_kwargs",
+        ),
+        ({"extra_configs": {"num_beams": 4}}, "extra_configs.num_beams"),
+        ({"extra_configs": {"max_new_tokens": 0}}, "extra_configs.max_new_tokens"),
+        ({"extra_configs": "fast"}, "extra_configs"),
+        ({"extend_fields": {"max_thinking_tokens": -1}}, "extend_fields.max_thinking_tokens"),
+        ({"messages": [{"role": "user", "content": "", "partial": True}]}, "messages[0].partial"),
+        ({"messages": [{"role": "assistant", "partial": True}] * 2}, "messages[0].partial"),
+        ({"messages": [{"content": "Hi"}]}, "messages[0].role"),
+        ({"messages": [{}] * 20_000}, "messages"),
         ({"logit_bias": {"1": 5}}, "logit_bias"),
         ({"min_p": 0.1}, "min_p"),
         ({"temperature": -1}, "temperature"),
@@ -78,7 +154,7 @@ def test_the_job_says_what_the_request_said(hub):
         ({"messages": []}, "messages"),
         ({"messages": ["Hi"]}, "messages[0]"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
-        ({"messages": [{"role": "user", "content": "", "name": "Al"}]}, "messages[0].name"),
+        ({"messages": [{"role": "assistant", "audio": {"id": "1"}}]}, "messages[0].audio"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "messages[0].content[0].type",
@@ -111,8 +187,11 @@ def test_an_unknown_model_lists_the_known_ones(hub):
 def test_models_are_listed_while_they_have_a_worker(hub):
     worker = hub.worker()
     assert hub.model in [model.id for model in hub.openai.models.list()]
+    assert hub.openai.models.retrieve(hub.model).id == hub.model
     worker.vanish()
     wait_until(lambda: hub.model not in hub.models())
+    with pytest.raises(openai.NotFoundError):
+        hub.openai.models.retrieve(hub.model)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +205,14 @@ def test_an_error_before_the_start_is_an_http_status_even_when_streaming(hub, co
     with pytest.raises(openai.APIStatusError, match="the worker's words") as failure:
         pending.result()
     assert failure.value.status_code == status
+
+
+def test_a_refusal_right_after_the_start_is_still_an_http_status(hub):
+    worker = hub.worker()
+    pending = hub.ask_later(stream=True)
+    worker.take().start().fail("invalid_request")
+    with pytest.raises(openai.BadRequestError):
+        pending.result()
 
 
 @pytest.mark.parametrize("stream", [True, False])

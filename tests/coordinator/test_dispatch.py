@@ -1,12 +1,10 @@
-import http.client
-import json
 import time
 from concurrent.futures import FIRST_COMPLETED, wait
 
 import openai
 import pytest
 
-from tests.support.coordinator import CLIENT_KEY, coordinator
+from tests.support.coordinator import coordinator, wait_until
 from worker.coordinator.fleet.pool import SECOND_OFFER_DELAY
 
 
@@ -23,14 +21,6 @@ def fill_queue(hub):
     return waiting
 
 
-def ask_without_reading(hub, stream):
-    connection = http.client.HTTPConnection(hub.address)
-    body = {"model": hub.model, "messages": [{"role": "user", "content": "Hi"}], "stream": stream}
-    headers = {"Authorization": f"Bearer {CLIENT_KEY}"}
-    connection.request("POST", "/v1/chat/completions", json.dumps(body), headers)
-    return connection
-
-
 def test_work_goes_to_the_least_loaded_worker(hub):
     small, large = hub.worker(slots=2), hub.worker(slots=5)
     held = []
@@ -39,6 +29,57 @@ def test_work_goes_to_the_least_loaded_worker(hub):
         held.append(expected.take())
     for work in held:
         work.answer()
+
+
+@pytest.mark.parametrize("chat_id", [None, "chat-1"])
+def test_a_conversation_stays_with_its_worker_until_that_is_crowded(hub, chat_id):
+    familiar, other = hub.worker(slots=10), hub.worker(slots=10)
+    held = []
+    for turn, expected in enumerate([familiar, familiar, familiar, other]):
+        opening = f"Topic {turn}" if chat_id else "One topic"
+        history = [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": "More"}]
+        messages = [{"role": "user", "content": opening}, *history * turn]
+        hub.ask_later(messages=messages, extra_body={"chat_id": chat_id})
+        held.append(expected.take())
+    for work in held:
+        work.answer()
+
+
+def test_a_common_opening_only_breaks_a_tie(hub):
+    first, second = hub.worker(slots=10), hub.worker(slots=10)
+    for _ in range(2):
+        pending = hub.ask_later()
+        first.take().answer()
+        pending.result()
+    held = []
+    for expected in (first, second):
+        hub.ask_later()
+        held.append(expected.take())
+    for work in held:
+        work.answer()
+
+
+def test_a_new_coordinator_lets_requests_wait_for_workers_to_reconnect():
+    with coordinator(COORDINATOR_STARTUP_GRACE=600, COORDINATOR_QUEUE_SIZE=1) as hub:
+        waiting = fill_queue(hub)
+        model, hub.model = hub.model, "another"
+        hub.worker()
+        hub.model = model
+        hub.worker().take().answer("Back")
+        assert text(waiting) == "Back"
+
+
+def test_the_wait_for_workers_to_reconnect_ends():
+    with coordinator(COORDINATOR_STARTUP_GRACE=2) as hub, pytest.raises(openai.NotFoundError):
+        hub.ask_later(stream=True).result()
+
+
+def test_a_model_whose_worker_has_left_waits_for_the_next(hub):
+    hub.worker().vanish()
+    wait_until(lambda: hub.model not in hub.models())
+    waiting = fill_queue(hub)
+    hub.worker().take().answer("Back")
+    assert text(waiting) == "Back"
 
 
 def test_a_paused_worker_gets_nothing_until_it_has_room_again(hub):
@@ -64,7 +105,7 @@ def test_a_wait_has_a_deadline_and_leaves_nothing_in_the_queue():
 @pytest.mark.parametrize("stream", [True, False])
 def test_hanging_up_cancels_and_only_the_terminal_frame_frees_the_slot(hub, stream):
     worker = hub.worker()
-    client = ask_without_reading(hub, stream)
+    client = hub.ask_without_reading(stream=stream)
     work = worker.take().start()
     client.close()
     assert worker.receive("cancel")["id"] == work.id
@@ -78,7 +119,7 @@ def test_hanging_up_cancels_and_only_the_terminal_frame_frees_the_slot(hub, stre
 
 def test_a_client_that_never_reads_is_cut_off_and_stalls_nobody(hub):
     worker = hub.worker(slots=2)
-    client = ask_without_reading(hub, stream=True)
+    client = hub.ask_without_reading(stream=True)
     flood = worker.take().start()
     for _ in range(100):
         for _ in range(1000):

@@ -81,6 +81,8 @@ def test_a_plain_worker_gets_open_assistants_frame(hub):
     [
         ({"stop": "END"}, "stop"),
         ({"presence_penalty": 1}, "presence_penalty"),
+        ({"logprobs": True}, "logprobs"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"question": "long " * 50}, "truncate"),
         ({"messages": [{"role": role, "content": ""} for role in ("user", "system")]}, "messages"),
     ],

@@ -1,16 +1,20 @@
+import ssl
 import subprocess
 import sys
 
 import openai
 import pytest
+import trustme
 
 from tests.support.coordinator import (
+    CLIENT_KEY,
     PATIENCE,
     WORKER_KEY,
     clean_environment,
     coordinator,
     wait_until,
 )
+from tests.support.daemon import daemon
 
 PUBLIC = "0.0.0.0:0"
 
@@ -21,6 +25,8 @@ PUBLIC = "0.0.0.0:0"
         ({"COORDINATOR_ADDRESS": PUBLIC, "WORKER_API_KEYS": "a"}, "CLIENT_API_KEYS"),
         ({"COORDINATOR_ADDRESS": PUBLIC, "CLIENT_API_KEYS": "a"}, "WORKER_API_KEYS"),
         ({"COORDINATOR_ADDRESS": "127.0.0.1:0", "CLIENT_API_KEYS": " , "}, "CLIENT_API_KEYS"),
+        ({"COORDINATOR_TLS_CERT_FILE": "missing.pem"}, "COORDINATOR_TLS_CERT_FILE"),
+        ({"COORDINATOR_TLS_KEY_FILE": "key.pem"}, "COORDINATOR_TLS_CERT_FILE"),
     ],
 )
 def test_it_will_not_start_open_by_mistake(settings, named, tmp_path):
@@ -49,10 +55,56 @@ def test_clients_need_one_of_their_own_keys_but_probes_need_none():
         for key, status in {"one": 200, "two": 200, "one, two": 401, WORKER_KEY: 401}.items():
             hub.http.headers["Authorization"] = f"Bearer {key}"
             assert hub.get("/v1/models").status_code == status
+            assert hub.get("/status").status_code == status
         assert hub.get("/healthz").ok
+        assert hub.get("/metrics").ok
         assert hub.get("/readyz").ok
         with pytest.raises(openai.AuthenticationError):
             hub.ask_later().result()
+
+
+def test_keys_follow_their_files_and_an_emptied_file_opens_nothing(tmp_path):
+    clients, workers = tmp_path / "clients", tmp_path / "workers"
+    clients.write_text(CLIENT_KEY)
+    workers.write_text("retiring\nstaying\n")
+    files = {"CLIENT_API_KEYS_FILE": clients, "WORKER_API_KEYS_FILE": workers}
+    with coordinator(CLIENT_API_KEYS="", WORKER_API_KEYS="", **files) as hub:
+        retiring, staying = hub.worker(key="retiring"), hub.worker(key="staying")
+        pending = hub.ask_later()
+        retiring.take().start().token("Hel").worker.settle()
+        workers.write_text("staying")
+        assert retiring.is_dismissed()
+        staying.take().answer("lo")
+        assert pending.result().choices[0].message.content == "Hello"
+
+        clients.write_text("rotated")
+        wait_until(lambda: hub.get("/v1/models").status_code == 401)
+        clients.write_text("")
+        wait_until(lambda: f"{clients} is empty" in hub.log)
+        assert hub.get("/v1/models").status_code == 401
+        assert hub.openai.with_options(api_key="rotated").models.list().data
+        assert "rotated" not in hub.log
+
+
+def test_a_worker_and_a_client_meet_over_tls(tmp_path):
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    ca, certificate, key = (tmp_path / name for name in ("ca", "certificate", "key"))
+    authority.cert_pem.write_to_path(ca)
+    issued.cert_chain_pems[0].write_to_path(certificate)
+    issued.private_key_pem.write_to_path(key)
+    with coordinator(COORDINATOR_TLS_CERT_FILE=certificate, COORDINATOR_TLS_KEY_FILE=key) as hub:
+        assert hub.backend_url.startswith("wss://")
+        hub.http.verify = str(ca)
+        link = {"BACKEND_URL": hub.backend_url, "API_KEY": WORKER_KEY, "SSL_CERT_FILE": ca}
+        http = openai.DefaultHttpxClient(
+            trust_env=False, verify=ssl.create_default_context(cafile=ca)
+        )
+        with daemon(MODEL_CONFIG_NAME="_lorem", **link), http:
+            [model] = wait_until(hub.models)
+            client = hub.openai.with_options(http_client=http)
+            stream = client.completions.create(model=model, prompt="Hi", stream=True)
+            assert "".join(chunk.choices[0].text for chunk in stream)
 
 
 def test_a_drain_refuses_new_work_and_finishes_the_old_even_on_a_new_worker():

@@ -3,19 +3,21 @@ import asyncio
 import pytest
 
 from worker.coordinator.fleet.ticket import MAX_ANSWER_LENGTH, Ticket
-from worker.coordinator.service import ServiceError
+from worker.coordinator.service import Conversation, ServiceError
 from worker.protocol.job import Job
 from worker.protocol.to_coordinator import Token
+
+CONVERSATION = Conversation("key", is_under_way=False)
 
 
 async def read(ticket):
     assert ticket.is_over
-    return [event async for event in ticket.events()]
+    return [event async for event in ticket]
 
 
 @pytest.mark.parametrize("job", [Job(json_schema={}), Job(tool_choice="required")])
 def test_constrained_output_moves_only_before_its_first_token(job):
-    ticket = Ticket(job, deadline=0)
+    ticket = Ticket(job, CONVERSATION, deadline=0)
     ticket.hand_over("lost", is_output_replayable=True)
     assert not ticket.is_over
     ticket.add(Token("id", "", -1, None, raw="{"))
@@ -25,7 +27,7 @@ def test_constrained_output_moves_only_before_its_first_token(job):
 
 
 def test_an_endless_answer_is_cut_off():
-    ticket = Ticket(Job(), deadline=0)
+    ticket = Ticket(Job(), CONVERSATION, deadline=0)
     for _ in range(3):
         ticket.add(Token("id", "x" * (MAX_ANSWER_LENGTH // 2), -1, None))
     with pytest.raises(ServiceError, match="size limit"):

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
+import requests
 
 from tests.support.coordinator import PATIENCE, clean_environment, wait_until
 from tests.support.real_servers import MODEL_ID, START_TIMEOUT
@@ -71,6 +72,17 @@ def test_no_process_outlives_it(tmp_path, name):
         process.wait(PATIENCE)
         wait_until(lambda: all(map(is_gone, family)))
         assert "Traceback" not in process.stderr.read()
+
+
+def test_the_status_pages_address_holds_a_working_key(tmp_path):
+    with demo(tmp_path, clean_environment(**FILLER)) as process, requests.Session() as http:
+        line = next(line for line in process.stderr if line.startswith("Status page:"))
+        url, key = line.split()[-1].split("#key=")
+        http.trust_env = False
+        assert http.get(url, timeout=PATIENCE).ok
+        assert http.get(f"{url}status", timeout=PATIENCE).status_code == 401
+        http.headers["Authorization"] = f"Bearer {key}"
+        assert http.get(f"{url}status", timeout=PATIENCE).json()["models"][0]["workers"]
 
 
 def test_a_failing_child_is_named_and_quoted(tmp_path):

@@ -8,6 +8,7 @@ with coordinator() as hub:
 """
 
 import contextlib
+import http.client
 import json
 import os
 import re
@@ -21,6 +22,7 @@ from pathlib import Path
 
 import requests
 import websocket
+from prometheus_client.parser import text_string_to_metric_families
 from websocket import ABNF
 
 ROOT = Path(__file__).parents[2]
@@ -54,6 +56,7 @@ def coordinator(**settings):
         "COORDINATOR_ADDRESS": "127.0.0.1:0",
         "WORKER_API_KEYS": WORKER_KEY,
         "CLIENT_API_KEYS": CLIENT_KEY,
+        "COORDINATOR_STARTUP_GRACE": 0,
     }
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         log_path = Path(folder, "log")
@@ -79,9 +82,9 @@ class Coordinator:
         self._log_path = log_path
         self._cleanup = cleanup
         self._threads = cleanup.enter_context(ThreadPoolExecutor(32))
-        self.address = wait_until(self._find_address)
-        self.url = f"http://{self.address}"
-        self.backend_url = f"ws://{self.address}"
+        self.url = wait_until(self._find_url)
+        self.address = self.url.partition("://")[2]
+        self.backend_url = self.url.replace("http", "ws", 1)
         self.http = cleanup.enter_context(requests.Session())
         self.http.trust_env = False
         self.http.headers["Authorization"] = f"Bearer {CLIENT_KEY}"
@@ -109,10 +112,25 @@ class Coordinator:
     def models(self):
         return [model["id"] for model in self.get("/v1/models").json()["data"]]
 
+    def metric(self, name, **labels):
+        """Of `model`, unless the labels name another. None if there is no such series."""
+        wanted = (name, {"model": self.model} | labels)
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return next((s.value for s in samples if (s.name, s.labels) == wanted), None)
+
     def ask_later(self, question="Hi", **fields):
         """A future of the `openai` client's completion, or stream."""
         request = {"model": self.model, "messages": [{"role": "user", "content": question}]}
         return self.later(self.openai.chat.completions.create, **request | fields)
+
+    def ask_without_reading(self, **fields):
+        """The open connection of a chat request."""
+        connection = http.client.HTTPConnection(self.address, timeout=PATIENCE)
+        body = {"model": self.model, "messages": [{"role": "user", "content": "Hi"}]} | fields
+        headers = {"Authorization": f"Bearer {CLIENT_KEY}"}
+        connection.request("POST", "/v1/chat/completions", json.dumps(body), headers)
+        return connection
 
     def later(self, function, *args, **kwargs):
         return self._threads.submit(function, *args, **kwargs)
@@ -139,9 +157,9 @@ class Coordinator:
             worker.settle()
         return worker
 
-    def _find_address(self):
+    def _find_url(self):
         assert self.process.poll() is None, self.log
-        match = re.search(r"Listening on http://([^\s\"]+)[\n\"]", self.log)
+        match = re.search(r"Listening on (https?://[^\s\"]+)[\n\"]", self.log)
         return match and match[1]
 
 

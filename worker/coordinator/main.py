@@ -5,12 +5,16 @@ import asyncio
 import ipaddress
 import signal
 import socket
+import ssl
 
 import uvloop
 from aiohttp import web
 from loguru import logger
 
 from worker import logs
+from worker.coordinator import key_files
+from worker.coordinator.api.answers import Answers
+from worker.coordinator.api.metrics import Metrics
 from worker.coordinator.api.routes import create_app
 from worker.coordinator.fleet.links import Links
 from worker.coordinator.fleet.local import LocalFleet
@@ -32,9 +36,27 @@ def main(args: list[str]) -> int:
     ).parse_args(args)
     settings = CoordinatorSettings.load()
     logs.configure(settings.loguru_level, settings.log_format)
+    tls = _tls_context(settings)
     with _listen(settings) as listener:
-        uvloop.run(_serve(settings, listener))
+        uvloop.run(_serve(settings, listener, tls))
     return 0
+
+
+def _tls_context(settings: CoordinatorSettings) -> ssl.SSLContext | None:
+    certificate, key = settings.coordinator_tls_cert_file, settings.coordinator_tls_key_file
+    if certificate is None:
+        if key:
+            raise ConfigError("Bad setting. A TLS key needs COORDINATOR_TLS_CERT_FILE.")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, password="")  # Or OpenSSL asks the terminal.
+    except OSError as error:
+        raise ConfigError(
+            "Bad setting. COORDINATOR_TLS_CERT_FILE and COORDINATOR_TLS_KEY_FILE must name a "
+            f"certificate and its unencrypted key, in PEM format: {error.strerror}"
+        ) from None
+    return context
 
 
 def _listen(settings: CoordinatorSettings) -> socket.socket:
@@ -55,16 +77,29 @@ def _listen(settings: CoordinatorSettings) -> socket.socket:
         raise ExitError(f"Cannot listen on COORDINATOR_ADDRESS {address}: {error}") from None
 
 
-async def _serve(settings: CoordinatorSettings, listener: socket.socket) -> None:
-    fleet = LocalFleet(settings.coordinator_queue_size, settings.coordinator_queue_timeout)
+async def _serve(
+    settings: CoordinatorSettings, listener: socket.socket, tls: ssl.SSLContext | None
+) -> None:
+    worker_keys, client_keys = Keys(settings.worker_api_keys), Keys(settings.client_api_keys)
+    fleet = LocalFleet(
+        settings.coordinator_queue_size,
+        settings.coordinator_queue_timeout,
+        settings.coordinator_startup_grace,
+    )
     links = Links(
         fleet.pool,
-        Keys(settings.worker_api_keys),
+        worker_keys,
         settings.coordinator_heartbeat_timeout,
         settings.coordinator_stall_timeout,
     )
-    app = create_app(fleet, Keys(settings.client_api_keys))
+    metrics = Metrics(fleet)
+    answers = Answers(
+        fleet, metrics, settings.coordinator_truncate, settings.coordinator_keepalive_interval
+    )
+    app = create_app(fleet, answers, metrics, client_keys)
     app.router.add_get(to_worker.PATH, links.serve)
+    keys = {"WORKER_API_KEYS": worker_keys, "CLIENT_API_KEYS": client_keys}
+    reloading = asyncio.create_task(key_files.follow(keys, on_change=links.close_revoked))
 
     signals = asyncio.Semaphore(0)
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -75,8 +110,9 @@ async def _serve(settings: CoordinatorSettings, listener: socket.socket) -> None
         app, access_log=None, handler_cancellation=True, shutdown_timeout=FLUSH_TIMEOUT
     )
     await runner.setup()
-    await web.SockSite(runner, listener, backlog=BACKLOG).start()
-    logger.info("Listening on http://{}", HostPort(*listener.getsockname()[:2]))
+    await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=tls).start()
+    scheme = "https" if tls else "http"
+    logger.info("Listening on {}://{}", scheme, HostPort(*listener.getsockname()[:2]))
     await signals.acquire()
 
     # The port stays open meanwhile: an interrupted answer may need a worker that reconnects.
@@ -85,5 +121,6 @@ async def _serve(settings: CoordinatorSettings, listener: socket.socket) -> None
     second_signal = asyncio.create_task(signals.acquire())
     second_signal.add_done_callback(lambda _: drain.cancel())
     await asyncio.wait([drain])
+    reloading.cancel()
     await links.close()
     await runner.cleanup()

@@ -51,6 +51,35 @@ class Model(Struct, frozen=True):
     created: int  # When its first worker joined, in Unix time.
 
 
+class Conversation(Struct, frozen=True):
+    """Jobs with one key share a prefix, which the worker that served the last may have cached."""
+
+    key: str
+    is_under_way: bool  # Otherwise the key may be a coincidence, such as a common greeting.
+
+
+class WorkerStatus(Struct, frozen=True):
+    name: str
+    state: Literal["serving", "paused", "draining"]
+    hardware: str
+    slots: int
+    running: int
+    tokens_per_second: float
+    first_token_ms: float | None  # The median of the latest answers, their wait included.
+
+
+class ModelStatus(Struct, frozen=True):
+    name: str
+    queued: int
+    first_token_ms: float | None
+    workers: list[WorkerStatus]
+
+
+class FleetStatus(Struct, frozen=True):
+    ready: bool
+    models: list[ModelStatus]  # Every known model, with or without workers.
+
+
 class Service(Protocol):
     async def is_ready(self) -> bool:
         """Whether new jobs are welcome, even if they have to wait for a worker."""
@@ -58,8 +87,17 @@ class Service(Protocol):
     async def models(self) -> list[Model]:
         """Those that have a worker now."""
 
-    def run(self, model: str, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
+    def knows(self, model: str) -> bool:
+        """Whether a worker has offered it, so that its name is not just a client's invention."""
+
+    async def status(self) -> FleetStatus:
+        """For the status page and the metrics."""
+
+    def run(
+        self, model: str, job: Job, conversation: Conversation
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """Gives one Begun, any number of Tokens and one Finished, however many workers it takes.
 
-        Entering and iterating raise ServiceError. Leaving early cancels the job.
+        Entering and iterating raise ServiceError. Leaving early cancels the job. A wait for the
+        next event may be cancelled and repeated, and loses nothing.
         """

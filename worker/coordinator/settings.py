@@ -1,5 +1,6 @@
 """The coordinator's settings. docs/coordinator.md explains each."""
 
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, SecretStr, field_validator
@@ -7,17 +8,25 @@ from pydantic import Field, NonNegativeInt, SecretStr, field_validator
 from worker.coordinator.keys import Keys
 from worker.environment import Address, BaseEnvironment, HostPort, Seconds
 
+SecondsOrZero = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
 
 class CoordinatorSettings(BaseEnvironment):
     coordinator_address: Address = HostPort("127.0.0.1", 8000)
     worker_api_keys: SecretStr | None = None
     client_api_keys: SecretStr | None = None
+    coordinator_tls_cert_file: Path | None = None
+    coordinator_tls_key_file: Path | None = None
+
+    coordinator_truncate: bool = False
+    coordinator_keepalive_interval: Seconds = 10
+    coordinator_startup_grace: SecondsOrZero = 10
 
     coordinator_queue_size: NonNegativeInt = 256
     coordinator_queue_timeout: Seconds = 60
     coordinator_heartbeat_timeout: Seconds = 30
     coordinator_stall_timeout: Seconds = 600
-    coordinator_drain_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 120
+    coordinator_drain_timeout: SecondsOrZero = 120
 
     @field_validator("worker_api_keys", "client_api_keys")
     @classmethod

@@ -102,6 +102,7 @@ def _start_coordinator_and_worker(children: Children, server_settings: dict[str,
     client = Client(address, client_key)
     with _progress("Connecting the worker to its generation server and coordinator"):
         children.wait_until(lambda: _has_worker(client), "The worker", CONNECT_TIMEOUT)
+    remark(f"Status page: http://{address}/#key={client_key}")
     return client
 
 

@@ -115,7 +115,11 @@ class ToolCallParser:
             arguments = value.get("arguments", value.get("parameters", {}))
             if name not in self._names or not isinstance(arguments, dict):
                 return False
-            calls.append(ToolCall(index, name, storable(json.dumps(arguments, ensure_ascii=False))))
+            try:
+                encoded = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+            except ValueError:  # Python reads NaN, but no client's JSON parser has to.
+                return False
+            calls.append(ToolCall(index, name, storable(encoded)))
         self._calls += calls
         return bool(calls)
 

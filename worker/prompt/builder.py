@@ -18,6 +18,7 @@ RenderUserTemplate = Callable[[str, Chat, Mapping[str, Any]], str]
 # These would steer the renderer itself or replace its markers, not fill in the template.
 _RESERVED_VARIABLES = frozenset(
     {"messages", "conversation", "conversations", "tools", "chat_template", "add_generation_prompt"}
+    | {"continue_final_message", "return_assistant_tokens_mask"}
 )
 
 
@@ -39,6 +40,8 @@ class PromptBuilder:
         """`instruction` goes before the last user message and is never cut. Raises JobError."""
         if job.prompt is not None:
             return self._raw(job.prompt, tokens, job.truncate)
+        if job.partial:
+            _require_plain_prefill(job)
         variables = self._variables(job)
 
         def render(messages: Sequence[Message]) -> str:
@@ -109,6 +112,14 @@ class PromptBuilder:
             name: value if name == "role" else self._defuser.tree(value)
             for name, value in fields.items()
         }
+
+
+def _require_plain_prefill(job: Job) -> None:
+    if job.messages[-1].reasoning_content or job.messages[-1].tool_calls:
+        raise invalid("partial", "continues only content, not reasoning_content or tool_calls")
+    if job.json_schema is not None or job.tool_choice == "required":
+        # The server's grammar would start afresh after the prefill.
+        raise invalid("partial", "cannot be combined with response_format or a forced tool_choice")
 
 
 def _with_instruction(messages: Sequence[Message], instruction: str) -> Sequence[Message]:

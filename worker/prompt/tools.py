@@ -23,7 +23,7 @@ def with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
-        except ValueError:
+        except (ValueError, RecursionError):
             raise invalid("tool_calls", "has arguments that are not JSON") from None
     return call | {"function": function | {"arguments": arguments}}
 

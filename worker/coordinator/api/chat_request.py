@@ -1,129 +1,128 @@
-"""The body of a chat completion request, as a job. Nothing that changes an answer is dropped."""
+"""The body of a chat completion request, as an order."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
+from msgspec.structs import replace
 
-from worker.protocol import codec
-from worker.protocol.job import Job, JobError, Message, Sampling, invalid
+from worker.coordinator.api import chat_messages, extra_configs, fields
+from worker.coordinator.api.chat_messages import ChatMessage
+from worker.coordinator.api.extra_configs import ExtendFields, ExtraConfigs
+from worker.coordinator.api.order import Order, Positive, Request, note
+from worker.coordinator.api.writers import CallStyle, ChatWriter
+from worker.protocol.job import Job, Message, invalid
 
-S = TypeVar("S", bound=Struct)
-
-SAFETY_LEVEL = 1
-
-_OBJECT = msgspec.json.Decoder(dict[str, Any])
-_NO_EFFECT = {
-    "metadata",
-    "parallel_tool_calls",
-    "prompt_cache_key",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-}
-# Unsupported fields pass with these values, which ask for nothing.
-_NEUTRAL: dict[str, list[Any]] = {
-    "annotations": [[]],
-    "logit_bias": [{}],
-    "logprobs": [False],
-    "modalities": [["text"]],
-    "n": [1],
-    "response_format": [{"type": "text"}],
-    "tool_calls": [[]],
-    "tool_choice": ["auto", "none"],
-    "tools": [[]],
-    "top_logprobs": [0],
-}
+Object = dict[str, Any]
 
 
-class TextPart(Struct):
-    type: Literal["text"]
-    text: str
+class FunctionName(Struct):
+    name: str
 
 
-class ChatMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
-    reasoning_content: str | None = None
-
-    def to_message(self) -> Message:
-        content = self.content
-        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-        role = "system" if self.role == "developer" else self.role
-        return Message(role, text, reasoning_content=self.reasoning_content)
+class NamedTool(Struct):
+    type: Literal["function"]
+    function: FunctionName
 
 
-class StreamOptions(Struct, frozen=True):
-    include_usage: bool | None = False
+class JsonSchema(Struct):
+    schema: Object
 
 
-class ChatRequest(Struct):
-    model: str
-    messages: list[dict[str, Any]]
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    typical_p: float = 1.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int | None = None
-    max_tokens: Annotated[int, Meta(gt=0)] | None = None
-    max_completion_tokens: Annotated[int, Meta(gt=0)] | None = None
-    stop: str | list[str] = []
-    truncate: bool = False
-
-    def to_job(self) -> Job:
-        """Raises JobError."""
-        messages = [
-            _convert(message, ChatMessage, f"messages[{index}].").to_message()
-            for index, message in enumerate(self.messages)
-        ]
-        sampling = Sampling(
-            temperature=self.temperature,
-            top_k=0 if self.top_k == -1 else self.top_k,  # vLLM's clients say -1 for "off".
-            top_p=self.top_p,
-            typical_p=self.typical_p,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            seed=self.seed,
-            max_new_tokens=self.max_completion_tokens or self.max_tokens or 0,
-        )
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        job = Job(
-            messages,
-            sampling=sampling,
-            stop=[stop for stop in stops if stop],
-            truncate=self.truncate,
-            safety_level=SAFETY_LEVEL,
-        )
-        job.validate()
-        return job
+class ResponseFormat(Struct, frozen=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
 
 
-def parse(body: bytes) -> ChatRequest:
+class ChatRequest(Request, kw_only=True):
+    messages: list[ChatMessage]
+    max_completion_tokens: Annotated[Positive | None, note("Overrides `max_tokens`.")] = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, note("Up to 20 alternatives. Needs `logprobs`.")] = 0
+    response_format: ResponseFormat = ResponseFormat("text")
+    # Tools stay as they came: the template writes them into the prompt, key order and all.
+    tools: Annotated[list[Object], note("Function tools, in OpenAI's shape.")] = []
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: Annotated[bool, note("false keeps only the first call.")] = True
+    functions: Annotated[list[Object], note("The older form of `tools`.")] = []
+    function_call: Literal["auto", "none"] | FunctionName = "auto"
+    max_thinking_tokens: Annotated[int | None, note("Closes the thinking after so many.")] = None
+    chat_template_kwargs: Annotated[Object, note("Variables for the chat template.")] = {}
+    user_template: Annotated[str | None, note("A Jinja template, if the worker allows it.")] = None
+    debug_info: Annotated[bool, note("Describe the prompt, as /v1/chat/render does.")] = False
+    extra_configs: ExtraConfigs | None = None
+    extend_fields: ExtendFields | None = None
+
+
+def parse(body: bytes, truncate_by_default: bool) -> Order:
     """Raises JobError."""
-    try:
-        fields = codec.decode(body, _OBJECT)
-    except ValueError as error:
-        raise JobError("invalid_request", f"The body must be a JSON object: {error}") from None
-    return _convert(fields, ChatRequest)
+    given = fields.supported(fields.decode(body), ChatRequest)
+    given = extra_configs.defaults(given) | given
+    if isinstance(given.get("extra_configs"), dict):
+        del given["extra_configs"]
+    if "messages" in given:
+        given["messages"] = chat_messages.supported(given["messages"])
+    for name in ("tools", "functions", "response_format", "chat_template_kwargs"):
+        fields.require_shallow(name, given.get(name))
+    request = fields.convert(given, ChatRequest)
+    request.max_tokens = request.max_completion_tokens or request.max_tokens
+
+    job = replace(
+        _with_tools(request.base_job(truncate_by_default), request),
+        messages=chat_messages.for_job(request.messages),
+        partial=any(message.partial for message in request.messages),
+        top_logprobs=_top_logprobs(request),
+        json_schema=_json_schema(request.response_format),
+        max_thinking_tokens=request.max_thinking_tokens,
+        template_kwargs=request.chat_template_kwargs,
+        user_template=request.user_template,
+        debug=request.debug_info,
+    )
+    opening = _opening(job.messages)
+    return Order(
+        request,
+        request.fan_out(job),
+        [ChatWriter(index, _call_style(request)) for index in range(request.n)],
+        request.conversation(opening, has_history=len(job.messages) > len(opening)),
+    )
 
 
-def _convert(fields: dict[str, Any], shape: type[S], prefix: str = "") -> S:
-    given = {name: value for name, value in fields.items() if value is not None}
-    for name, value in given.items():
-        is_known = name in shape.__struct_fields__ or name in _NO_EFFECT
-        if not (is_known or value in _NEUTRAL.get(name, ())):
-            raise invalid(prefix + name[:100], "is not supported")
-    try:
-        return msgspec.convert(given, shape)
-    except msgspec.ValidationError as error:
-        problem, at, path = str(error).rpartition(" - at `$.")
-        if not at:  # A missing field, named at the end.
-            raise invalid(prefix + path.split("`")[-2], "is required") from None
-        raise invalid(prefix + path.rstrip("`"), f"is not valid: {problem}") from None
+def _with_tools(job: Job, request: ChatRequest) -> Job:
+    if request.functions and (request.tools or request.tool_choice != "auto"):
+        raise invalid("functions", "cannot be combined with tools or tool_choice")
+    if request.tools and request.function_call != "auto":
+        raise invalid("function_call", "goes with functions. With tools, use tool_choice")
+    tools = request.tools or [{"type": "function", "function": f} for f in request.functions]
+    choice = request.tool_choice if request.function_call == "auto" else request.function_call
+    if isinstance(choice, NamedTool):
+        choice = choice.function
+    if isinstance(choice, FunctionName):
+        return replace(job, tools=tools, tool_choice="required", tool_name=choice.name)
+    return replace(job, tools=tools, tool_choice=choice) if tools or choice == "required" else job
+
+
+def _call_style(request: ChatRequest) -> CallStyle:
+    if request.functions:
+        return "function"
+    return "tools" if request.parallel_tool_calls else "one_tool"
+
+
+def _top_logprobs(request: ChatRequest) -> int | None:
+    if request.top_logprobs and not request.logprobs:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    return request.top_logprobs if request.logprobs else None
+
+
+def _json_schema(wanted: ResponseFormat) -> Object | None:
+    if wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        return {"type": "object"}
+    if wanted.json_schema is None:
+        raise invalid("response_format.json_schema", "is required")
+    return wanted.json_schema.schema
+
+
+def _opening(messages: list[Message]) -> list[Message]:
+    """Up to the first question, as a system prompt alone is common to many conversations."""
+    questions = (index for index, message in enumerate(messages) if message.role == "user")
+    return messages[: next(questions, 0) + 1]

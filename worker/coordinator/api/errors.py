@@ -1,9 +1,10 @@
 """Every failure, in the shape that OpenAI's clients read."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from aiohttp import web
 
+from worker.coordinator.api.responses import Error, ErrorDetails
 from worker.coordinator.service import FailureCode, ServiceError
 from worker.logs import log_bug
 from worker.protocol import codec
@@ -21,6 +22,10 @@ _STATUS: dict[FailureCode, int] = {
     "unavailable": 503,
 }
 _TYPE = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class HangUpError(Exception):
+    """The client left or stopped reading, so there is nobody to tell."""
 
 
 class Problem(NamedTuple):
@@ -43,10 +48,10 @@ class Problem(NamedTuple):
         log_bug("A request failed", error)
         return cls(500, "internal_error", "The coordinator failed. Its log has the details.")
 
-    def body(self) -> dict[str, Any]:
+    def body(self) -> Error:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        details = {"message": self.message, "param": self.param, "code": self.code}
-        return {"error": details | {"type": _TYPE.get(self.status, kind)}}
+        details = ErrorDetails(self.message, _TYPE.get(self.status, kind), self.param, self.code)
+        return Error(details)
 
     def response(self) -> web.Response:
         response = web.json_response(body=codec.encode(self.body()), status=self.status)

@@ -1,34 +1,52 @@
 """The HTTP routes, and who may call them."""
 
-import asyncio
-
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from worker.coordinator.api import chat_request, sse
-from worker.coordinator.api.chunks import chat_chunks, fold
+from worker.coordinator.api import openapi, pages
+from worker.coordinator.api.answers import Answers
 from worker.coordinator.api.errors import Problem
+from worker.coordinator.api.metrics import Metrics
+from worker.coordinator.api.responses import ModelCard, ModelList
 from worker.coordinator.keys import Keys
-from worker.coordinator.service import Begun, Service
+from worker.coordinator.service import Service, ServiceError
 from worker.protocol import codec
 
 MAX_BODY_BYTES = 16 * 2**20
-BODY_TIMEOUT = 60
+
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def create_app(service: Service, keys: Keys) -> web.Application:
-    api = _Api(service)
+def create_app(service: Service, answers: Answers, metrics: Metrics, keys: Keys) -> web.Application:
+    reports = _Reports(service, metrics)
+    public = [
+        web.get("/healthz", reports.health),
+        web.get("/readyz", reports.readiness),
+        web.get("/metrics", reports.metrics),
+        web.get("/openapi.json", reports.openapi),
+        *pages.routes(),
+    ]
+    for_clients = [
+        web.get("/status", reports.status),
+        web.get("/v1/models", reports.models),
+        web.get("/v1/models/{model:.+}", reports.model),
+        web.post("/v1/completions", answers.text),
+        web.post("/v1/chat/completions", answers.chat),
+        web.post("/v1/chat/render", answers.render),
+        web.post("/chat/completions", answers.chat),
+        web.post("/chat/render", answers.render),
+    ]
     app = web.Application(middlewares=[_shape_errors], client_max_size=MAX_BODY_BYTES)
-    app.router.add_get("/healthz", api.health)
-    app.router.add_get("/readyz", api.readiness)
-    app.router.add_get("/v1/models", _guarded(api.models, keys))
-    app.router.add_post("/v1/chat/completions", _guarded(api.chat, keys))
+    app.add_routes(public)
+    app.add_routes(_guarded(route, keys) for route in for_clients)
     return app
 
 
-class _Api:
-    def __init__(self, service: Service) -> None:
+class _Reports:
+    def __init__(self, service: Service, metrics: Metrics) -> None:
         self._service = service
+        self._metrics = metrics
+        self._openapi = openapi.document()
 
     async def health(self, request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -38,46 +56,42 @@ class _Api:
             return web.Response(text="ready\n")
         return web.Response(text="not ready\n", status=503)
 
+    async def metrics(self, request: web.Request) -> web.Response:
+        body = await self._metrics.render()
+        return web.Response(body=body, headers={"Content-Type": _METRICS_TYPE})
+
+    async def openapi(self, request: web.Request) -> web.Response:
+        return _json(self._openapi)
+
+    async def status(self, request: web.Request) -> web.Response:
+        return _json(await self._service.status())
+
     async def models(self, request: web.Request) -> web.Response:
-        models = [
-            {"id": model.name, "object": "model", "created": model.created, "owned_by": "workers"}
-            for model in await self._service.models()
-        ]
-        # Other servers refuse unknown fields, so a client needs to know before it sends ours.
-        return web.json_response({"object": "list", "data": models, "extensions": ["truncate"]})
+        return _json(ModelList(await self._cards()))
 
-    async def chat(self, request: web.Request) -> web.StreamResponse:
-        chat = chat_request.parse(await _read_body(request))
-        async with self._service.run(chat.model, chat.to_job()) as events:
-            # Nothing is sent before this, so that a refusal gets its own HTTP status.
-            begun = await anext(events)
-            assert isinstance(begun, Begun)
-            headers = {"X-Worker-Name": begun.worker_name}
-            include_usage = chat.stream_options.include_usage or not chat.stream
-            chunks = chat_chunks(chat.model, begun, events, include_usage)
-            if chat.stream:
-                return await sse.stream(request, chunks, headers)
-            return web.json_response(body=codec.encode(await fold(chunks)), headers=headers)
+    async def model(self, request: web.Request) -> web.Response:
+        name = request.match_info["model"]
+        for card in await self._cards():
+            if card.id == name:
+                return _json(card)
+        raise ServiceError("model_not_found", f"No worker serves {name[:200]!r}.", "model")
+
+    async def _cards(self) -> list[ModelCard]:
+        return [ModelCard(model.name, model.created) for model in await self._service.models()]
 
 
-async def _read_body(request: web.Request) -> bytes:
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT):
-            return await request.read()
-    except TimeoutError:
-        raise web.HTTPRequestTimeout(text=f"The body took over {BODY_TIMEOUT} s.") from None
-    except (web.RequestPayloadError, ConnectionError):
-        raise web.HTTPBadRequest(text="The body could not be read.") from None
+def _json(body: object) -> web.Response:
+    return web.json_response(body=codec.encode(body), headers={"Cache-Control": "no-store"})
 
 
-def _guarded(handler: Handler, keys: Keys) -> Handler:
+def _guarded(route: web.RouteDef, keys: Keys) -> web.RouteDef:
     async def guarded(request: web.Request) -> web.StreamResponse:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         if keys.admit(key if scheme.lower() == "bearer" else ""):
-            return await handler(request)
+            return await route.handler(request)
         return Problem(401, "invalid_api_key", "The API key is missing or wrong.").response()
 
-    return guarded
+    return web.route(route.method, route.path, guarded)
 
 
 @web.middleware

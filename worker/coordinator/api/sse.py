@@ -1,12 +1,13 @@
 """Chunks to a client, as server-sent events."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 
 from aiohttp import web
 
-from worker.coordinator.api.chunks import Chunk
-from worker.coordinator.api.errors import Problem
+from worker.coordinator.api.errors import HangUpError, Problem
 from worker.protocol import codec
 
 WRITE_TIMEOUT = 60
@@ -18,27 +19,53 @@ _HEADERS = {
 }
 
 
-async def stream(
-    request: web.Request, chunks: AsyncIterator[Chunk], headers: dict[str, str]
-) -> web.StreamResponse:
-    """Ends with `[DONE]` if the answer is whole, and with an error event if not."""
-    response = web.StreamResponse(headers=_HEADERS | headers)
-    try:
-        await response.prepare(request)
-        async for data in _payloads(chunks):
+class EventStream:
+    """It opens with the first chunk or keep-alive. Until then, an error can be an HTTP status."""
+
+    def __init__(self, request: web.Request, keepalive_interval: float) -> None:
+        self.response = web.StreamResponse(headers=_HEADERS)
+        self.is_open = False
+        self._request = request
+        self._keepalive_interval = keepalive_interval
+        self._written_at = time.monotonic()
+        self._headers: Mapping[str, str] = {}
+
+    async def send(self, chunks: AsyncIterator[object], headers: Mapping[str, str]) -> None:
+        """Reads `headers` only when it opens. Raises HangUpError, and whatever `chunks` raises."""
+        self._headers = headers
+        self._written_at = time.monotonic()
+        keeping_alive = asyncio.create_task(self._keep_alive())
+        try:
+            async for chunk in chunks:
+                await self._write(b"data: %b\n\n" % codec.encode(chunk))
+        finally:
+            keeping_alive.cancel()
+        await self._write(b"data: [DONE]\n\n")
+
+    async def fail(self, error: Exception) -> None:
+        """End with an error event in the place of `[DONE]`."""
+        if not isinstance(error, HangUpError):
+            with suppress(HangUpError):
+                await self._write(b"data: %b\n\n" % codec.encode(Problem.of(error).body()))
+
+    async def _keep_alive(self) -> None:
+        with suppress(HangUpError):
+            while True:
+                if (wait := self._written_at + self._keepalive_interval - time.monotonic()) > 0:
+                    await asyncio.sleep(wait)
+                else:
+                    await self._write(b": keep-alive\n\n")
+
+    async def _write(self, data: bytes) -> None:
+        self._written_at = time.monotonic()
+        try:
+            if not self.is_open:
+                self.is_open = True
+                self.response.headers.update(self._headers)
+                await self.response.prepare(self._request)
             async with asyncio.timeout(WRITE_TIMEOUT):
-                await response.write(b"data: %b\n\n" % data)
-    except (TimeoutError, ConnectionError):
-        if request.transport:
-            request.transport.abort()
-    return response
-
-
-async def _payloads(chunks: AsyncIterator[Chunk]) -> AsyncIterator[bytes]:
-    try:
-        async for chunk in chunks:
-            yield codec.encode(chunk)
-    except Exception as error:
-        yield codec.encode(Problem.of(error).body())
-    else:
-        yield b"[DONE]"
+                await self.response.write(data)
+        except (TimeoutError, ConnectionError):
+            if self._request.transport:
+                self._request.transport.abort()
+            raise HangUpError from None

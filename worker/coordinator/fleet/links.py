@@ -17,6 +17,8 @@ from worker.protocol import codec, to_coordinator, to_worker
 INFO_TIMEOUT = 30
 CLOSE_TIMEOUT = 2
 
+_KEY_HEADER = "X-API-Key"
+
 
 class LinkError(Exception):
     """Ends one link. The message is safe to log."""
@@ -34,14 +36,14 @@ class Links:
         self._keys = keys
         self._ping_after = heartbeat_timeout * 2 / 3  # aiohttp waits half as long for the pong.
         self._stall_timeout = stall_timeout
-        self._sockets: set[web.WebSocketResponse] = set()
+        self._sockets: dict[web.WebSocketResponse, str] = {}  # With the key that each offered.
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         socket = web.WebSocketResponse(
             heartbeat=self._ping_after, max_msg_size=to_worker.MAX_FRAME_BYTES, compress=False
         )
         await socket.prepare(request)
-        self._sockets.add(socket)
+        self._sockets[socket] = request.headers.get(_KEY_HEADER, "")
         try:
             if refusal := self._refusal(request):
                 await _send(socket, refusal)
@@ -50,7 +52,7 @@ class Links:
         except (LinkError, ConnectionError) as error:
             logger.warning("A worker at {} did not register: {}", request.remote, error)
         finally:
-            self._sockets.remove(socket)
+            del self._sockets[socket]
         await _close(socket, WSCloseCode.OK)
         if request.transport and request.transport.get_write_buffer_size():
             request.transport.abort()  # A plain close would wait for a dead peer to read.
@@ -59,11 +61,16 @@ class Links:
     async def close(self) -> None:
         await asyncio.gather(*(_close(socket, WSCloseCode.GOING_AWAY) for socket in self._sockets))
 
+    async def close_revoked(self) -> None:
+        """End the links whose key is no longer valid. Their answers move to other workers."""
+        revoked = [socket for socket, key in self._sockets.items() if not self._keys.admit(key)]
+        await asyncio.gather(*(_close(socket, WSCloseCode.POLICY_VIOLATION) for socket in revoked))
+
     def _refusal(self, request: web.Request) -> to_worker.Frame | None:
         if request.headers.get("X-Protocol-Version") != to_worker.VERSION:
             logger.warning("Refused a worker at {}: another protocol version", request.remote)
             return to_worker.UpgradeProtocol(str(uuid.uuid4()))
-        if not self._keys.admit(request.headers.get("X-API-Key", "")):
+        if not self._keys.admit(request.headers.get(_KEY_HEADER, "")):
             logger.warning("Refused a worker at {}: wrong API key", request.remote)
             return to_worker.WrongApiKey(str(uuid.uuid4()))
         return None

@@ -3,14 +3,17 @@
 import re
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from loguru import logger
 
 from worker.coordinator.fleet import plain_work
+from worker.coordinator.fleet.pace import Pace, median_ms
 from worker.coordinator.fleet.ticket import Ticket
-from worker.coordinator.service import Begun, Finished, ServiceError
+from worker.coordinator.service import Begun, Finished, ServiceError, WorkerStatus
 from worker.protocol import to_worker
 from worker.protocol.job import Job
 from worker.protocol.to_coordinator import (
@@ -44,6 +47,9 @@ class Member:
         self.capabilities = [known for known in Capability if known in info.capabilities]
         self.attempts: dict[str, Attempt] = {}  # By request id.
         self.last_started_at = 0.0
+        self.is_draining = False
+        self.pace = Pace()
+        self._hardware = _describe_hardware(info.hardware_info)
         self._send = send
         self._takes_jobs = Capability.JOB in self.capabilities
         self.can_resume = self._takes_jobs and Capability.RESUME in self.capabilities
@@ -53,6 +59,17 @@ class Member:
     @property
     def has_room(self) -> bool:
         return len(self.attempts) < self.slots
+
+    def status(self) -> WorkerStatus:
+        return WorkerStatus(
+            name=self.name,
+            state="draining" if self.is_draining else "serving" if self.slots > 0 else "paused",
+            hardware=self._hardware,
+            slots=max(self.slots, 0),
+            running=len(self.attempts),
+            tokens_per_second=self.pace.tokens_per_second(time.monotonic()),
+            first_token_ms=median_ms(self.pace.first_token_delays),
+        )
 
     def cannot_honour(self, job: Job) -> str | None:
         """Name the parameter that rules this worker out, if one does."""
@@ -88,6 +105,9 @@ class Member:
         elif isinstance(frame, Token) and not ticket.is_over:
             if not attempt.texts:
                 self._begin_unannounced(ticket)
+                if ticket.job.resume is None:
+                    self.pace.first_token_delays.append(attempt.heard_at - ticket.arrived_at)
+            self.pace.count(frame.tokens, attempt.heard_at)
             attempt.texts.append(frame.text)
             ticket.add(frame)
         if ticket.is_over:
@@ -123,3 +143,13 @@ class Member:
     def _begin_unannounced(self, ticket: Ticket) -> None:
         is_whole = not ticket.job.truncate or plain_work.surely_fits(ticket.job, self.config)
         ticket.begin(Begun(self.name, truncated=False if is_whole else None))
+
+
+def _describe_hardware(info: dict[str, Any]) -> str:
+    match info:
+        case {"gpus": [_, *_] as gpus}:
+            names = Counter(str(gpu.get("name", "GPU")) for gpu in gpus if isinstance(gpu, dict))
+            return ", ".join(f"{count} × {name}" for name, count in names.items())[:200]
+        case {"cpu_count_logical": int(cores)}:
+            return f"{cores} CPU threads"[:200]
+    return ""

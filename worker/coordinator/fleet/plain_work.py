@@ -10,6 +10,13 @@ from worker.protocol.models import ModelConfig
 
 _JOB_FIELDS = ("messages", "sampling", "truncate", "safety_level")
 _SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "typical_p", "repetition_penalty")
+_AS_THE_CLIENT_SAID = {
+    "debug": "debug_info",
+    "json_schema": "response_format",
+    "render_only": "render",
+    "template_kwargs": "chat_template_kwargs",
+    "top_logprobs": "logprobs",
+}
 _MARKER_TOKENS = 16  # Ample for the markers around one message.
 
 
@@ -20,7 +27,7 @@ def inexpressible(job: Job, config: ModelConfig) -> str | None:
         *_changed(job.sampling, Sampling(), besides=(*_SAMPLING_FIELDS, "seed", "max_new_tokens")),
     ]
     if lost:
-        return lost[0]
+        return _AS_THE_CLIENT_SAID.get(lost[0], lost[0])
     _, turns = _split_system(job.messages)
     if not turns or turns[-1].role != "user" or not all(map(_is_plain_turn, turns)):
         return "messages"

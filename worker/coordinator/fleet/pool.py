@@ -11,9 +11,11 @@ from collections import OrderedDict
 
 from loguru import logger
 
+from worker.coordinator.fleet.affinity import Affinity
 from worker.coordinator.fleet.member import Member
+from worker.coordinator.fleet.pace import median_ms
 from worker.coordinator.fleet.ticket import Ticket
-from worker.coordinator.service import ServiceError
+from worker.coordinator.service import Conversation, ModelStatus, ServiceError
 from worker.protocol.job import Job
 from worker.protocol.to_coordinator import Capacity, Error, GeneratedText, Pong, Response
 
@@ -21,7 +23,8 @@ SECOND_OFFER_DELAY = 0.5  # Before a worker is offered a ticket that it gave up.
 
 
 class Pool:
-    def __init__(self, queue_size: int, queue_timeout: float) -> None:
+    def __init__(self, model: str, queue_size: int, queue_timeout: float) -> None:
+        self.model = model
         self.created = int(time.time())
         self.members: list[Member] = []
         self._queue_size = queue_size
@@ -29,11 +32,17 @@ class Pool:
         self._loop = asyncio.get_running_loop()
         self._waiting: OrderedDict[Ticket, asyncio.TimerHandle] = OrderedDict()
         self._holders: dict[Ticket, Member] = {}
+        self._affinity = Affinity()
 
-    def submit(self, job: Job) -> Ticket:
+    def status(self) -> ModelStatus:
+        delays = [delay for member in self.members for delay in member.pace.first_token_delays]
+        workers = [member.status() for member in self.members]
+        return ModelStatus(self.model, len(self._waiting), median_ms(delays), workers)
+
+    def submit(self, job: Job, conversation: Conversation) -> Ticket:
         """Raises ServiceError. The caller owes a `withdraw`, however the ticket ends."""
         self._require_able_worker(job)
-        ticket = Ticket(job, deadline=self._loop.time() + self._queue_timeout)
+        ticket = Ticket(job, conversation, deadline=self._loop.time() + self._queue_timeout)
         if not self._place(ticket):
             if len(self._waiting) >= self._queue_size:
                 raise ServiceError("queue_full", "Too many requests are waiting for this model.")
@@ -63,7 +72,7 @@ class Pool:
             case Pong():
                 return
             case Capacity():
-                member.slots = frame.slots
+                member.slots, member.is_draining = frame.slots, frame.draining
             case _ if frame.request_id not in member.attempts:
                 logger.warning("Worker {} answered a request that it does not hold", member.name)
                 return
@@ -108,13 +117,15 @@ class Pool:
         ]
         if not able:
             return False
+        head_starts = self._affinity.head_starts(ticket.conversation)
 
         def reluctance(member: Member) -> tuple[bool, float, float]:
-            load = len(member.attempts) / member.slots
+            load = len(member.attempts) / member.slots - head_starts.get(member.id, 0)
             return member.id in ticket.given_up_at, load, member.last_started_at
 
-        self._holders[ticket] = min(able, key=reluctance)
-        self._holders[ticket].start(ticket)
+        chosen = self._holders[ticket] = min(able, key=reluctance)
+        self._affinity.remember(ticket.conversation, chosen.id)
+        chosen.start(ticket)
         return True
 
     def _take_back(self, member: Member, frame: Error) -> None:

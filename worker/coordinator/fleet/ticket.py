@@ -1,11 +1,12 @@
 """One job, from its arrival to its last event, across every worker that has a go at it."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import time
+from typing import Self
 
 import msgspec
 
-from worker.coordinator.service import Begun, Event, Finished, ServiceError
+from worker.coordinator.service import Begun, Conversation, Event, Finished, ServiceError
 from worker.protocol.job import FinishReason, Job, Resume
 from worker.protocol.to_coordinator import Token
 
@@ -17,8 +18,10 @@ MAX_ANSWER_LENGTH = 8 * 2**20  # Characters.
 class Ticket:
     """Workers write to it without ever waiting, so one client cannot hold up another."""
 
-    def __init__(self, job: Job, deadline: float) -> None:
+    def __init__(self, job: Job, conversation: Conversation, deadline: float) -> None:
         self.job = job
+        self.conversation = conversation
+        self.arrived_at = time.monotonic()
         self.deadline = deadline  # For finding a worker, on the event loop's clock.
         self.given_up_at: dict[str, float] = {}  # By the id of the worker that gave it up.
         self.is_over = False
@@ -30,14 +33,16 @@ class Ticket:
         self._finish_reason: FinishReason | None = None
         self._length = 0
 
-    async def events(self) -> AsyncIterator[Event]:
-        while True:
-            event = await self._unread.get()
-            if isinstance(event, ServiceError):
-                raise event
-            yield event
-            if isinstance(event, Finished):
-                return
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if self.is_over and self._unread.empty():
+            raise StopAsyncIteration
+        event = await self._unread.get()
+        if isinstance(event, ServiceError):
+            raise event
+        return event
 
     def begin(self, begun: Begun) -> None:
         """Only the first call counts: to the client there is one answer."""
