@@ -151,6 +151,12 @@ def test_a_required_call_is_enforced_by_the_server(stack, chat):
     assert len(stack.server.calls[0].body["json_schema"]["anyOf"]) == 2
 
 
+def test_an_image_is_refused_by_name(stack):
+    image = {"type": "image_url", "image_url": {"url": "data:,"}}
+    with pytest.raises(openai.BadRequestError, match="image_url"):
+        stack.whole([image])
+
+
 def test_tool_choice_none_neither_offers_nor_parses(stack):
     stack.server.script = always(tagged(PARIS), End())
     assert stack.whole(tools=TOOLS, tool_choice="none").choices[0].message.content == tagged(PARIS)

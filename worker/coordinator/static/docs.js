@@ -51,3 +51,4 @@ byId("reference").append(
   ),
   ...Object.entries(components.schemas).map(([name, schema]) => schemaCard(name, schema)),
 );
+byId(location.hash.slice(1))?.scrollIntoView(); // It did not exist when the browser looked.

@@ -52,8 +52,8 @@ function workerRow(worker, model) {
 function drawHistory(speed) {
   speeds.push(speed);
   if (speeds.length > HISTORY_POINTS) speeds.shift();
-  const [top, start] = [Math.max(...speeds, 1), HISTORY_POINTS - speeds.length];
-  const points = speeds.map((value, index) => `${start + index},${19 - (18 * value) / top}`);
+  const [top, last] = [Math.max(...speeds, 1), Math.max(speeds.length - 1, 1)];
+  const points = speeds.map((value, index) => `${(100 * index) / last},${19 - (18 * value) / top}`);
   byId("history").setAttribute("points", points.join(" "));
 }
 
