@@ -24,7 +24,7 @@ _PADDING = " \t\n\ufeff\x1a"  # Joined files have BOMs inside, and `copy` ends o
 _PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip", b"PAR1": "Parquet", b"(\xb5/\xfd": "zstd"}
 # No decoder yields a lone surrogate, so one can mark bad bytes and cost only their line.
 _BAD_BYTES = "\udcff"
-codecs.register_error("mark", lambda error: (_BAD_BYTES, error.end))  # type: ignore[attr-defined]
+codecs.register_error("mark", lambda error: (_BAD_BYTES, error.end))
 
 
 class Row(NamedTuple):

@@ -42,7 +42,7 @@ def test_another_server_gets_none_of_our_fields_and_needs_no_done(server, capsys
 def test_a_stream_without_a_finish_reason_is_an_error(server, ending):
     server.stream = TOKEN + ending
     with pytest.raises(ApiError):
-        list(server.client.chat({}))
+        list(server.client.stream({}))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import sys
 from contextlib import closing, suppress
 from typing import Any
 
-from worker.tools.client import ApiError, Client, ModelList
+from worker.tools.client import ApiError, Client
+from worker.tools.replies import ModelList
 from worker.tools.terminal import remark, show
 
 
@@ -75,13 +76,13 @@ class Conversation:
         pieces: list[str] = []
         is_cut_short = False
         try:
-            with closing(self._client.chat(body)) as chunks:
+            with closing(self._client.stream(body)) as chunks:
                 for chunk in chunks:
                     if chunk.truncated:
                         remark("(The conversation was shortened to fit the model.)")
                     for choice in chunk.choices:
-                        remark(choice.delta.reasoning_content or "", end="")
-                        pieces.append(choice.delta.content or "")
+                        remark(choice.reasoning, end="")
+                        pieces.append(choice.content)
                         show(pieces[-1])
                         is_cut_short |= choice.finish_reason == "length"
         finally:

@@ -1,6 +1,10 @@
-"""A streaming client for any OpenAI-compatible server."""
+"""A client for any OpenAI-compatible server."""
 
 import ipaddress
+import json
+import math
+import threading
+import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,108 +15,150 @@ import msgspec
 import requests
 import sseclient
 import urllib3
-from msgspec import Struct
 
 from worker.exits import ConfigError, ExitError
 from worker.protocol import codec
+from worker.tools.replies import Choice, ModelList, Reply
+from worker.tools.terminal import printable
 
 T = TypeVar("T")
 
 CONNECT_TIMEOUT = 10
 READ_TIMEOUT = 600  # Of silence. Covers a wait in the queue and a long prompt.
 
+_MODELS = msgspec.json.Decoder(ModelList)
+_REPLY = msgspec.json.Decoder(Reply)
+
 
 class ApiError(ExitError):
-    """The message may hold the server's words: pass it through `printable` for a terminal."""
+    """The message is safe for a terminal, although it may hold the server's words."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, status: int | None = None, retry_after: float = 0) -> None:
+        super().__init__(printable(message))
         self.status = status
+        self.retry_after = retry_after
 
 
-class Model(Struct):
-    id: str
+class ConnectionFailed(ApiError):
+    """The server could not be reached, or hung up."""
 
 
-class ModelList(Struct):
-    data: list[Model]
-    extensions: list[str] = []  # Request fields beyond OpenAI's. Our coordinator lists its own.
+class TimedOut(ApiError):
+    """The answer took too long."""
 
 
-class Delta(Struct, frozen=True):
-    content: str | None = None
-    reasoning_content: str | None = None
-
-
-class Choice(Struct):
-    index: int = 0
-    delta: Delta = Delta()
-    finish_reason: str | None = None
-
-
-class Usage(Struct):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-
-
-class Chunk(Struct):
-    choices: list[Choice] = []
-    usage: Usage | None = None
-    truncated: bool | None = None
-    error: Any = None
-
-
-_MODELS = msgspec.json.Decoder(ModelList)
-_CHUNK = msgspec.json.Decoder(Chunk)
+class GenerationFailed(ApiError):
+    """The server accepted the request, and then gave up on it."""
 
 
 class Client:
-    """Calls raise ApiError. Use one client per thread."""
+    """Calls raise ApiError. Threads may share a client: each gets its own connection.
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    A body with a `prompt` is a raw completion, and any other a chat.
+    """
+
+    def __init__(self, url: str, api_key: str | None = None, timeout: float | None = None) -> None:
+        """`timeout` bounds a whole request. Without it, only silence does."""
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise ConfigError("The API key must be printable ASCII characters.")
         self.url = _base_url(url)
-        self._session = requests.Session()
-        self._session.trust_env = not _is_loopback(self.url)  # No proxy can reach our loopback.
-        if api_key:
-            if not (api_key.isascii() and api_key.isprintable()):
-                raise ConfigError("The API key must be printable ASCII characters.")
-            # As `auth`, because .netrc would override a plain header.
-            self._session.auth = partial(_authorize, api_key)
+        self._api_key = api_key
+        self._timeout = timeout
+        self._per_thread = threading.local()
 
     def models(self) -> ModelList:
-        with self._request("GET", "/models") as response:
-            return _decode(response.content, _MODELS)
+        with self._request("GET", "/models") as blocks:
+            return _decode(b"".join(blocks), _MODELS)
 
-    def chat(self, body: dict[str, Any]) -> Generator[Chunk, None, None]:
+    def first_model(self) -> str:
+        try:
+            listed = self.models().data
+        except ApiError as error:
+            if error.status not in (404, 405, 501):
+                raise
+            raise ApiError(f"The server has no list of models ({error}). Pass --model.") from None
+        if not listed:
+            raise ApiError("The server lists no model. Is a worker connected?")
+        return listed[0].id
+
+    def ask(self, body: dict[str, Any]) -> Choice:
+        """One whole answer."""
+        with self._request("POST", _route(body), body) as blocks:
+            reply = _reply(b"".join(blocks))
+        if not reply.choices:
+            raise GenerationFailed("The server's reply holds no answer.")
+        return reply.choices[0]
+
+    def stream(self, body: dict[str, Any]) -> Generator[Reply, None, None]:
         """Stream one answer, and raise unless it is whole. Closing the generator hangs up."""
         is_whole = False
-        with self._request("POST", "/chat/completions", body | {"stream": True}) as response:
-            # read1 returns what has arrived, whether or not the server uses chunked encoding.
-            blocks = iter(partial(response.raw.read1, 2**16, decode_content=True), b"")
+        with self._request("POST", _route(body), body | {"stream": True}) as blocks:
             for event in sseclient.SSEClient(blocks).events():
                 if event.data == "[DONE]":
                     break
-                chunk = _decode(event.data, _CHUNK)
-                if chunk.error:
-                    raise ApiError(_explanation(chunk.error))
+                chunk = _reply(event.data)
                 is_whole = is_whole or any(choice.finish_reason for choice in chunk.choices)
                 yield chunk
         if not is_whole:
-            raise ApiError("The stream ended before the answer did.")
+            raise ConnectionFailed("The stream ended before the answer did.")
 
     @contextmanager
-    def _request(self, method: str, route: str, body: Any = None) -> Iterator[requests.Response]:
-        timeout = (CONNECT_TIMEOUT, READ_TIMEOUT)
+    def _request(self, method: str, route: str, body: Any = None) -> Iterator[Iterator[bytes]]:
+        silence = self._timeout or READ_TIMEOUT
+        deadline = time.monotonic() + (self._timeout or math.inf)
         try:
-            with self._session.request(
-                method, self.url + route, json=body, stream=True, timeout=timeout
+            with self._session().request(
+                method,
+                self.url + route,
+                # The input reader gives the fractions in a JSON array as Decimal.
+                data=None if body is None else json.dumps(body, default=float).encode(),
+                headers={"Content-Type": "application/json"},
+                stream=True,
+                timeout=(min(CONNECT_TIMEOUT, silence), silence),
             ) as response:
                 if not response.ok:
                     raise _refusal(response)
-                yield response
-        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+                yield _blocks(response, deadline, silence)
+        except (OSError, urllib3.exceptions.HTTPError) as error:
             host = urlsplit(self.url).netloc.rpartition("@")[2]
-            raise ApiError(f"The connection to {host} failed: {_root_cause(error)}") from None
+            cause = _root_cause(error)
+            if isinstance(cause, TimeoutError) and not isinstance(error, requests.ConnectTimeout):
+                raise TimedOut(f"The request to {host} timed out after {silence:g} s.") from None
+            raise ConnectionFailed(f"The connection to {host} failed: {cause}") from None
+
+    def _session(self) -> requests.Session:
+        session: requests.Session | None = getattr(self._per_thread, "session", None)
+        if session is None:
+            session = self._per_thread.session = requests.Session()
+            session.trust_env = not _is_loopback(self.url)  # No proxy can reach our loopback.
+            if self._api_key:
+                # As `auth`, because .netrc would override a plain header.
+                session.auth = partial(_authorize, self._api_key)
+        return session
+
+
+def _route(body: dict[str, Any]) -> str:
+    return "/completions" if "prompt" in body else "/chat/completions"
+
+
+def _blocks(response: requests.Response, deadline: float, silence: float) -> Iterator[bytes]:
+    while (remaining := deadline - time.monotonic()) > 0:
+        if socket := getattr(response.raw.connection, "sock", None):
+            socket.settimeout(min(remaining, silence))
+        # read1 returns what has arrived, whether or not the server uses chunked encoding.
+        if not (block := response.raw.read1(2**16, decode_content=True)):
+            return
+        yield block
+    raise TimeoutError
+
+
+def _reply(data: bytes | str) -> Reply:
+    reply = _decode(data, _REPLY)
+    if reply.error:
+        raise GenerationFailed(_explanation(reply.error))
+    if any(choice.finish_reason in ("abort", "error") for choice in reply.choices):
+        raise GenerationFailed("The server aborted the answer.")
+    return reply
 
 
 def _authorize(api_key: str, request: requests.PreparedRequest) -> requests.PreparedRequest:
@@ -132,7 +178,8 @@ def _refusal(response: requests.Response) -> ApiError:
         explanation = _explanation(response.json())
     except ValueError:
         explanation = response.text[:200].strip() or response.reason
-    return ApiError(f"HTTP {response.status_code}: {explanation}", response.status_code)
+    status, wait = response.status_code, response.headers.get("Retry-After", "")
+    return ApiError(f"HTTP {status}: {explanation}", status, float(wait) if wait.isdecimal() else 0)
 
 
 def _explanation(error: Any) -> str:
@@ -157,7 +204,7 @@ def _base_url(url: str) -> str:
         is_valid = False
     if not is_valid:
         raise ConfigError("Expected a URL such as http://host:port.")
-    path = parts.path.rstrip("/").removesuffix("/chat/completions")
+    path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
     return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
 
 

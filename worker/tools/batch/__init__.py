@@ -1,0 +1,1 @@
+"""`python -m worker batch`: regenerates conversations with a model."""

@@ -1,0 +1,1 @@
+"""`python -m worker bench`: measures latency, and judges it against an envelope."""

@@ -1,0 +1,160 @@
+"""The flags of `bench`, and its run from start to report."""
+
+import argparse
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from worker.tools import flags, storage
+from worker.tools.bench import gate, report
+from worker.tools.bench.envelope import Limits
+from worker.tools.bench.items import Item, read_items, synthetic_items
+from worker.tools.bench.measure import measure
+from worker.tools.bench.report import Step
+from worker.tools.bench.rows import Measurement
+from worker.tools.client import Client
+from worker.tools.concurrency import run_concurrently
+from worker.tools.journal import Journal, exclusive
+from worker.tools.origin import Origin
+from worker.tools.progress import progress
+from worker.tools.terminal import remark
+
+_LEAST_SYNTHETIC_ITEMS = 20
+_SYNTHETIC_ITEMS_PER_STREAM = 4
+
+
+def main(args: list[str]) -> int:
+    if args[:1] == ["envelope"]:
+        return gate.main(args[1:])
+    options = flags.parse(_parser(), args)
+    levels = sorted({level for group in options.concurrency for level in group})
+    is_sweep = len(levels) > 1
+    client = Client(options.url, options.api_key, options.timeout)
+    given = read_items(options.items)[: options.limit or None] if options.items else None
+    if options.plot:
+        report.prepare_plot(options.plot, options.items, options.out)
+    fields = {"model": options.model or client.first_model(), "seed": options.seed}
+    fields |= {"max_tokens": options.max_tokens} | ({"stop": options.stop} if options.stop else {})
+    made_from = {
+        "--model": fields["model"],
+        "--max-tokens": options.max_tokens,
+        "--stop": options.stop,
+        "--seed": options.seed,
+        "--prompt-tokens": None if given else options.prompt_tokens,
+        "--concurrency": "sweep" if is_sweep else levels[0],
+    }
+    with _open_results(options.out, options.items, made_from) as results:
+        steps = [
+            _run_step(client, fields, _items(given, level, options), level, is_sweep, results)
+            for level in levels
+        ]
+    limits = Limits.from_flags(options)
+    report.print_table(steps, limits)
+    if options.plot:
+        report.plot(steps, limits, options.plot)
+    return 0 if any(row.is_answered for step in steps for row in step.rows) else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m worker bench",
+        description="Times greedy, streamed answers. `bench envelope` judges the stored rows.",
+    )
+    flags.add_server_flags(parser, "--server", "--url")
+    add, default = parser.add_argument, flags.SHOW_DEFAULT
+    add("--items", metavar="FILE", type=flags.path, help="JSONL; default: synthetic prompts")
+    add("--prompt-tokens", metavar="N", type=flags.positive, default=512, help=f"theirs; {default}")
+    add("--out", metavar="FILE", type=flags.path, help="JSONL; run again to resume")
+    add("--concurrency", metavar="N", type=_levels, nargs="+", default=[[1]], help="1,4,16 sweeps")
+    add("--max-tokens", metavar="N", type=flags.positive, default=3072, help=default)
+    add("--stop", metavar="TEXT", nargs="+", action="extend", default=[], help="stop sequences")
+    add("--seed", metavar="N", type=int, default=0, help=default)
+    add("--limit", metavar="N", type=flags.count, help="only the first N items")
+    add("--longest-first", action="store_true", help="start with the longest prompts")
+    add("--timeout", metavar="SECONDS", type=flags.seconds, default=300, help=default)
+    add(
+        "--plot",
+        metavar="FILE",
+        type=flags.path,
+        nargs="?",
+        const="bench.png",
+        help="draw latency against throughput; without a name, in bench.png",
+    )
+    Limits.add_flags(parser)
+    return parser
+
+
+def _levels(text: str) -> list[int]:
+    return [flags.positive(level) for level in text.replace(",", " ").split() or [text]]
+
+
+def _items(given: list[Item] | None, level: int, options: argparse.Namespace) -> list[Item]:
+    count = options.limit or max(_LEAST_SYNTHETIC_ITEMS, _SYNTHETIC_ITEMS_PER_STREAM * level)
+    items = given or synthetic_items(count, options.prompt_tokens, options.seed, level)
+    return sorted(items, key=lambda item: -item.characters) if options.longest_first else items
+
+
+@contextmanager
+def _open_results(
+    path: Path | None, items: Path | None, made_from: dict[str, Any]
+) -> Iterator[Journal[Measurement] | None]:
+    if path is None:
+        yield None
+        return
+    storage.prepare(path, items)
+    with exclusive(path), closing(Journal(path, Measurement)) as results:
+        origin = Origin(path, made_from)
+        if [row for row in results if not row.is_error]:
+            origin.refuse_changes()
+        else:
+            results.keep_only(lambda _: False)  # Errors alone, as after a misspelt --model.
+        origin.store()
+        results.mend()
+        try:
+            yield results
+        except KeyboardInterrupt:
+            remark(f"Stopped. Run it again to resume {path}.")
+            raise
+
+
+def _run_step(
+    client: Client,
+    fields: dict[str, Any],
+    items: list[Item],
+    level: int,
+    is_sweep: bool,
+    results: Journal[Measurement] | None,
+) -> Step:
+    tag = level if is_sweep else None
+    rows = _resume(results, items, tag) if results else []
+    done = {row.item_id for row in rows}
+    pending = [item for item in items if item.item_id not in done]
+    with progress(f"Concurrency {level}", len(items), len(done)) as advance:
+
+        def record(row: Measurement) -> None:
+            row.concurrency = tag
+            if results:
+                results.append(row)
+            rows.append(row)
+            advance()
+
+        start = time.perf_counter()
+        run_concurrently(pending, partial(measure, client, fields), record, level)
+        return Step(level, rows, None if done else time.perf_counter() - start)
+
+
+def _resume(results: Journal[Measurement], items: list[Item], tag: int | None) -> list[Measurement]:
+    """The step's stored rows. Its errors leave the file, because their items run again."""
+    ids = {item.item_id for item in items}
+
+    def belongs(row: Measurement) -> bool:
+        return row.item_id in ids and row.concurrency == tag
+
+    stored = list(filter(belongs, results))
+    if errors := sum(row.is_error for row in stored):
+        remark(f"Measuring again the items that failed before: {errors}")
+        results.keep_only(lambda row: not (row.is_error and belongs(row)))
+    return [row for row in stored if not row.is_error]
