@@ -64,6 +64,8 @@ def test_dotenv_as_people_save_it(environment, encoding, newline):
         ("BACKEND_URL", "HTTPS://host/api/workers/work", ["wss://host/api"]),
         ("BACKEND_URL", "host:8000/v1", ["ws://host:8000"]),
         ("INFERENCE_SERVER_URL", "a:1/v1/, https://b/v1/completions,", ["http://a:1", "https://b"]),
+        ("INFERENCE_SERVER_URL", "a:1/v1/chat/completions", ["http://a:1"]),
+        ("SAFETY_SERVER_URL", "a:1/safety/", "http://a:1"),
         ("INFERENCE_SERVER_URL", "[::1]:8001", ["http://[::1]:8001"]),
         ("STATUS_ADDRESS", ":9000", ("0.0.0.0", 9000)),
         ("LOGURU_LEVEL", "debug", "DEBUG"),
@@ -94,6 +96,16 @@ def test_values_as_people_type_them(environment, name, typed, meant):
 def test_a_bad_setting_is_named_and_no_secret_is_shown(environment, name, value):
     environment[name] = value
     with pytest.raises(ConfigError, match=name) as bad:
+        Settings.load()
+    assert "hunter" not in str(bad.value)
+
+
+@pytest.mark.parametrize("line", ['API_KEY="hunter2', "export API_KEY hunter2", "API_KEY: hunter2"])
+def test_a_broken_line_is_an_error_only_if_it_is_ours(line):
+    Path(".env").write_text(line.replace("API_KEY", "THEIR_KEY") + "\nWORKER_NAME=read\n")
+    assert Settings.load().worker_name == "read"
+    Path(".env").write_text(f"WORKER_NAME=read\n\n{line}\n")
+    with pytest.raises(ConfigError, match="API_KEY") as bad:
         Settings.load()
     assert "hunter" not in str(bad.value)
 

@@ -3,11 +3,13 @@
 import codecs
 import io
 import os
+import re
 import socket
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import dotenv
+import dotenv.parser
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import (
     BaseSettings,
@@ -67,6 +69,9 @@ class BaseEnvironment(BaseSettings):
     @classmethod
     def load(cls) -> Self:
         """Raises ConfigError, naming each bad setting but never its value."""
+        for name in _names_on_broken_lines():
+            if {name.lower(), name.lower().removesuffix("_file")} & cls.model_fields.keys():
+                raise ConfigError(f"Bad setting. {name}: its line in .env is not NAME=value")
         variables = read_variables()
         values: dict[str, Any] = {}
         for name, field in cls.model_fields.items():
@@ -102,7 +107,7 @@ class BaseEnvironment(BaseSettings):
 
 def read_variables() -> dict[str, str]:
     """The environment over `.env`, with names in upper case and empty variables left out."""
-    from_file = _read_dotenv(Path(".env"))
+    from_file = _set_only(dotenv.dotenv_values(stream=_open_dotenv()))
     for name, value in from_file.items():
         is_for_library = name.startswith(_LIBRARY_PREFIXES) or name.endswith(_LIBRARY_SUFFIXES)
         if is_for_library and not os.environ.get(name):
@@ -115,16 +120,22 @@ def _set_only(variables: dict[str, str | None]) -> dict[str, str]:
     return {name: value for name, value in stripped.items() if value}
 
 
-def _read_dotenv(path: Path) -> dict[str, str]:
+def _names_on_broken_lines() -> list[str]:
+    broken = (line for line in dotenv.parser.parse_stream(_open_dotenv()) if line.error)
+    return re.findall(r"(?m)^\s*(?:export\s+)?(\w+)", "".join(b.original.string for b in broken))
+
+
+def _open_dotenv() -> io.StringIO:
+    path = Path(".env")
     if not path.is_file():
-        return {}
+        return io.StringIO()
     try:
         data = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}") from None
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-    return _set_only(dotenv.dotenv_values(stream=io.StringIO(text, newline=None)))
+    return io.StringIO(text, newline=None)
 
 
 def _read_secret(variable: str, variables: dict[str, str]) -> str | None:

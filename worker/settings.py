@@ -89,13 +89,13 @@ class Settings(BaseEnvironment):
     @field_validator("inference_server_url", mode="before")
     @classmethod
     def _server_urls(cls, value: Any) -> list[str]:
-        routes = ("/generate_stream", "/completions", "/completion", "/v1")
+        routes = ("/generate_stream", "/completions", "/completion", "/chat", "/v1")
         return list(dict.fromkeys(_base_url(url, "http", *routes) for url in _split(value)))
 
     @field_validator("safety_server_url")
     @classmethod
     def _safety_url(cls, value: str) -> str:
-        return _base_url(value, "http")
+        return _base_url(value, "http", "/safety")
 
     @field_validator("inference_server_route")
     @classmethod

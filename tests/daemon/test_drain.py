@@ -1,3 +1,4 @@
+import contextlib
 import signal
 import threading
 import time
@@ -7,6 +8,7 @@ import pytest
 from tests.support.coordinator import wait_until
 from tests.support.daemon import job
 from tests.support.scripted_server import End, Http, always
+from tests.support.tcp_relay import TcpRelay
 
 
 @pytest.fixture
@@ -44,6 +46,20 @@ def test_late_work_that_fills_every_slot_is_handed_back_untouched(bench, go_on):
     go_on.set()
     assert (running.text, bench.daemon.exit_code()) == ("One two", 0)
     assert not [reply for reply in late if reply.frames]
+
+
+def test_work_sent_in_reply_to_the_last_answer_over_a_slow_link_is_served(bench, go_on):
+    with contextlib.closing(TcpRelay(bench.port)) as network:
+        link = bench.connect(BACKEND_URL=f"ws://127.0.0.1:{network.port}")
+        running = link.ask().wait_for("One")
+        stop(bench)
+        network.delay = 0.4
+        go_on.set()
+        assert running.text == "One two"
+        late = link.ask()
+        wait_until(lambda: len(bench.server.calls) == 2)
+        network.delay = 0
+        assert (late.text, bench.daemon.exit_code()) == ("One two", 0)
 
 
 def test_no_held_work_starts_after_half_the_time(bench, go_on):

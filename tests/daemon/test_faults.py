@@ -67,6 +67,11 @@ def test_a_fatal_error_is_not_retried(linked):
     assert "who are you" in linked.link.ask().error and len(linked.server.calls) == 1
 
 
+def test_a_refusal_that_comes_as_json_with_http_200_keeps_its_words(linked):
+    linked.server.script = always(Http(200, {"error": {"message": "too odd", "code": 400}}))
+    assert "too odd" in linked.link.ask().error and len(linked.server.calls) == 1
+
+
 def test_constrained_output_is_not_continued(linked):
     linked.server.script = always('{"a":', DROP)
     assert "constrained output" in linked.link.send(job(json_schema={})).error

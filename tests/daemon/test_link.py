@@ -1,3 +1,4 @@
+import contextlib
 import time
 
 import psutil
@@ -5,6 +6,7 @@ import pytest
 
 from tests.support.coordinator import wait_until
 from tests.support.scripted_server import FOREVER, GREETING, End, always, event
+from tests.support.tcp_relay import TcpRelay
 
 LOREM = {"MODEL_CONFIG_NAME": "_lorem"}
 
@@ -51,6 +53,14 @@ def test_a_slow_coordinator_slows_the_server_and_loses_nothing(bench):
     link.reading.set()
     assert reply.text == "".join(sent) and len(bench.server.calls) == 1
     assert len(reply.frames) < words, "waiting text is merged"
+
+
+def test_a_frame_that_arrives_slowly_is_not_silence(bench):
+    with contextlib.closing(TcpRelay(bench.port)) as network:
+        url = f"ws://127.0.0.1:{network.port}"
+        link = bench.connect(**LOREM, BACKEND_URL=url, HEARTBEAT_TIMEOUT=1.5)
+        network.delay = 0.1
+        assert link.ask("word " * 400_000, sampling={"max_new_tokens": 3}).text
 
 
 def test_a_flooding_stream_does_not_starve_the_others(bench):

@@ -85,3 +85,28 @@ def test_a_bad_setting_exits_2_with_its_name(bench, name, value):
     daemon = bench.launch(**{name: value})
     assert daemon.exit_code() == 2
     assert name in daemon.log and "Traceback" not in daemon.log.title()
+
+
+def test_a_server_that_shows_its_models_but_refuses_our_key_gets_no_work():
+    with new_bench("llamacpp") as bench:
+        bench.server.pages |= {
+            "/props": Http(401),
+            "/v1/models": Http(200, {"data": [{"id": "model"}]}),
+            "/v1/completions": Http(401),
+        }
+        daemon = bench.launch()
+        wait_until(lambda: "/v1/completions answered HTTP 401; check BEARER_TOKEN" in daemon.log)
+        assert bench.links.empty()
+
+
+def test_room_for_the_answer_is_kept_under_tgis_default_input_limit(bench):
+    bench.server.pages["/info"] = Http(200, {"max_input_tokens": 399, "max_total_tokens": 400})
+    assert bench.connect().ask("word " * 900).text == GREETING
+    assert bench.server.calls[0].max_tokens == 100
+
+
+def test_the_log_level_is_ours_to_read_not_logurus(bench):
+    assert bench.connect(MODEL_CONFIG_NAME="_lorem", LOGURU_LEVEL="debug").ping()
+    daemon = bench.launch(LOGURU_LEVEL="loud")
+    assert daemon.exit_code() == 2
+    assert "LOGURU_LEVEL" in daemon.log and "Traceback" not in daemon.log

@@ -67,8 +67,10 @@ def test_a_system_prompt_that_the_template_would_drop_is_folded():
         (templates.FORGETFUL, "", ["USER:", "ASSISTANT:"]),
         (templates.HERMES, "<|im_end|>", ["<|im_start|>", "<tool_call>", "</tool_response>"]),
         (templates.LLAMA3, "<|eot_id|>", ["<|eot_id|>", "<|start_header_id|>"]),
+        (templates.BY_ROLE, "</s>", ["<|system|>", "<|user|>", "<|tool|>"]),
+        (templates.LOWER_CASE, "", ["system:", "user:", "assistant:", "tool:"]),
     ],
-    ids=["strict", "labels", "hermes", "llama3"],
+    ids=["strict", "labels", "hermes", "llama3", "by role", "lower case"],
 )
 def test_a_templates_markers_are_found_and_defused(source, end_of_turn, markers):
     found = template(source)

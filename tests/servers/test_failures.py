@@ -67,7 +67,8 @@ def test_retry_after_is_honoured_in_both_forms_unless_it_is_too_long():
 
     assert delay("3") == 3
     assert 3 < delay(email.utils.formatdate(time.time() + 6, usegmt=True)) <= 6
-    assert delay("soon") <= 0.2
+    for nonsense in ("soon", "nan", "Fri, 25 Dec 99999999999 07:00:00 GMT"):
+        assert delay(nonsense) <= 0.2
     with pytest.raises(JobError, match="429"):
         delay("60")
 

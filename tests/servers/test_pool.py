@@ -1,3 +1,5 @@
+import threading
+
 from worker.servers.lorem import LoremServer
 from worker.servers.pool import Pool
 
@@ -35,3 +37,30 @@ def test_a_request_that_fails_alone_lowers_nothing():
     with pool.lease() as replica:
         replica.back_off()
     assert pool.capacity == 8
+
+
+def test_a_retry_waits_for_a_replica_that_has_not_failed_it():
+    pool = healthy_pool(2, slots=1)
+    leased = []
+
+    def retry(failed):
+        with pool.lease(avoid={failed}) as replica:
+            leased.append(replica)
+
+    with pool.lease() as busy:
+        (failed,) = set(pool.replicas) - {busy}
+        waiter = threading.Thread(target=retry, args=(failed,))
+        waiter.start()
+        waiter.join(0.1)
+    waiter.join()
+    assert leased == [busy]
+
+
+def test_a_health_check_that_raises_is_only_a_failed_check(monkeypatch):
+    pool = healthy_pool(1, slots=1)
+    (replica,) = pool.replicas
+    monkeypatch.setattr(replica.server, "check_health", lambda: 1 / 0)
+    pool.check(replica)
+    assert not pool.healthy
+    pool.check(replica)
+    assert pool.healthy

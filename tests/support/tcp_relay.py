@@ -3,11 +3,13 @@
 import contextlib
 import socket
 import threading
+import time
 
 
 class TcpRelay:
     def __init__(self, target_port, is_proxy=False):
         self.tunnels = []
+        self.delay = 0  # Seconds per read of up to 64 kB.
         self._target = ("127.0.0.1", target_port)
         self._is_proxy = is_proxy
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -42,5 +44,6 @@ class TcpRelay:
     def _copy(self, source, sink, position):
         with contextlib.suppress(OSError):
             while data := source.recv(2**16):
+                time.sleep(self.delay)
                 if position >= self._silenced:
                     sink.sendall(data)

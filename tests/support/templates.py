@@ -12,6 +12,10 @@ FORGETFUL = """{% for m in messages if m.role != 'system' -%}
 {{ 'USER:' if m.role == 'user' else 'ASSISTANT:' }} {{ m.content }}{{ '\n' }}
 {%- endfor %}ASSISTANT:"""
 
+# The source of these two holds none of the markers that they write.
+BY_ROLE = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}<|assistant|>"
+LOWER_CASE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
 HERMES = """{% if tools %}<|im_start|>system
 <tools>{% for tool in tools %}{{ tool | tojson }}{% endfor %}</tools><|im_end|>
 {% endif %}{% for m in messages %}{% if m.role == 'tool' %}<|im_start|>user

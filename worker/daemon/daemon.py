@@ -152,4 +152,4 @@ class Daemon:
 
 def _delays() -> tuple[Iterator[float], Iterator[float]]:
     """For a coordinator that is away, and for one that takes the link and then drops it."""
-    return backoff(0.25, 10), backoff(0.25, 2)
+    return backoff(0.25, 10), backoff(0.25, 0.9)

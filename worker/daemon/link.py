@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 import gevent
 import websocket
+from gevent.event import Event
 from gevent.pool import Group
 from loguru import logger
 from websocket import ABNF
@@ -48,6 +49,12 @@ class _Socket(websocket.WebSocket):
     """Sends its pongs through the outbox too, so that reading never waits for a write."""
 
     outbox: Outbox
+    heard_at = 0.0
+
+    def _recv(self, bufsize: int) -> bytes:
+        data: bytes = super()._recv(bufsize)  # type: ignore[no-untyped-call]
+        self.heard_at = monotonic()  # Per read, since a large frame may take long to arrive.
+        return data
 
     def send_frame(self, frame: ABNF) -> int:
         self.outbox.put(frame)
@@ -62,8 +69,10 @@ class Link:
         self._socket = cast(socket.socket, self._websocket.sock)
         self._socket.settimeout(None)
         self._heartbeat_timeout = heartbeat_timeout
-        self._heard_at = monotonic()
+        self._websocket.heard_at = monotonic()
         self._problem: str | None = None
+        self._mark = b""
+        self._has_caught_up = Event()
         self._helpers = Group()
         self._helpers.spawn(self._write)
         self._helpers.spawn(self._beat)
@@ -75,11 +84,18 @@ class Link:
                 opcode, data = self._websocket.recv_data(control_frame=True)
             except (websocket.WebSocketException, OSError) as error:
                 raise LinkError(self._problem or f"the connection was lost ({error})") from None
-            self._heard_at = monotonic()
+            if opcode == ABNF.OPCODE_PONG and data == self._mark:
+                self._has_caught_up.set()
             if opcode == ABNF.OPCODE_CLOSE:
                 raise LinkError("the coordinator closed the connection")
             if opcode in (ABNF.OPCODE_TEXT, ABNF.OPCODE_BINARY):
                 return data if isinstance(data, bytes) else data.encode()
+
+    def mark(self) -> Event:
+        """The event is set once the coordinator has read all that was sent so far."""
+        self._mark, self._has_caught_up = repr(monotonic()).encode(), Event()
+        self._websocket.ping(self._mark)
+        return self._has_caught_up
 
     def say_goodbye(self) -> None:
         """Once the coordinator has read all that was sent, `receive` raises."""
@@ -99,11 +115,11 @@ class Link:
                     self._socket.sendall(data[start : start + _WRITE_BYTES])
                     # Our pings queue behind the data, but only a live reader unblocks a write.
                     if (now := monotonic()) - began > _BLOCKED_WRITE_SECONDS:
-                        self._heard_at = now
+                        self._websocket.heard_at = now
 
     def _beat(self) -> None:
         timeout = self._heartbeat_timeout
-        while (left := self._heard_at + timeout - monotonic()) > 0:
+        while (left := self._websocket.heard_at + timeout - monotonic()) > 0:
             gevent.sleep(min(left, timeout / _PINGS_PER_TIMEOUT))
             self._websocket.ping()
         self._problem = f"the coordinator was silent for {timeout:g} s"

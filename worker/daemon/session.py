@@ -18,7 +18,8 @@ from worker.protocol.to_coordinator import Capability, Capacity, Pong
 
 _MAX_HELD = 4096
 _SETTLE_SECONDS = 0.2  # For work that the coordinator sent in reply to our last terminal frame.
-_GOODBYE_SECONDS = 2
+_MAX_LAG_SECONDS = 2
+_GOODBYE_SECONDS = 1  # Even past the drain deadline, so that the last errors get out.
 _TICK_SECONDS = 0.05
 
 
@@ -50,7 +51,7 @@ class Session:
                 self._drain()
             self._is_closing = True
             self._link.say_goodbye()
-            self._ended.wait(max(_GOODBYE_SECONDS, min(self._shutdown.seconds_left, 10)))
+            self._ended.wait(max(_GOODBYE_SECONDS, self._shutdown.seconds_left))
             if not self._shutdown.is_requested:
                 raise LinkError("closed it, because no generation server is healthy")
         finally:
@@ -82,12 +83,24 @@ class Session:
                 logger.warning("DRAIN_TIMEOUT has passed: failing {}", len(slots.running))
                 error = JobError("unavailable", "the worker shut down before the answer was done")
                 slots.end_all(list(slots.running), error)
-            self._wait(_SETTLE_SECONDS)
+            self._settle()
             # Open-Assistant's coordinator requeues held work, but loses one if a slot was free.
             is_safe_to_close = not 0 < len(slots.held) < self._advertised
             if is_safe_to_close or shutdown.is_half_over or not self._pool.healthy:
                 return
             slots.fill(self._advertised)
+
+    def _settle(self) -> None:
+        """Until the coordinator has read our last frames, and has stopped replying with work."""
+        shutdown, began_at, has_caught_up = self._shutdown, monotonic(), self._link.mark()
+        while not has_caught_up.is_set() and shutdown.seconds_left > 0:
+            self._wait(_TICK_SECONDS / 5)
+        # Its websocket library reads some frames ahead of it, so one that lags gets longer.
+        quiet = _SETTLE_SECONDS + min(monotonic() - began_at, _MAX_LAG_SECONDS)
+        held = None
+        while held != len(self.slots.held) and shutdown.seconds_left > 0:
+            held = len(self.slots.held)
+            self._wait(min(quiet, shutdown.seconds_left))
 
     def _wait(self, seconds: float) -> None:
         if self._ended.wait(seconds) and self._error:

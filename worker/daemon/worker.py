@@ -1,5 +1,7 @@
 """Builds the parts that outlive any one link."""
 
+import ctypes
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -59,6 +61,7 @@ def start(settings: Settings, metrics: Metrics, report: Report) -> Worker:
         report("Checking the model against GOLDEN_FILE")
         self_test.require_golden_answers(cases, model, pool)
     pipeline = Pipeline(model, pool, Safety(settings) if settings.enable_safety else None)
+    _shed_startup_memory()
     return Worker(settings, model, pool, pipeline, Hardware(), metrics)
 
 
@@ -88,3 +91,10 @@ def make_pool(settings: Settings) -> Pool:
 def load_model(settings: Settings, pool: Pool) -> Model:
     reported = next((replica.server.info.model for replica in pool.healthy), None)
     return in_thread(lambda: Model(settings, reported))
+
+
+def _shed_startup_memory() -> None:
+    gc.collect()
+    gc.freeze()  # Or every full collection would pause the streams to walk through transformers.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc keeps what parsing the tokenizer took.

@@ -11,9 +11,9 @@ Apply = Callable[[Chat, Mapping[str, Any]], str]
 
 # <|user|>, </s>, <<SYS>>, <tool_call>, [/INST]: not every marker is a token.
 _BRACKETED = r"<<?/?[\w|｜▁]+>>?|\[/?[A-Z][A-Z_]{2,}\]"
-_LABEL = r"(?:#+ ?)?[A-Z]\w+(?: \w+)*:"  # "### Instruction:", "USER:"
+_LABEL = r"(?:#+ ?)?[A-Za-z]\w+(?: \w+)*:"  # "### Instruction:", "USER:", "user:"
 
-_SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP, _TOOL = (f"sample{number}" for number in range(5))
+_SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP, _TOOL, _RESULT = (f"sample{n}" for n in range(6))
 _SAMPLE_CHAT = [
     {"role": "user", "content": _QUESTION},
     {"role": "assistant", "content": _ANSWER},
@@ -35,19 +35,24 @@ class TemplateFormat:
     def __init__(self, source: str, apply: Apply, added_tokens: Iterable[str]) -> None:
         """`apply` renders a chat with the generation prompt. Raises JobError if it cannot."""
         self._apply = apply
-        with_system = [{"role": "system", "content": _SYSTEM}, *_SAMPLE_CHAT]
-        self._keeps_system = _SYSTEM in self._try(with_system, {})
-        self.renders_tools = _TOOL in self._try(_SAMPLE_CHAT, {"tools": [_SAMPLE_TOOL]})
+        with_system = self._try([{"role": "system", "content": _SYSTEM}, *_SAMPLE_CHAT], {})
+        with_tools = self._try(_SAMPLE_CHAT, {"tools": [_SAMPLE_TOOL]})
+        with_result = self._try([*_SAMPLE_CHAT[:2], {"role": "tool", "content": _RESULT}], {})
+        self._keeps_system = _SYSTEM in with_system
+        self.renders_tools = _TOOL in with_tools
 
         sample = self.render(_SAMPLE_CHAT, {})
-        tokens = {token for token in added_tokens if token.strip() and token in source + sample}
+        # A template may put a marker together from the role's name, so its source is not enough.
+        seen = "\n".join([source, sample, with_system, with_tools, with_result])
+        tokens = {token for token in added_tokens if token.strip() and token in seen}
         known = [*map(re.escape, sorted(tokens, key=len, reverse=True)), _BRACKETED, _LABEL]
         marker = re.compile("|".join(known))
         after_question = marker.findall(_between(sample, _QUESTION, _ANSWER))
         after_answer = marker.findall(_between(sample, _ANSWER, _FOLLOW_UP))
+        rarer_labels = re.findall(rf"({_LABEL})\s*(?:{_SYSTEM}|{_RESULT})", seen)
 
         self.markers = frozenset(
-            [*tokens, *re.findall(_BRACKETED, source + sample), *after_question, *after_answer]
+            [*tokens, *re.findall(_BRACKETED, seen), *after_question, *after_answer, *rarer_labels]
         )
         # Where a single marker parts two turns, it opens the next one rather than ending this one.
         self.end_of_turn: str = after_answer[0] if len(after_answer) > 1 else ""

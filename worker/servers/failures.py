@@ -110,11 +110,13 @@ def _describe(body: str) -> tuple[str, str, int | None]:
 
 
 def _seconds_until(retry_after: str) -> float:
-    try:
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after.strip()):
         return float(retry_after)
-    except ValueError:
+    try:
         date = email.utils.parsedate_tz(retry_after)
         return email.utils.mktime_tz(date) - time.time() if date else 0
+    except (ValueError, OverflowError):
+        return 0
 
 
 class Retries:

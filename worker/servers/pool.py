@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import gevent
 from loguru import logger
 
+from worker.logs import log_bug
 from worker.protocol.limits import Limit
 from worker.servers.failures import Kind, ServerError
 from worker.servers.server import Server
@@ -100,6 +101,9 @@ class Pool:
             replica.server.identify()  # It may have come back as something else.
         except ServerError as error:
             self._set_problem(replica, error.summary)
+        except Exception as error:  # Or nothing would ever check this replica again.
+            log_bug("A health check failed unexpectedly", error)
+            self._set_problem(replica, f"its check failed with {type(error).__name__}")
         else:
             self._set_problem(replica, None)
 
@@ -122,8 +126,11 @@ class Pool:
             self._announce()
 
     def _pick(self, avoid: Collection[Replica]) -> Replica | None:
-        free = (replica for replica in self.healthy if replica.busy < replica.usable_slots)
-        return min(free, key=lambda replica: (replica in avoid, replica.busy), default=None)
+        """A replica that has not failed this request is worth waiting for."""
+        healthy = self.healthy
+        trusted = [replica for replica in healthy if replica not in avoid] or healthy
+        free = (replica for replica in trusted if replica.busy < replica.usable_slots)
+        return min(free, key=lambda replica: replica.busy, default=None)
 
     def _wait_for_slot(self, avoid: Collection[Replica]) -> Replica:
         with self._changed:

@@ -22,6 +22,7 @@ DIALECTS = {
 _CONNECT_SECONDS = 5
 _HEALTH_SECONDS = 10
 _NO_SUCH_ROUTE = (400, 404, 405, 501)
+_WRONG_KEY = (401, 403)
 
 
 class Server(Protocol):
@@ -44,10 +45,13 @@ class HttpServer:
         self.dialect = tgi.DIALECT
         self.info = ServerInfo()
         self._api = settings.inference_server_api
-        self._tgi_route = settings.inference_server_route
+        self._dialects = DIALECTS | {
+            "tgi": dataclasses.replace(tgi.DIALECT, route=settings.inference_server_route)
+        }
         self._timeouts = stream.Timeouts(settings.first_token_timeout, settings.token_timeout)
         self._health_route = "/health"
         self._session = network.http_session(url)
+        self._blank_post = requests.PreparedRequest()
         self._session.headers["Content-Type"] = "application/json"
         if settings.bearer_token:
             token = settings.bearer_token.get_secret_value()
@@ -66,11 +70,12 @@ class HttpServer:
             dialect, info = self._detect(functools.cache(self._get_json))
         except (AttributeError, KeyError, TypeError):
             raise failures.broken("it describes itself in an unknown way") from None
-        if dialect is tgi.DIALECT:
-            dialect = dataclasses.replace(dialect, route=self._tgi_route)
         if dialect.takes_ids:
             info = dataclasses.replace(info, sample_ids=self._tokenize(SAMPLE_TEXT))
         self.dialect, self.info = dialect, info
+        # Prepared once: that is a fifth of what starting a request costs.
+        blank = requests.Request("POST", self.url + dialect.route)
+        self._blank_post = self._session.prepare_request(blank)
 
     def check_health(self) -> None:
         response = self._ask(self._health_route)
@@ -79,11 +84,11 @@ class HttpServer:
 
     def stream(self, request: Completion, model: str) -> stream.Chunks:
         prompt = request.ids if request.ids and self.dialect.takes_ids else request.text
-        body = self.dialect.body(request, prompt, model)
+        message = self._blank_post.copy()
+        message.prepare_body(codec.encode(self.dialect.body(request, prompt, model)), files=None)
         post = functools.partial(
-            self._session.post,
-            self.url + self.dialect.route,
-            data=codec.encode(body),
+            self._session.send,
+            message,
             stream=True,
             allow_redirects=False,
             timeout=(_CONNECT_SECONDS, None),  # The stream keeps the other deadlines.
@@ -91,19 +96,23 @@ class HttpServer:
         return stream.read(post, self.dialect, request, self._timeouts)
 
     def _detect(self, get: GetJson) -> tuple[Dialect, ServerInfo]:
-        named = DIALECTS.get(self._api)
-        refusal = None
-        for dialect in (named, openai.DIALECT) if named else DIALECTS.values():
+        named = self._dialects.get(self._api)
+        refusal = info = None
+        for dialect in (named, openai.DIALECT) if named else self._dialects.values():
             try:
                 if info := dialect.describe(get):
-                    return named or dialect, info
+                    break
             except failures.ServerError as error:
                 if error.kind is not failures.Kind.FATAL:
                     raise
                 refusal = error  # A gateway may let only some routes through.
-        if refusal and not named:
+        if refusal and not (named or info):
             raise refusal
-        return named or tgi.DIALECT, ServerInfo()
+        dialect = named or (dialect if info else self._dialects["tgi"])
+        # llama.cpp lists its models to anyone, so only the route that generates can tell.
+        if refusal and (response := self._ask(dialect.route, {})).status_code in _WRONG_KEY:
+            raise _unexpected(dialect.route, response)
+        return dialect, info or ServerInfo()
 
     def _tokenize(self, text: str) -> list[int] | None:
         # llama.cpp reads the first key, vLLM the others.
@@ -139,6 +148,6 @@ def _json_object(response: requests.Response) -> dict[str, Any]:
 
 def _unexpected(route: str, response: requests.Response) -> failures.ServerError:
     summary = f"{route} answered HTTP {response.status_code}"
-    if response.status_code in (401, 403):
+    if response.status_code in _WRONG_KEY:
         summary += "; check BEARER_TOKEN, or BASIC_AUTH_USERNAME and BASIC_AUTH_PASSWORD"
     return failures.ServerError(failures.from_response(response).kind, summary)

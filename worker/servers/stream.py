@@ -60,6 +60,8 @@ def read(
         raise failures.broken(f"timed out: no {waited} s") from None
     except (requests.RequestException, urllib3.exceptions.HTTPError, OSError) as error:
         raise failures.from_exception(error) from None
+    if not has_finished and body.beginning.startswith(b"{"):  # JSON instead of a stream.
+        raise failures.from_event(body.beginning.decode(errors="replace"))
     if not has_finished:
         raise failures.broken("the stream ended without a finish reason")
 
@@ -84,6 +86,7 @@ class _Body:
     def __init__(self, raw: Any) -> None:
         self._raw = raw
         self.event_bytes = 0
+        self.beginning = b""
 
     def __iter__(self) -> Iterator[bytes]:
         raw = self._raw
@@ -92,6 +95,8 @@ class _Body:
         else:
             reads = iter(lambda: raw.read1(2**16, decode_content=True), b"")
         for count, data in enumerate(reads, 1):
+            if count == 1:
+                self.beginning = data
             self.event_bytes += len(data)
             if self.event_bytes > _MAX_EVENT_BYTES:
                 raise failures.broken("an endless event")

@@ -49,6 +49,8 @@ def describe(get: GetJson) -> ServerInfo | None:
         return None
     total = first_positive(info.get("max_total_tokens"))
     max_input = first_positive(info.get("max_input_tokens"), info.get("max_input_length"))
+    if total and max_input and max_input >= total - 1:
+        max_input = None  # TGI's default, which would leave one token for the answer.
     return ServerInfo(
         model=info.get("model_id"),
         limit=Limit(total, max_input) if total else None,
