@@ -1,0 +1,77 @@
+"""The processes and wires that faults happen to.
+
+safe worker ────────────── safe server     never harmed
+veteran ──── two wires ─── two servers     never killed, so that leaks add up
+mortals ────────────────── one or two servers each
+
+All workers but the safe one reach the coordinator through a wire.
+"""
+
+import asyncio
+from dataclasses import dataclass
+
+from tests.load.chaos.wire import Wire
+from tests.load.process import Process
+from tests.load.rig import joined
+
+TIMEOUT = 2  # After this long, silence counts as a failure everywhere.
+SLOTS = 8
+
+_IMPATIENT = {
+    "MAX_PARALLEL_REQUESTS": SLOTS,
+    "HEARTBEAT_TIMEOUT": TIMEOUT,
+    "FIRST_TOKEN_TIMEOUT": TIMEOUT,
+    "TOKEN_TIMEOUT": TIMEOUT,
+    "DRAIN_TIMEOUT": 0.3,  # Some answers finish in time, and some have to be handed over.
+}
+
+
+@dataclass(frozen=True)
+class Worker:
+    name: str
+    process: Process
+    link: Wire
+
+
+@dataclass(frozen=True)
+class Fleet:
+    coordinators: list[Process]
+    veteran: Worker
+    mortals: list[Worker]
+    servers: list[Process]
+    server_wires: list[Wire]
+
+    @property
+    def workers(self):
+        return [self.veteran, *self.mortals]
+
+
+async def assemble(rig, workers):
+    """`workers` counts the safe one and the veteran too."""
+    async with asyncio.TaskGroup() as tasks:
+        starts = [
+            tasks.create_task(rig.coordinator(COORDINATOR_HEARTBEAT_TIMEOUT=TIMEOUT)),
+            tasks.create_task(rig.server("safe-server")),
+            *(tasks.create_task(rig.server(name, name)) for name in ("tgi", "llamacpp", "vllm")),
+        ]
+    coordinator, safe_server, *servers = (start.result() for start in starts)
+
+    async def wire(name, peer):
+        return await rig.enter_async_context(Wire(name, peer))
+
+    async def worker(name, replicas):
+        link = await wire(f"{name}'s link", coordinator)
+        return Worker(name, await rig.worker([link], replicas, name, **_IMPATIENT), link)
+
+    wires = [await wire(f"the wire to {server.name}", server) for server in servers[:2]]
+    choices = [servers[2:], servers[:2]]  # With one server, a worker has none to fail over to.
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(
+            rig.worker([coordinator], [safe_server], "safe-worker", MAX_PARALLEL_REQUESTS=SLOTS)
+        )
+        starts = [tasks.create_task(worker("veteran", wires))]
+        for number in range(workers - 2):
+            starts.append(tasks.create_task(worker(f"mortal-{number}", choices[number % 2])))
+    veteran, *mortals = (start.result() for start in starts)
+    await joined(coordinator, workers)
+    return Fleet([coordinator], veteran, mortals, servers, wires)
