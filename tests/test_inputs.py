@@ -4,6 +4,7 @@ import tracemalloc
 
 import pytest
 
+from worker import inputs
 from worker.exits import ConfigError
 from worker.inputs import read_all, read_lines, read_rows
 
@@ -48,6 +49,18 @@ def test_a_broken_line_costs_only_itself(saved, broken, position):
     assert [row.value for row in rows if not row.problem] == [{}, {}]
     with pytest.raises(ValueError, match=f"^line {2 * position + 1} is not"):
         rows[position].to(dict)
+
+
+@pytest.mark.parametrize("layout", ["{}", "[{}]"])
+def test_half_an_emoji_is_replaced_wherever_a_long_line_is_split(saved, monkeypatch, layout):
+    path = saved(layout.format(r'"\ud83d\ude00 \ud83d\u0041 \uDE00 \\ud83d \\\ud83d"'))
+    for block in range(1, 50):
+        monkeypatch.setattr(inputs, "_BLOCK", block)
+        assert read_all(path, str) == ["😀 \ufffdA \ufffd \\ud83d \\\ufffd"]
+
+
+def test_a_whole_number_may_have_a_point(saved):
+    assert read_all(saved("32.0"), int) == [32]
 
 
 @pytest.mark.parametrize(

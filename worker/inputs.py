@@ -22,6 +22,8 @@ _ANY = msgspec.json.Decoder()
 _NOT_TEXT = "is not valid Unicode text; save the file as UTF-8"
 _PADDING = " \t\n\ufeff\x1a"  # Joined files have BOMs inside, and `copy` ends one with Ctrl-Z.
 _PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip", b"PAR1": "Parquet", b"(\xb5/\xfd": "zstd"}
+# An escaped backslash, a surrogate pair, or half of one.
+_ESCAPE = re.compile(r"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f]\w\w))", re.IGNORECASE)
 # No decoder yields a lone surrogate, so one can mark bad bytes and cost only their line.
 _BAD_BYTES = "\udcff"
 codecs.register_error("mark", lambda error: (_BAD_BYTES, error.end))
@@ -40,7 +42,7 @@ class Row(NamedTuple):
         if self.problem:
             raise ValueError(f"{self.place} {self.problem}")
         try:
-            return msgspec.convert(self.value, shape)
+            return msgspec.convert(self.value, shape, strict=False)  # pandas writes 32 as 32.0.
         except msgspec.ValidationError as error:
             raise ValueError(f"{self.place}: {error}") from None
 
@@ -133,7 +135,7 @@ def _document_values(file: TextIO, prefix: str, path: Path) -> Iterator[Any]:
     number, is_line_start = 0, True
     try:
         # Line by line, because the parser does not say where it failed.
-        for piece in iter(partial(file.readline, _BLOCK), ""):
+        for piece in _mended_pieces(file):
             number += is_line_start
             parser.send((piece.lstrip("\ufeff\x1a") if is_line_start else piece).encode() or b" ")
             is_line_start = piece.endswith("\n")
@@ -146,3 +148,11 @@ def _document_values(file: TextIO, prefix: str, path: Path) -> Iterator[Any]:
         cause = str(error).partition("\n")[0]
         raise ConfigError(f"{path}: line {number} is not JSON: {cause}") from None
     yield from values
+
+
+def _mended_pieces(file: TextIO) -> Iterator[str]:
+    """Lines, or parts of long ones. Half an emoji, which ijson misreads, becomes U+FFFD."""
+    while piece := file.readline(_BLOCK):
+        while "\\" in piece[-6:] and piece[-1] != "\n" and (more := file.readline(64)):
+            piece += more  # Never end within an escape or a pair.
+        yield _ESCAPE.sub(lambda match: "\ufffd" if match[1] else match[0], piece)

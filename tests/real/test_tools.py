@@ -48,7 +48,7 @@ def batch(url, *flags):
 def test_batch(url):
     too_long = asking("word " * 3000)
     write_jsonl("in.jsonl", [asking(FRANCE, ITALY), too_long, asking("Tell a long story.")])
-    capitals, story = batch(url, "--max_tokens", 24, "--system_prompt", "Answer in one sentence.")
+    capitals, story = batch(url, "--max_tokens", 12, "--system_prompt", "Answer in one sentence.")
     _, _, first, _, second = (turn["content"] for turn in capitals["conversations"])
     assert ("Paris" in first, "Rome" in second, "truncated" in capitals) == (True, True, False)
     assert (story["conversation_id"], story["finish_reason"]) == (2, "length")

@@ -97,7 +97,7 @@ def test_a_sweep_is_judged_at_one_step(envelope):
     assert codes == [0, 1, 2]
 
 
-@pytest.mark.parametrize("bad", [row(ttft_ms=None), row(ttft_ms=float("nan")), row(tpot_ms="9")])
+@pytest.mark.parametrize("bad", [row(ttft_ms=None), row(ttft_ms=float("nan")), row(tpot_ms="N/A")])
 def test_a_row_that_cannot_be_judged_never_passes(envelope, bad):
     code, _, said = envelope([row(), bad])
     assert (code, "line 2" in said) == (2, True)

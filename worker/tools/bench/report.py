@@ -91,7 +91,9 @@ def plot(steps: list[Step], limits: Limits, path: Path) -> None:
         if limit is not None:
             axes.axhline(limit, color="firebrick", linestyle="--", label="limit")
             axes.legend()
+        axes.update_datalim([(0, 0)])  # From zero, so that a small gain looks small.
         axes.margins(0.15)
-        axes.set(xlabel="Output tokens/s", ylabel=f"{title}, p95 (ms)", ylim=(0, None))
+        axes.set(xlim=(0, None), ylim=(0, None))
+        axes.set(xlabel="Output tokens/s", ylabel=f"{title}, p95 (ms)")
     with storage.writing(path):
         figure.savefig(path)
