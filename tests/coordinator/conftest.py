@@ -1,24 +1,50 @@
 import contextlib
+import functools
 import uuid
 
 import pytest
 
 from tests.support.coordinator import coordinator
+from tests.support.redis_server import RedisServer
 from tests.support.scripted_server import ScriptedServer
 from tests.support.stack import Stack
 
 
-@pytest.fixture(scope="session")
-def shared_hub():
-    with coordinator(COORDINATOR_QUEUE_SIZE=1) as hub:
-        yield hub
+@pytest.fixture(params=["alone", "with Redis", "across Redis"])
+def mode(request):
+    """Across Redis, the clients are on one coordinator and the workers on another."""
+    return request.param
+
+
+def _start(cleanup, mode, **settings):
+    if mode != "alone":
+        settings["REDIS_URL"] = cleanup.enter_context(RedisServer()).url
+    hub = cleanup.enter_context(coordinator(**settings))
+    if mode == "across Redis":
+        hub.employer = cleanup.enter_context(coordinator(**settings))
+    return hub
 
 
 @pytest.fixture
-def hub(shared_hub):
-    """One process serves many tests, each under a model name of its own."""
-    shared_hub.model = f"model-{uuid.uuid4().hex}"
-    return shared_hub
+def new_hub(mode):
+    """Starts a service with the given settings."""
+    with contextlib.ExitStack() as cleanup:
+        yield functools.partial(_start, cleanup, mode)
+
+
+@pytest.fixture(scope="session")
+def _hub_for():
+    with contextlib.ExitStack() as cleanup:
+        yield functools.cache(lambda mode: _start(cleanup, mode, COORDINATOR_QUEUE_SIZE=1))
+
+
+@pytest.fixture
+def hub(_hub_for, mode):
+    """One service has many tests, each under a model name of its own."""
+    hub = _hub_for(mode)
+    hub.model = f"model-{uuid.uuid4().hex}"
+    yield hub
+    assert "ERROR   The contact" not in hub.log + hub.employer.log
 
 
 @pytest.fixture(scope="module")

@@ -87,10 +87,9 @@ def test_the_operator_may_truncate_by_default_and_a_request_may_decline():
 def test_choices_that_begin_out_of_order_still_accumulate(hub):
     worker = hub.worker(slots=3)
     pending = hub.ask_later(n=3, seed=2**64 - 2, stream=True)
-    works = [worker.take() for _ in range(3)]
-    assert [work.job["sampling"]["seed"] for work in works] == [2**64 - 2, 2**64 - 1, 0]
-    for work, text in zip(reversed(works), "cba", strict=True):
-        work.answer(text)
+    works = {(work := worker.take()).job["sampling"]["seed"]: work for _ in range(3)}
+    for seed, text in [(0, "c"), (2**64 - 1, "b"), (2**64 - 2, "a")]:
+        works[seed].answer(text)
     state = ChatCompletionStreamState()
     for chunk in pending.result():
         state.handle_chunk(chunk)

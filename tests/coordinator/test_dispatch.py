@@ -59,14 +59,14 @@ def test_a_common_opening_only_breaks_a_tie(hub):
         work.answer()
 
 
-def test_a_new_coordinator_lets_requests_wait_for_workers_to_reconnect():
-    with coordinator(COORDINATOR_STARTUP_GRACE=600, COORDINATOR_QUEUE_SIZE=1) as hub:
-        waiting = fill_queue(hub)
-        model, hub.model = hub.model, "another"
-        hub.worker()
-        hub.model = model
-        hub.worker().take().answer("Back")
-        assert text(waiting) == "Back"
+def test_a_new_coordinator_lets_requests_wait_for_workers_to_reconnect(new_hub):
+    hub = new_hub(COORDINATOR_STARTUP_GRACE=600, COORDINATOR_QUEUE_SIZE=1)
+    waiting = fill_queue(hub)
+    model, hub.model = hub.model, "another"
+    hub.worker()
+    hub.model = model
+    hub.worker().take().answer("Back")
+    assert text(waiting) == "Back"
 
 
 def test_the_wait_for_workers_to_reconnect_ends():
@@ -93,13 +93,13 @@ def test_a_paused_worker_gets_nothing_until_it_has_room_again(hub):
     assert text(waiting) == "Back"
 
 
-def test_a_wait_has_a_deadline_and_leaves_nothing_in_the_queue():
-    with coordinator(COORDINATOR_QUEUE_TIMEOUT=0.1) as hub:
-        hub.worker(slots=0)
-        with pytest.raises(openai.InternalServerError) as failure:
-            hub.ask_later().result()
-        assert failure.value.status_code == 503
-        assert hub.worker().settle() == 0
+def test_a_wait_has_a_deadline_and_leaves_nothing_in_the_queue(new_hub):
+    hub = new_hub(COORDINATOR_QUEUE_TIMEOUT=0.1)
+    hub.worker(slots=0)
+    with pytest.raises(openai.InternalServerError) as failure:
+        hub.ask_later().result()
+    assert failure.value.status_code == 503
+    assert hub.worker().settle() == 0
 
 
 @pytest.mark.parametrize("stream", [True, False])

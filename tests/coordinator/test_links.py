@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from tests.support.coordinator import WORKER_KEY, coordinator
+from tests.support.coordinator import WORKER_KEY
 
 
 def test_only_known_capabilities_are_accepted(hub):
@@ -43,14 +43,14 @@ def test_a_worker_cannot_answer_anothers_request(hub):
 
 
 @pytest.mark.parametrize("setting", ["COORDINATOR_HEARTBEAT_TIMEOUT", "COORDINATOR_STALL_TIMEOUT"])
-def test_a_silent_workers_request_moves_on(setting):
-    with coordinator(**{setting: 2}) as hub:
-        assert hub.openai  # Its slow import must not count as silence.
-        silent = hub.worker()
-        pending = hub.ask_later()
-        silent.take().start().token("Hel")
-        hub.worker().take().answer("lo")
-        assert pending.result().choices[0].message.content == "Hello"
+def test_a_silent_workers_request_moves_on(new_hub, setting):
+    hub = new_hub(**{setting: 2})
+    assert hub.openai  # Its slow import must not count as silence.
+    silent = hub.worker()
+    pending = hub.ask_later()
+    silent.take().start().token("Hel")
+    hub.worker().take().answer("lo")
+    assert pending.result().choices[0].message.content == "Hello"
 
 
 def test_a_plain_worker_gets_open_assistants_frame(hub):

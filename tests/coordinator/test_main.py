@@ -27,6 +27,7 @@ PUBLIC = "0.0.0.0:0"
         ({"COORDINATOR_ADDRESS": "127.0.0.1:0", "CLIENT_API_KEYS": " , "}, "CLIENT_API_KEYS"),
         ({"COORDINATOR_TLS_CERT_FILE": "missing.pem"}, "COORDINATOR_TLS_CERT_FILE"),
         ({"COORDINATOR_TLS_KEY_FILE": "key.pem"}, "COORDINATOR_TLS_CERT_FILE"),
+        ({"COORDINATOR_ADDRESS": "127.0.0.1:0", "REDIS_URL": "valkey:6379"}, "REDIS_URL"),
     ],
 )
 def test_it_will_not_start_open_by_mistake(settings, named, tmp_path):

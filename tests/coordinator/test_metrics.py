@@ -12,7 +12,8 @@ def ended(hub, outcome, **labels):
 
 
 def gauges(hub):
-    return [hub.metric(f"coordinator_{name}") for name in GAUGES]
+    hubs = {hub, hub.employer}
+    return [sum(h.metric(f"coordinator_{n}", model=hub.model) for h in hubs) for n in GAUGES]
 
 
 def test_gauges_and_outcomes(hub):

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from worker.coordinator.fleet.ticket import MAX_ANSWER_LENGTH, Ticket
+from worker.coordinator.fleet.ticket import MAX_ANSWER_LENGTH, Setback, Ticket
 from worker.coordinator.service import Conversation, ServiceError
 from worker.protocol.job import Job
 from worker.protocol.to_coordinator import Token
@@ -17,17 +17,17 @@ async def read(ticket):
 
 @pytest.mark.parametrize("job", [Job(json_schema={}), Job(tool_choice="required")])
 def test_constrained_output_moves_only_before_its_first_token(job):
-    ticket = Ticket(job, CONVERSATION, deadline=0)
-    ticket.hand_over("lost", is_output_replayable=True)
+    ticket = Ticket(job, CONVERSATION)
+    ticket.suffer(Setback("interrupted", "lost"))
     assert not ticket.is_over
     ticket.add(Token("id", "", -1, None, raw="{"))
-    ticket.hand_over("lost", is_output_replayable=True)
+    ticket.suffer(Setback("interrupted", "lost"))
     with pytest.raises(ServiceError, match="constrained output"):
         asyncio.run(read(ticket))
 
 
 def test_an_endless_answer_is_cut_off():
-    ticket = Ticket(Job(), CONVERSATION, deadline=0)
+    ticket = Ticket(Job(), CONVERSATION)
     for _ in range(3):
         ticket.add(Token("id", "x" * (MAX_ANSWER_LENGTH // 2), -1, None))
     with pytest.raises(ServiceError, match="size limit"):

@@ -79,6 +79,7 @@ class Coordinator:
     def __init__(self, process, log_path, cleanup):
         self.process = process
         self.model = MODEL
+        self.employer = self  # The coordinator that its fake workers connect to.
         self._log_path = log_path
         self._cleanup = cleanup
         self._threads = cleanup.enter_context(ThreadPoolExecutor(32))
@@ -112,6 +113,12 @@ class Coordinator:
     def models(self):
         return [model["id"] for model in self.get("/v1/models").json()["data"]]
 
+    def workers(self, model=None):
+        """Their names, as the status page has them."""
+        models = self.get("/status").json()["models"]
+        own = (each for each in models if each["name"] == (model or self.model))
+        return sorted(worker["name"] for each in own for worker in each["workers"])
+
     def metric(self, name, **labels):
         """Of `model`, unless the labels name another. None if there is no such series."""
         wanted = (name, {"model": self.model} | labels)
@@ -137,7 +144,7 @@ class Coordinator:
 
     def link(self, key=WORKER_KEY, version="1"):
         """A worker's websocket on which nothing has been said yet."""
-        link = FakeWorker(self.backend_url, key, version)
+        link = FakeWorker(self.employer.backend_url, key, version)
         self._cleanup.callback(link.vanish)
         return link
 
@@ -155,6 +162,8 @@ class Coordinator:
         else:
             worker.send(**info)
             worker.settle()
+        if self.employer is not self:
+            wait_until(lambda: self.workers() == self.employer.workers(self.model))
         return worker
 
     def _find_url(self):

@@ -3,9 +3,11 @@
 import argparse
 import asyncio
 import ipaddress
+import resource
 import signal
 import socket
 import ssl
+from contextlib import suppress
 
 import uvloop
 from aiohttp import web
@@ -16,10 +18,11 @@ from worker.coordinator import key_files
 from worker.coordinator.api.answers import Answers
 from worker.coordinator.api.metrics import Metrics
 from worker.coordinator.api.routes import create_app
+from worker.coordinator.fleet.fleet import Fleet
 from worker.coordinator.fleet.links import Links
-from worker.coordinator.fleet.local import LocalFleet
 from worker.coordinator.keys import Keys
 from worker.coordinator.settings import CoordinatorSettings
+from worker.coordinator.shared.fleet import SharedFleet
 from worker.environment import HostPort
 from worker.exits import ConfigError, ExitError
 from worker.protocol import to_worker
@@ -37,9 +40,17 @@ def main(args: list[str]) -> int:
     settings = CoordinatorSettings.load()
     logs.configure(settings.loguru_level, settings.log_format)
     tls = _tls_context(settings)
+    _allow_many_connections()
     with _listen(settings) as listener:
-        uvloop.run(_serve(settings, listener, tls))
+        uvloop.run(_run(settings, listener, tls))
     return 0
+
+
+def _allow_many_connections() -> None:
+    """Every worker and client takes a descriptor, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS reports a hard limit that it does not grant.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _tls_context(settings: CoordinatorSettings) -> ssl.SSLContext | None:
@@ -77,15 +88,19 @@ def _listen(settings: CoordinatorSettings) -> socket.socket:
         raise ExitError(f"Cannot listen on COORDINATOR_ADDRESS {address}: {error}") from None
 
 
-async def _serve(
+async def _run(
     settings: CoordinatorSettings, listener: socket.socket, tls: ssl.SSLContext | None
 ) -> None:
+    redis_url = settings.redis_url and settings.redis_url.get_secret_value()
+    fleet = SharedFleet(settings, redis_url) if redis_url else Fleet(settings)
+    async with fleet.running():
+        await _serve(settings, fleet, listener, tls)
+
+
+async def _serve(
+    settings: CoordinatorSettings, fleet: Fleet, listener: socket.socket, tls: ssl.SSLContext | None
+) -> None:
     worker_keys, client_keys = Keys(settings.worker_api_keys), Keys(settings.client_api_keys)
-    fleet = LocalFleet(
-        settings.coordinator_queue_size,
-        settings.coordinator_queue_timeout,
-        settings.coordinator_startup_grace,
-    )
     links = Links(
         fleet.pool,
         worker_keys,
@@ -117,9 +132,13 @@ async def _serve(
 
     # The port stays open meanwhile: an interrupted answer may need a worker that reconnects.
     logger.info("Draining. A second signal stops at once")
-    drain = asyncio.create_task(fleet.drain(settings.coordinator_drain_timeout))
-    second_signal = asyncio.create_task(signals.acquire())
-    second_signal.add_done_callback(lambda _: drain.cancel())
+    drain, second_signal = map(asyncio.create_task, (fleet.drain(), signals.acquire()))
+    await asyncio.wait(
+        [drain, second_signal],
+        timeout=settings.coordinator_drain_timeout,
+        return_when=asyncio.FIRST_COMPLETED,
+    )
+    drain.cancel()
     await asyncio.wait([drain])
     reloading.cancel()
     await links.close()

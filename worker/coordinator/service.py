@@ -91,7 +91,10 @@ class Service(Protocol):
         """Whether a worker has offered it, so that its name is not just a client's invention."""
 
     async def status(self) -> FleetStatus:
-        """For the status page and the metrics."""
+        """For the status page."""
+
+    def share(self) -> list[ModelStatus]:
+        """This coordinator's own clients and workers, so that metrics add up over a fleet."""
 
     def run(
         self, model: str, job: Job, conversation: Conversation

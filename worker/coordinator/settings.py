@@ -17,6 +17,7 @@ class CoordinatorSettings(BaseEnvironment):
     client_api_keys: SecretStr | None = None
     coordinator_tls_cert_file: Path | None = None
     coordinator_tls_key_file: Path | None = None
+    redis_url: SecretStr | None = None  # It may hold a password.
 
     coordinator_truncate: bool = False
     coordinator_keepalive_interval: Seconds = 10

@@ -73,8 +73,8 @@ class Metrics:
             raise
         self._count(tally, "ok")
 
-    async def render(self) -> bytes:
-        models = (await self._service.status()).models
+    def render(self) -> bytes:
+        models = self._service.share()
         for gauge, read in self._gauges.items():
             gauge.clear()
             for model in models:

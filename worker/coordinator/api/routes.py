@@ -57,7 +57,7 @@ class _Reports:
         return web.Response(text="not ready\n", status=503)
 
     async def metrics(self, request: web.Request) -> web.Response:
-        body = await self._metrics.render()
+        body = self._metrics.render()
         return web.Response(body=body, headers={"Content-Type": _METRICS_TYPE})
 
     async def openapi(self, request: web.Request) -> web.Response:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loguru import logger
+from msgspec import Struct
 
 from worker.coordinator.fleet import plain_work
 from worker.coordinator.fleet.pace import Pace, median_ms
@@ -16,6 +17,7 @@ from worker.coordinator.fleet.ticket import Ticket
 from worker.coordinator.service import Begun, Finished, ServiceError, WorkerStatus
 from worker.protocol import to_worker
 from worker.protocol.job import Job
+from worker.protocol.models import ModelConfig
 from worker.protocol.to_coordinator import (
     Capability,
     Error,
@@ -37,6 +39,18 @@ class Attempt:
     is_cancelled: bool = False
 
 
+class Ability(Struct, frozen=True):
+    config: ModelConfig
+    takes_jobs: bool
+    can_resume: bool
+
+    def cannot_honour(self, job: Job) -> str | None:
+        """Name the parameter that rules such a worker out, if one does."""
+        if not self.takes_jobs:
+            return plain_work.inexpressible(job, self.config)
+        return "resume" if job.resume and not self.can_resume else None
+
+
 class Member:
     def __init__(self, info: WorkerInfo, send: Callable[[object], None]) -> None:
         self.id = uuid.uuid4().hex
@@ -51,14 +65,15 @@ class Member:
         self.pace = Pace()
         self._hardware = _describe_hardware(info.hardware_info)
         self._send = send
-        self._takes_jobs = Capability.JOB in self.capabilities
-        self.can_resume = self._takes_jobs and Capability.RESUME in self.capabilities
+        takes_jobs = Capability.JOB in self.capabilities
+        can_resume = takes_jobs and Capability.RESUME in self.capabilities
+        self.ability = Ability(self.config, takes_jobs, can_resume)
         if info.capabilities:
             send(to_worker.Accept(self.id, list(self.capabilities)))
 
     @property
-    def has_room(self) -> bool:
-        return len(self.attempts) < self.slots
+    def room(self) -> int:
+        return max(self.slots - len(self.attempts), 0)
 
     def status(self) -> WorkerStatus:
         return WorkerStatus(
@@ -71,18 +86,12 @@ class Member:
             first_token_ms=median_ms(self.pace.first_token_delays),
         )
 
-    def cannot_honour(self, job: Job) -> str | None:
-        """Name the parameter that rules this worker out, if one does."""
-        if not self._takes_jobs:
-            return plain_work.inexpressible(job, self.config)
-        return "resume" if job.resume and not self.can_resume else None
-
     def start(self, ticket: Ticket) -> None:
         # An id per attempt, so that no late frame can pass for part of a later one.
         request_id = str(uuid.uuid4())
         self.attempts[request_id] = Attempt(ticket)
         self.last_started_at = time.monotonic()
-        if self._takes_jobs:
+        if self.ability.takes_jobs:
             self._send(to_worker.Run(request_id, ticket.job))
         else:
             self._send(plain_work.work_frame(request_id, ticket.job, self.config))
@@ -119,7 +128,7 @@ class Member:
         if ticket.is_over:
             return
         self._begin_unannounced(ticket)
-        if self._takes_jobs and frame.text != "".join(attempt.texts):
+        if self.ability.takes_jobs and frame.text != "".join(attempt.texts):
             logger.error("Worker {} sent a final text that differs from its stream", self.name)
             ticket.end(ServiceError("generation_failed", "The answer was damaged on its way."))
             return

@@ -1,8 +1,9 @@
 """One job, from its arrival to its last event, across every worker that has a go at it."""
 
 import asyncio
+import math
 import time
-from typing import Self
+from typing import Literal, Self
 
 import msgspec
 
@@ -15,23 +16,37 @@ MAX_UNREAD_EVENTS = 16_384
 MAX_ANSWER_LENGTH = 8 * 2**20  # Characters.
 
 
+class Setback(msgspec.Struct, frozen=True):
+    """Why a ticket needs a worker again."""
+
+    # Untouched; stopped by a coordinator that shuts down; or broken off, perhaps by its own fault.
+    kind: Literal["returned", "moved", "interrupted"]
+    reason: str = ""
+    worker_id: str | None = None
+    is_output_replayable: bool = True
+
+
 class Ticket:
     """Workers write to it without ever waiting, so one client cannot hold up another."""
 
-    def __init__(self, job: Job, conversation: Conversation, deadline: float) -> None:
+    def __init__(self, job: Job, conversation: Conversation) -> None:
         self.job = job
         self.conversation = conversation
         self.arrived_at = time.monotonic()
-        self.deadline = deadline  # For finding a worker, on the event loop's clock.
+        self.deadline = math.inf  # For finding a worker, on the event loop's clock.
         self.given_up_at: dict[str, float] = {}  # By the id of the worker that gave it up.
         self.is_over = False
+        self.has_begun = False
         self._unread: asyncio.Queue[Event | ServiceError] = asyncio.Queue()
-        self._has_begun = False
         self._hand_overs = 0
         self._raw: list[str] = []
         self._tokens = 0
         self._finish_reason: FinishReason | None = None
         self._length = 0
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.job.json_schema is not None or self.job.tool_choice == "required"
 
     def __aiter__(self) -> Self:
         return self
@@ -46,8 +61,8 @@ class Ticket:
 
     def begin(self, begun: Begun) -> None:
         """Only the first call counts: to the client there is one answer."""
-        if not (self._has_begun or self.is_over):
-            self._has_begun = True
+        if not (self.has_begun or self.is_over):
+            self.has_begun = True
             self._unread.put_nowait(begun)
 
     def add(self, token: Token) -> None:
@@ -70,11 +85,13 @@ class Ticket:
             self.is_over = True
             self._unread.put_nowait(outcome)
 
-    def hand_over(self, reason: str, is_output_replayable: bool) -> None:
+    def suffer(self, setback: Setback) -> None:
         """Make `job` the rest of the answer, or end the ticket where that would be wrong."""
-        self._hand_overs += 1
-        if obstacle := self._obstacle(is_output_replayable):
-            message = f"The answer was interrupted ({reason}), and {obstacle}."
+        if setback.worker_id:
+            self.given_up_at[setback.worker_id] = time.monotonic()
+        self._hand_overs += setback.kind == "interrupted"
+        if obstacle := self._obstacle(setback.is_output_replayable):
+            message = f"The answer was interrupted ({setback.reason}), and {obstacle}."
             self.end(ServiceError("unavailable", message))
         elif self._raw:
             resume = Resume("".join(self._raw), self._tokens, self._finish_reason)
@@ -85,7 +102,7 @@ class Ticket:
             return f"it was already handed over {MAX_HAND_OVERS} times"
         if not self._raw:
             return None
-        if self.job.json_schema is not None or self.job.tool_choice == "required":
+        if self.is_constrained:
             return "constrained output cannot be continued"
         if not is_output_replayable:
             return "that worker's output cannot be continued"

@@ -91,7 +91,7 @@ async function refresh() {
     const response = await call("status", { signal: AbortSignal.timeout(TIMEOUT_MS) });
     const status = await response.json();
     show(status.models);
-    showConnection(status.ready ? "live" : "draining");
+    showConnection(status.ready ? "live" : "unready");
   } catch (error) {
     showConnection(error.status === 401 ? "locked" : "unreachable");
     byId("key-hint").textContent = hasKey() ? "That key is wrong." : "One of CLIENT_API_KEYS.";

@@ -1,0 +1,92 @@
+"""One unbroken stretch of contact with Redis, under an id of its own.
+
+No command is ever retried. Any failure ends the session, and to its peers that is the death of a
+coordinator. So there is one way to recover, and nothing can arrive twice.
+"""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import msgspec
+from redis.asyncio import Redis
+
+from worker.coordinator.shared.board import BLOCK_MS
+from worker.coordinator.shared.errands import Errands
+from worker.coordinator.shared.guests import Guests
+from worker.coordinator.shared.messages import Batch, Cancel, News, Offer, Share, key
+from worker.coordinator.shared.outbox import Outbox
+from worker.coordinator.shared.registry import Registry
+
+_BATCHES_PER_READ = 64
+_BATCH = msgspec.json.Decoder(Batch)
+
+
+class Session:
+    def __init__(self, redis: Redis, report: Callable[[], list[Share]]) -> None:
+        self.id = uuid.uuid4().hex
+        self.redis = redis
+        self.outbox = Outbox(redis, self.id)
+        self.registry = Registry(self.outbox, self.id, report)
+        self.errands = Errands(self.outbox, self.id)
+        self.guests = Guests(self.outbox)
+        self._inbox = key("inbox", self.id)
+        self._read_up_to = b"0"
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._failures: asyncio.Queue[Exception] = asyncio.Queue()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Until `close`. If it raises, so does `until_failure`."""
+
+        def report(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                self._failures.put_nowait(error)
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(report)
+
+    async def until_failure(self) -> Exception:
+        return await self._failures.get()
+
+    async def read_inbox(self, on_offer: Callable[[Offer], None]) -> None:
+        while True:
+            reply: Any = await self.redis.xread(
+                {self._inbox: self._read_up_to}, count=_BATCHES_PER_READ, block=BLOCK_MS
+            )
+            for self._read_up_to, fields in reply[0][1] if reply else ():
+                batch = _BATCH.decode(fields[b"json"])
+                for message in batch.messages:
+                    match message:
+                        case News():
+                            self.errands.hear(batch.sender, message)
+                        case Cancel():
+                            self.guests.cancel(message.errand)
+                        case Offer():
+                            on_offer(message)
+
+    async def beat(self, stall_timeout: float) -> None:
+        """Read the registry, and give up on whoever is gone from it."""
+        # Only these are sure to have registered before the reading.
+        partners = self.errands.hosts() | self.guests.homes()
+        await self.registry.beat()
+        dead = partners - self.registry.peers.keys()
+        self.errands.give_up_on(dead, silent_since=time.monotonic() - stall_timeout)
+        self.guests.cancel_those_of(dead)
+        self.outbox.write(
+            ("XTRIM", self._inbox, "MINID", self._read_up_to),
+            ("XDEL", self._inbox, self._read_up_to),
+        )
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self.registry.close()
+        self.guests.cancel_those_of(self.guests.homes())
+        self.errands.abandon()
+        while self._tasks:  # Under Python 3.11, redis-py can swallow a cancellation.
+            await asyncio.wait(self._tasks, timeout=0.1)
+            for task in self._tasks:
+                task.cancel()
