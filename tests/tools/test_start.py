@@ -13,22 +13,18 @@ from tests.tools.commands import asking, write_jsonl
     "command",
     [
         "--help",
+        "chat --url {url} --api_key key --prompt A",
         "batch --url {url} --data_path in.jsonl --output_path out.jsonl",
         "bench --server {url} --limit 1",
+        "bench envelope --help",
         "verify --url {url} --prompt_txt in.jsonl --golden_json golden.json --record",
     ],
 )
 def test_nothing_heavy_is_imported(server, tmp_path, command):
     write_jsonl(tmp_path / "in.jsonl", [asking("A")])
+    args = command.format(url=server.url).split()
     log = subprocess.run(
-        [
-            sys.executable,
-            "-X",
-            "importtime",
-            "-m",
-            "worker",
-            *command.format(url=server.url).split(),
-        ],
+        [sys.executable, "-X", "importtime", "-m", "worker", *args],
         env=clean_environment(),
         cwd=tmp_path,
         capture_output=True,

@@ -6,6 +6,7 @@ import sys
 from contextlib import closing, suppress
 from typing import Any
 
+from worker.tools import flags
 from worker.tools.client import ApiError, Client
 from worker.tools.replies import ModelList
 from worker.tools.terminal import remark, show
@@ -15,13 +16,12 @@ def main(args: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m worker chat", description="Chats with any OpenAI-compatible URL."
     )
-    parser.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
-    parser.add_argument("--model", help="default: the first that the server lists")
-    parser.add_argument("--api-key", help="default: the variable CLIENT_API_KEY")
+    flags.add_server_flags(parser, "--url")
+    parser.set_defaults(url="http://127.0.0.1:8000")
     add_conversation_flags(parser)
-    flags = parser.parse_args(args)
-    client = Client(flags.url, flags.api_key or os.environ.get("CLIENT_API_KEY"))
-    return converse(client, flags.model, flags.system, flags.prompt, flags.temperature)
+    options = flags.parse(parser, args)
+    client = Client(options.url, options.api_key)
+    return converse(client, options.model, options.system, options.prompt, options.temperature)
 
 
 def add_conversation_flags(parser: argparse.ArgumentParser) -> None:

@@ -17,6 +17,7 @@ import sseclient
 import urllib3
 
 from worker.exits import ConfigError, ExitError
+from worker.network import http_session
 from worker.protocol import codec
 from worker.tools.replies import Choice, ModelList, Reply
 from worker.tools.terminal import printable
@@ -26,6 +27,9 @@ T = TypeVar("T")
 CONNECT_TIMEOUT = 10
 READ_TIMEOUT = 600  # Of silence. Covers a wait in the queue and a long prompt.
 
+_LONGEST_EXPLANATION = 1000  # Some servers repeat the whole request in an error.
+
+_ANY = msgspec.json.Decoder()
 _MODELS = msgspec.json.Decoder(ModelList)
 _REPLY = msgspec.json.Decoder(Reply)
 
@@ -84,7 +88,10 @@ class Client:
     def ask(self, body: dict[str, Any]) -> Choice:
         """One whole answer."""
         with self._request("POST", _route(body), body) as blocks:
-            reply = _reply(b"".join(blocks))
+            data = b"".join(blocks)
+        if _is_cut_off(data):
+            raise ConnectionFailed("The reply ended before the answer did.")
+        reply = _reply(data)
         if not reply.choices:
             raise GenerationFailed("The server's reply holds no answer.")
         return reply.choices[0]
@@ -94,8 +101,12 @@ class Client:
         is_whole = False
         with self._request("POST", _route(body), body | {"stream": True}) as blocks:
             for event in sseclient.SSEClient(blocks).events():
-                if event.data == "[DONE]":
+                if event.data.strip() == "[DONE]":
                     break
+                if event.event == "error":
+                    raise GenerationFailed(_explanation_in(event.data))
+                if event.event == "ping" or not event.data.strip():
+                    continue
                 chunk = _reply(event.data)
                 is_whole = is_whole or any(choice.finish_reason for choice in chunk.choices)
                 yield chunk
@@ -110,8 +121,7 @@ class Client:
             with self._session().request(
                 method,
                 self.url + route,
-                # The input reader gives the fractions in a JSON array as Decimal.
-                data=None if body is None else json.dumps(body, default=float).encode(),
+                data=None if body is None else json.dumps(body).encode(),
                 headers={"Content-Type": "application/json"},
                 stream=True,
                 timeout=(min(CONNECT_TIMEOUT, silence), silence),
@@ -129,10 +139,11 @@ class Client:
     def _session(self) -> requests.Session:
         session: requests.Session | None = getattr(self._per_thread, "session", None)
         if session is None:
-            session = self._per_thread.session = requests.Session()
-            session.trust_env = not _is_loopback(self.url)  # No proxy can reach our loopback.
+            session = self._per_thread.session = http_session(self.url)
+            if _is_loopback(self.url):
+                session.proxies = {}  # No proxy can reach our loopback.
             if self._api_key:
-                # As `auth`, because .netrc would override a plain header.
+                # As `auth`, because a password in the URL would override a plain header.
                 session.auth = partial(_authorize, self._api_key)
         return session
 
@@ -150,6 +161,17 @@ def _blocks(response: requests.Response, deadline: float, silence: float) -> Ite
             return
         yield block
     raise TimeoutError
+
+
+def _is_cut_off(data: bytes) -> bool:
+    """Without a length or chunks, only its content shows that a body is not whole."""
+    if data.lstrip()[:1] not in (b"", b"{"):
+        return False
+    try:
+        codec.decode(data, _ANY)
+    except ValueError:
+        return True
+    return False
 
 
 def _reply(data: bytes | str) -> Reply:
@@ -174,19 +196,24 @@ def _decode(data: bytes | str, decoder: msgspec.json.Decoder[T]) -> T:
 
 
 def _refusal(response: requests.Response) -> ApiError:
-    try:
-        explanation = _explanation(response.json())
-    except ValueError:
-        explanation = response.text[:200].strip() or response.reason
+    explanation = _explanation_in(response.content) or response.reason
     status, wait = response.status_code, response.headers.get("Retry-After", "")
     return ApiError(f"HTTP {status}: {explanation}", status, float(wait) if wait.isdecimal() else 0)
+
+
+def _explanation_in(body: bytes | str) -> str:
+    try:
+        return _explanation(codec.decode(body, _ANY))
+    except ValueError:
+        text = body if isinstance(body, str) else body.decode(errors="replace")
+        return text[:200].strip()  # Most likely a page of HTML.
 
 
 def _explanation(error: Any) -> str:
     for name in ("error", "message", "detail"):
         if isinstance(error, dict) and error.get(name):
             return _explanation(error[name])
-    return str(error)
+    return str(error)[:_LONGEST_EXPLANATION]
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -1,8 +1,10 @@
 """What OpenAI-compatible servers reply, as far as the tools read it."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct, field
+
+Count = Annotated[int, Meta(ge=0)]
 
 
 class Model(Struct):
@@ -25,7 +27,6 @@ class Message(Struct, frozen=True):
 class Choice(Struct):
     """A whole chat has `message`, a streamed one `delta`, and a raw completion `text`."""
 
-    index: int = 0
     message: Message | None = None
     delta: Message | None = None
     text: str | None = None
@@ -50,14 +51,18 @@ class Choice(Struct):
 
 
 class Usage(Struct):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
 
 
 class Reply(Struct):
     """A whole response, or one event of a stream."""
 
-    choices: list[Choice] = []
+    _choices: list[Choice] | None = field(default=None, name="choices")
     usage: Usage | None = None
     truncated: bool | None = None
     error: Any = None
+
+    @property
+    def choices(self) -> list[Choice]:
+        return self._choices or []  # Some servers write null beside the usage.

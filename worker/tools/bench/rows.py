@@ -7,9 +7,9 @@ from msgspec import Meta, Struct
 
 from worker.exits import ConfigError
 from worker.inputs import read_rows
+from worker.tools.replies import Count
 from worker.tools.terminal import remark
 
-Count = Annotated[int, Meta(ge=0)]
 Milliseconds = Annotated[float, Meta(ge=0)]  # NaN, which is within every limit, fails this too.
 
 
