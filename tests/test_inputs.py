@@ -40,7 +40,9 @@ def test_a_file_reads_the_same_however_it_was_saved(saved, text, encoding):
             assert [(row.position, row.value) for row in rows] == list(enumerate(VALUES))
 
 
-@pytest.mark.parametrize("broken", [b'{"a": ', b"words", b'{"a": "\xe9"}', b"[" * 5000 + b"]"])
+@pytest.mark.parametrize(
+    "broken", [b'{"a": ', b"words", b"[INFO] done", b'{"a": "\xe9"}', b"[" * 5000 + b"]"], ids=len
+)
 @pytest.mark.parametrize("position", [0, 1, 2])
 def test_a_broken_line_costs_only_itself(saved, broken, position):
     lines = [b"{}", b"{}"]
@@ -59,8 +61,23 @@ def test_half_an_emoji_is_replaced_wherever_a_long_line_is_split(saved, monkeypa
         assert read_all(path, str) == ["😀 \ufffdA \ufffd \\ud83d \\\ufffd"]
 
 
-def test_a_whole_number_may_have_a_point(saved):
-    assert read_all(saved("32.0"), int) == [32]
+def test_a_long_line_is_an_array_wherever_it_is_split(saved, monkeypatch):
+    path = saved('[{"code": "a[0]{b}"}]')
+    for block in range(1, 25):
+        monkeypatch.setattr(inputs, "_BLOCK", block)
+        assert read_all(path, dict) == [{"code": "a[0]{b}"}]
+
+
+@pytest.mark.parametrize("layout", ["{}", "[{}]"])
+def test_numbers_read_the_same_in_every_layout(saved, layout):
+    assert read_all(saved(layout.format("32.0")), int) == [32]
+    [value] = read_all(saved(layout.format(f'{{"a": [0.1, {2**70}]}}')), dict)
+    assert json.dumps(value) == f'{{"a": [0.1, {2**70}]}}'
+
+
+@pytest.mark.parametrize("entry", ["1e999", "[" * 5000 + "]" * 5000], ids=len)
+def test_an_entry_beyond_all_bounds_costs_only_itself(saved, entry):
+    assert [bool(row.problem) for row in read_rows(saved(f"[{entry}, 1]"))] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _BLOCK = 2**20
 _ANY = msgspec.json.Decoder()
+_ENCODER = msgspec.json.Encoder(decimal_format="number")
 _NOT_TEXT = "is not valid Unicode text; save the file as UTF-8"
 _PADDING = " \t\n\ufeff\x1a"  # Joined files have BOMs inside, and `copy` ends one with Ctrl-Z.
 _PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip", b"PAR1": "Parquet", b"(\xb5/\xfd": "zstd"}
@@ -59,7 +60,7 @@ def read_rows(path: Path) -> Iterator[Row]:
             yield from _line_rows(file)
         else:
             for position, value in enumerate(_document_values(file, prefix, path)):
-                yield Row(position, f"entry {position + 1}", value)
+                yield _entry_row(position, value)
 
 
 def read_all(path: Path, shape: type[T]) -> list[T]:
@@ -105,13 +106,17 @@ def _encoding(head: bytes) -> str:
 
 def _document_prefix(file: TextIO) -> str | None:
     """Where ijson finds the rows, or None for JSONL."""
-    pieces = (piece.strip(_PADDING) for piece in iter(partial(file.readline, _BLOCK), ""))
-    filled = filter(None, pieces)
-    first, second = next(filled, ""), next(filled, "")
+    filled = (line for line in iter(partial(file.readline, _BLOCK), "") if line.strip(_PADDING))
+    opening = next(filled, "")
+    first, second = opening.strip(_PADDING), next(filled, "").strip(_PADDING)
     if first == "{" and second.startswith('"'):
         return ""
-    is_stray_line = first.endswith("]") and second.startswith("{")
-    return "item" if first.startswith("[") and not is_stray_line else None
+    if not first.startswith("["):
+        return None
+    # A stray line above JSONL, such as "[INFO] done", is no array of objects that goes on.
+    goes_on = re.match(r"\[\s*(\{|$)", first) and not first.endswith("]")
+    is_stray_line = opening.endswith("\n") and second.startswith("{") and not goes_on
+    return None if is_stray_line else "item"
 
 
 def _line_rows(file: TextIO) -> Iterator[Row]:
@@ -127,6 +132,15 @@ def _line_rows(file: TextIO) -> Iterator[Row]:
             except ValueError as error:
                 problem = f"is not JSON: {str(error).replace('line 1 ', '')}"
         yield Row(position, f"line {number}", value, problem)
+
+
+def _entry_row(position: int, value: Any) -> Row:
+    place = f"entry {position + 1}"
+    try:
+        # ijson gives fractions as Decimal. Decoded again, they are floats, as in JSONL.
+        return Row(position, place, _ANY.decode(_ENCODER.encode(value)))
+    except (msgspec.MsgspecError, RecursionError) as error:
+        return Row(position, place, None, f"cannot be read: {error}")
 
 
 def _document_values(file: TextIO, prefix: str, path: Path) -> Iterator[Any]:
