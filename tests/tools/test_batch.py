@@ -198,7 +198,7 @@ def test_any_other_refusal_stops_the_run(batch, server, status):
     write_jsonl("in.jsonl", map(asking, "ABC"))
     code, _, said = batch("--log_empty_conversations")
     assert (code, server.questions, len(read_jsonl("out.jsonl"))) == (1, ["A", "B"], 1)
-    assert f"HTTP {status}: no \\x1b[2J" in said
+    assert f"Conversation 1 stopped the run: HTTP {status}: no \\x1b[2J" in said
 
 
 def test_a_dead_server_stops_the_run(batch, server, monkeypatch):

@@ -128,3 +128,13 @@ def test_finished_comes_once_last_and_only_with_nothing_left_to_retry(batch, ser
     assert marks() == []
     assert marks() == marks() == [0, "finished"]
     assert marks("--retry_failed") == marks("--retry_failed") == [0, 1, "finished"]
+
+
+def test_finished_does_not_hide_rows_that_are_missing(batch, server):
+    write_jsonl("in.jsonl", map(asking, "AB"))
+    batch("--log_empty_conversations")
+    write_jsonl(OUTPUT, read_jsonl(OUTPUT)[1:])  # The user deletes a bad answer,
+    write_jsonl("in.jsonl", map(asking, "ABC"))  # and adds a row.
+    Path("out.jsonl.origin").unlink()
+    batch("--log_empty_conversations")
+    assert [line.get("conversation_id") for line in read_jsonl(OUTPUT)] == [1, 0, 2, None]

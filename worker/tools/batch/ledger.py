@@ -67,21 +67,19 @@ class Ledger:
 
     @property
     def has_work(self) -> bool:
-        return not self._is_finished and State.PENDING in self._states
+        return State.PENDING in self._states
 
     def is_pending(self, conversation_id: int) -> bool:
         return self._states[conversation_id] == State.PENDING
 
     def requeue(self, retries_rejected: bool) -> None:
         """Make failures pending again, and leave a line in their file only for the others."""
-        if self._is_finished and retries_rejected and self.count(State.DONE) < len(self._states):
-            self._output.keep_only(lambda line: not line.finished)  # It must stay the last line.
-            self._is_finished = False
-        if self._is_finished:
-            return
         again = [State.RETRYABLE, State.REJECTED] if retries_rejected else [State.RETRYABLE]
         for state in again:
             self._states = self._states.replace(bytes([state]), bytes([State.PENDING]))
+        if self._is_finished and self.has_work:
+            self._output.keep_only(lambda line: not line.finished)  # It must stay the last line.
+            self._is_finished = False
         unlisted = self._states.copy()
 
         def stays(failure: Failure) -> bool:

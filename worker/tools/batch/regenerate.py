@@ -52,7 +52,8 @@ class Regenerator:
             return Failure(row.position, False, error.error_type, str(error))
         except ApiError as error:
             if not (is_transient(error) or error.status in (400, 422)):
-                raise
+                # The id tells which row to mend if, as with 413, it is the cause after all.
+                raise ApiError(f"Conversation {row.position} stopped the run: {error}") from None
             error_type = _ERROR_TYPES.get(type(error), f"http_{error.status}")
             return Failure(row.position, is_transient(error), error_type, str(error))
 
