@@ -98,6 +98,22 @@ def test_a_resume_with_other_settings_is_refused(bench):
     assert (code, "--max-tokens changed" in said, column("item_id")) == (2, True, ["a"])
 
 
+def test_a_resume_is_refused_if_a_measured_item_changed(bench, server):
+    bench()
+    write_jsonl("items.jsonl", [ITEMS[0] | {"prompt": "Other"}, ITEMS[1]])
+    code, _, said = bench()
+    assert (code, "item 'a' changed" in said, len(server.bodies)) == (2, True, 2)
+
+
+def test_items_may_be_added_or_mended_and_a_resume_says_what_it_took_over(bench, server):
+    server.script(A=[Refuse(400)])
+    bench()
+    mended, added = ITEMS[0] | {"prompt": "Mended"}, {"item_id": 3, "prompt": "Added"}
+    write_jsonl("items.jsonl", [mended, ITEMS[1], added])
+    assert "not measured again: 1 of 3" in bench().err
+    assert server.questions[2:] == ["Mended", "Added"]
+
+
 def test_ctrl_c_keeps_the_rows_for_a_resume(bench, command, server):
     server.stall_on("B is longer")
     with started(*command) as process:

@@ -11,6 +11,7 @@ from worker.inputs import read_all
 from worker.tools.storage import beside, replace
 
 VERSION = 1
+_CHANGES_SHOWN = 3
 
 
 class _Stored(Struct):
@@ -42,7 +43,7 @@ class Origin:
         return [name for name, now in self._made_from.items() if before.get(name, now) != now]
 
     def refuse_changes(self) -> None:
-        if changes := self.changes():
+        if changes := self.changes()[:_CHANGES_SHOWN]:
             raise ConfigError(
                 f"Cannot resume {self._output}: {' and '.join(changes)} changed since it was "
                 f"begun. Write to another file or, if its rows still apply, delete {self._path}."

@@ -1,5 +1,7 @@
 """What a benchmark asks: the items of a file, or synthetic prompts."""
 
+import hashlib
+import json
 import random
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,10 @@ class Item(Struct):
     @property
     def question(self) -> dict[str, Any]:
         return {"prompt": self.prompt} if self.prompt else {"messages": self.messages}
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.question, sort_keys=True).encode()).hexdigest()[:16]
 
     @property
     def characters(self) -> int:

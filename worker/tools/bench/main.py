@@ -2,10 +2,8 @@
 
 import argparse
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from worker.tools import flags, storage
@@ -14,13 +12,11 @@ from worker.tools.bench.envelope import Limits
 from worker.tools.bench.items import Item, read_items, synthetic_items
 from worker.tools.bench.measure import measure
 from worker.tools.bench.report import Step
+from worker.tools.bench.results import Results, open_results, resume
 from worker.tools.bench.rows import Measurement
 from worker.tools.client import Client
 from worker.tools.concurrency import run_concurrently
-from worker.tools.journal import Journal, exclusive
-from worker.tools.origin import Origin
 from worker.tools.progress import progress
-from worker.tools.terminal import remark
 
 _LEAST_SYNTHETIC_ITEMS = 20
 _SYNTHETIC_ITEMS_PER_STREAM = 4
@@ -33,12 +29,14 @@ def main(args: list[str]) -> int:
     levels = sorted({level for group in options.concurrency for level in group})
     is_sweep = len(levels) > 1
     client = Client(options.url, options.api_key, options.timeout)
-    given = read_items(options.items)[: options.limit or None] if options.items else None
+    given = read_items(options.items) if options.items else []
+    if options.out:
+        storage.prepare(options.out, options.items)
     if options.plot:
         report.prepare_plot(options.plot, options.items, options.out)
     fields = {"model": options.model or client.first_model(), "seed": options.seed}
     fields |= {"max_tokens": options.max_tokens} | ({"stop": options.stop} if options.stop else {})
-    made_from = {
+    settings = {
         "--model": fields["model"],
         "--max-tokens": options.max_tokens,
         "--stop": options.stop,
@@ -46,7 +44,7 @@ def main(args: list[str]) -> int:
         "--prompt-tokens": None if given else options.prompt_tokens,
         "--concurrency": "sweep" if is_sweep else levels[0],
     }
-    with _open_results(options.out, options.items, made_from) as results:
+    with open_results(options.out, settings, given) if options.out else nullcontext() as results:
         steps = [
             _run_step(client, fields, _items(given, level, options), level, is_sweep, results)
             for level in levels
@@ -91,33 +89,11 @@ def _levels(text: str) -> list[int]:
     return [flags.positive(level) for level in text.replace(",", " ").split() or [text]]
 
 
-def _items(given: list[Item] | None, level: int, options: argparse.Namespace) -> list[Item]:
+def _items(given: list[Item], level: int, options: argparse.Namespace) -> list[Item]:
     count = options.limit or max(_LEAST_SYNTHETIC_ITEMS, _SYNTHETIC_ITEMS_PER_STREAM * level)
     items = given or synthetic_items(count, options.prompt_tokens, options.seed, level)
+    items = items[: options.limit or None]
     return sorted(items, key=lambda item: -item.characters) if options.longest_first else items
-
-
-@contextmanager
-def _open_results(
-    path: Path | None, items: Path | None, made_from: dict[str, Any]
-) -> Iterator[Journal[Measurement] | None]:
-    if path is None:
-        yield None
-        return
-    storage.prepare(path, items)
-    with exclusive(path), closing(Journal(path, Measurement)) as results:
-        origin = Origin(path, made_from)
-        if [row for row in results if not row.is_error]:
-            origin.refuse_changes()
-        else:
-            results.keep_only(lambda _: False)  # Errors alone, as after a misspelt --model.
-        origin.store()
-        results.mend()
-        try:
-            yield results
-        except KeyboardInterrupt:
-            remark(f"Stopped. Run it again to resume {path}.")
-            raise
 
 
 def _run_step(
@@ -126,10 +102,10 @@ def _run_step(
     items: list[Item],
     level: int,
     is_sweep: bool,
-    results: Journal[Measurement] | None,
+    results: Results | None,
 ) -> Step:
     tag = level if is_sweep else None
-    rows = _resume(results, items, tag) if results else []
+    rows = resume(results, items, tag) if results else []
     done = {row.item_id for row in rows}
     pending = [item for item in items if item.item_id not in done]
     with progress(f"Concurrency {level}", len(items), len(done)) as advance:
@@ -144,17 +120,3 @@ def _run_step(
         start = time.perf_counter()
         run_concurrently(pending, partial(measure, client, fields), record, level)
         return Step(level, rows, None if done else time.perf_counter() - start)
-
-
-def _resume(results: Journal[Measurement], items: list[Item], tag: int | None) -> list[Measurement]:
-    """The step's stored rows. Its errors leave the file, because their items run again."""
-    ids = {item.item_id for item in items}
-
-    def belongs(row: Measurement) -> bool:
-        return row.item_id in ids and row.concurrency == tag
-
-    stored = list(filter(belongs, results))
-    if errors := sum(row.is_error for row in stored):
-        remark(f"Measuring again the items that failed before: {errors}")
-        results.keep_only(lambda row: not (row.is_error and belongs(row)))
-    return [row for row in stored if not row.is_error]

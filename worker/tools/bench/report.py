@@ -87,7 +87,8 @@ def plot(steps: list[Step], limits: Limits, path: Path) -> None:
         latencies = [p95(getattr(row, name) for row in s.rows if row.is_answered) for s in steps]
         axes.plot(throughputs, latencies, marker="o")
         for step, point in zip(steps, zip(throughputs, latencies, strict=True), strict=True):
-            axes.annotate(str(step.concurrency), point, xytext=(5, 5), textcoords="offset points")
+            label = str(step.concurrency)  # To the left, because the line leaves to the right.
+            axes.annotate(label, point, xytext=(-5, 5), textcoords="offset points", ha="right")
         if limit is not None:
             axes.axhline(limit, color="firebrick", linestyle="--", label="limit")
             axes.legend()
