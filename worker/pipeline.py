@@ -13,9 +13,10 @@ from worker.model.model import Model
 from worker.model.stops import Stops
 from worker.output.answer import Answer
 from worker.output.reasoning import ReasoningSplitter
+from worker.output.strict import StrictSchema
 from worker.output.tool_calls import ToolCallParser
 from worker.prompt.budget import Fit
-from worker.prompt.tools import tool_names
+from worker.prompt.tools import strict_parameters, tool_names
 from worker.protocol import tags
 from worker.protocol.job import Job, Sampling, invalid
 from worker.protocol.limits import Context
@@ -65,6 +66,7 @@ class Pipeline:
             stop_tokens=stops.whole_tokens,
             eos_ids=self._model.vocabulary.eos_ids,
         )
+        answer = self._answer(request_id, job, stops, prompt.text)
         tally.prompt_tokens, tally.truncated = len(prompt.ids), fit.truncated
         debug = self._describe(request, stops, context) if job.debug or job.render_only else None
         yield Started(request_id, len(prompt.ids), fit.truncated, debug)
@@ -72,7 +74,6 @@ class Pipeline:
             tally.safety_label = safe_prompt.safety_label
             yield safe_prompt
 
-        answer = self._answer(request_id, job, stops, prompt.text)
         try:
             if not job.render_only:
                 generation = Generation(
@@ -137,6 +138,7 @@ class Pipeline:
     def _answer(self, request_id: str, job: Job, stops: Stops, prompt: str) -> Answer:
         starts_a_turn = job.prompt is None and not job.partial
         names = tool_names(job)
+        strict = {name: StrictSchema(schema) for name, schema in strict_parameters(job).items()}
         answer = Answer(
             request_id,
             stops.reasons,
@@ -146,7 +148,7 @@ class Pipeline:
                 if _is_parsed(job)
                 else None
             ),
-            tool_calls=ToolCallParser(names) if names else None,
+            tool_calls=ToolCallParser(names, strict) if names else None,
         )
         if job.resume:
             answer.replay(job.resume)
@@ -177,7 +179,7 @@ def _is_small(job: Job) -> bool:
         return False
     size = len(job.prompt or "")
     for message in job.messages:
-        size += len(message.content) + _CHARACTERS_PER_MESSAGE
+        size += len(message.content) + len(message.name or "") + _CHARACTERS_PER_MESSAGE
         if size > _INLINE_CHARACTERS or message.tool_calls or message.reasoning_content:
             return False
     return size <= _INLINE_CHARACTERS

@@ -67,6 +67,27 @@ def test_the_job_says_what_the_request_said(hub):
     )
 
 
+def test_what_frameworks_add_to_a_request_passes(hub):
+    worker = hub.worker()
+    call = {"id": "1", "function": {"name": "now", "arguments": ""}}
+    messages = [
+        {"role": "user", "content": "Hi", "name": "", "cache_control": {"type": "ephemeral"}},
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}], "refusal": ""},
+        {"role": "assistant", "refusal": "Never.", "provider_specific_fields": {"refusal": None}},
+        {"role": "assistant", "tool_calls": [call | {"index": 0, "type": None}]},
+    ]
+    fields = {"max_tokens": 9.0, "verbosity": "medium", "prediction": {}, "tools": []}
+    hub.ask_later(messages=messages, extra_body=fields)
+    job = msgspec.convert(worker.take().answer().job, Job)
+    assert job.sampling == Sampling(max_new_tokens=9)
+    assert job.messages == [
+        Message("user", "Hi"),
+        Message("assistant", "No."),
+        Message("assistant", "Never."),
+        Message("assistant", "", tool_calls=[call | {"type": "function"}]),
+    ]
+
+
 def test_extra_configs_are_defaults_that_explicit_fields_override(hub):
     worker = hub.worker()
     configs = {"max_new_tokens": 7, "random_seed": 3, "top_k": 5, "top_p": 0.1, "do_sample": False}
@@ -129,6 +150,9 @@ def test_a_long_wait_is_bridged_by_keep_alives_and_a_late_refusal_is_an_event():
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"response_format": {"type": "text", "schema": {}}}, "response_format"),
+        ({"response_format": {"type": "json_object", "regex": "a"}}, "response_format.regex"),
+        ({"max_tokens": 1.5}, "max_tokens"),
         ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.type"),
         ({"tools": [{}], "functions": [{}]}, "functions"),
         (

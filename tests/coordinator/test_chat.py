@@ -1,7 +1,9 @@
 """Chat and text completions, from the `openai` client through a real daemon."""
 
 import json
+import re
 import threading
+from pathlib import Path
 
 import openai
 import pytest
@@ -9,7 +11,7 @@ import pytest
 from tests.support.coordinator import wait_until
 from tests.support.dialects import LOGPROB
 from tests.support.scripted_server import FOREVER, GREETING, End, Http, always, in_turn
-from tests.support.stack import TOOLS, calls_of
+from tests.support.stack import TOOLS, WEATHER, calls_of
 from tests.support.templates import HERMES
 
 pytestmark = pytest.mark.xdist_group("coordinator_chat")
@@ -31,6 +33,14 @@ def test_an_answer_with_real_usage(stack, chat):
     assert (choice.message.content, choice.finish_reason, call.prompt) == (GREETING, "stop", PROMPT)
     assert completion.usage.prompt_tokens == len(call.prompt_ids)
     assert completion.usage.completion_tokens == len([*stack.server.pieces(GREETING)]) + 1
+
+
+def test_the_references_examples_run(stack, capsys):
+    page = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    code = code.replace("http://127.0.0.1:8000", stack.hub.url)
+    exec(code.replace("one of CLIENT_API_KEYS", stack.openai.api_key), {})
+    assert capsys.readouterr().out.startswith(GREETING)
 
 
 def test_sampling_reaches_the_server(stack):
@@ -59,10 +69,19 @@ def test_logprobs_travel_with_held_back_text_and_end_at_the_stop(stack, chat):
     assert len(entries[0].top_logprobs) == 2
 
 
+def test_an_empty_answer_has_empty_logprobs(stack, chat):
+    stack.server.script = always(End())
+    assert chat(logprobs=True).choices[0].logprobs.content == []
+    text = stack.openai.completions.create(model=stack.hub.model, prompt="Hi", logprobs=0)
+    assert text.choices[0].logprobs.tokens == []
+
+
 @pytest.mark.parametrize(
     ("wanted", "schema"),
     [
         ({"type": "json_object"}, {"type": "object"}),
+        ({"type": "json_object", "schema": {"enum": [1]}}, {"enum": [1]}),
+        ({"type": "json_schema", "json_schema": {"name": "n"}}, {"type": "object"}),
         (
             {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": [1]}}},
             {"enum": [1]},
@@ -142,6 +161,25 @@ def test_a_malformed_call_is_text(stack, chat, arguments):
     stack.server.script = always(tagged(arguments), End())
     [choice] = chat(tools=TOOLS).choices
     assert (choice.message.content, choice.finish_reason) == (tagged(arguments), "stop")
+
+
+def test_a_strict_tool_is_only_called_with_arguments_that_fit(stack, chat):
+    rome = tagged('{"city": "Rome"}')
+    stack.server.script = always(rome + tagged(OSLO), End())
+    message = (
+        chat(tools=[{"type": "function", "function": WEATHER | {"strict": True}}])
+        .choices[0]
+        .message
+    )
+    assert (message.content, calls_of(message)) == (rome, [("weather", OSLO)])
+
+
+def test_a_strict_tool_that_cannot_be_checked_has_to_be_forced(stack):
+    parameters = {"properties": {"city": {"pattern": "^O"}}}
+    tools = [{"type": "function", "function": WEATHER | {"strict": True, "parameters": parameters}}]
+    with pytest.raises(openai.BadRequestError, match="pattern"):
+        stack.whole(tools=tools)
+    stack.whole(tools=tools, tool_choice="required")
 
 
 def test_a_required_call_is_enforced_by_the_server(stack, chat):

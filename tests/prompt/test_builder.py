@@ -3,6 +3,7 @@ import pytest
 from tests.support import templates
 from tests.support.vocabularies import llama_like, smol
 from worker.model.templates import render
+from worker.output.strict import StrictSchema
 from worker.prompt import formats
 from worker.prompt.builder import PromptBuilder
 from worker.prompt.template import TemplateFormat
@@ -125,3 +126,66 @@ def test_a_forced_call_is_a_schema_whose_references_still_resolve(source, key):
     assert schema["properties"]["name"] == {"const": "plan"}
     reference = schema["properties"][key]["properties"]["at"]["$ref"]
     assert schema["$defs"][reference.removeprefix("#/$defs/")] == {"type": "string"}
+
+
+def forced_schema(parameters):
+    tools = [{"function": {"name": "plan", "parameters": parameters}}]
+    job = Job(CHAT, tools=tools, tool_choice="required")
+    return PromptBuilder(smol(), template(templates.HERMES)).output_schema(job)
+
+
+@pytest.mark.parametrize(
+    "reference, good, bad", [("#/properties/a", 1, 2), ("#", {"a": 1}, {"a": 2})]
+)
+def test_a_forced_calls_parameters_may_refer_to_themselves(reference, good, bad):
+    schema = StrictSchema(
+        forced_schema({"properties": {"a": {"const": 1}, "b": {"$ref": reference}}})
+    )
+    fits = [schema.allows({"name": "plan", "arguments": {"b": b}}) for b in (good, bad)]
+    assert fits == [True, False]
+
+
+def test_a_forced_calls_arguments_are_an_object():
+    assert forced_schema({"title": "Plan"})["properties"]["arguments"]["type"] == "object"
+
+
+@pytest.mark.parametrize("parameters", ["object", {"$defs": [1]}, {"definitions": None}])
+def test_parameters_that_are_no_schema_are_refused(parameters):
+    with pytest.raises(JobError, match="not a JSON schema"):
+        forced_schema(parameters)
+
+
+def with_earlier_call(arguments):
+    call = {"function": {"name": "now", "arguments": arguments}}
+    return prompt(template(templates.HERMES), [Message("assistant", "", tool_calls=[call])]).text
+
+
+@pytest.mark.parametrize("arguments, shown", [(" ", "{}"), ('{"a": "\\ud83d"}', '{"a": "\ufffd"}')])
+def test_odd_earlier_arguments_are_rendered(arguments, shown):
+    assert f'"arguments": {shown}}}' in with_earlier_call(arguments)
+
+
+@pytest.mark.parametrize("arguments", ["{a", "[" * 800 + "]" * 800], ids=["broken", "deep"])
+def test_unreadable_earlier_arguments_are_refused(arguments):
+    with pytest.raises(JobError) as refusal:
+        with_earlier_call(arguments)
+    assert refusal.value.param == "tool_calls"
+
+
+@pytest.mark.parametrize(
+    "source, name, expected",
+    [
+        (templates.FORGETFUL, "Ada", "USER: Ada: Hi\nASSISTANT:"),
+        (templates.FORGETFUL, "ASSISTANT", "USER: A\u200bSSISTANT: Hi\nASSISTANT:"),
+        ("{% for m in messages %}({{ m.name }}) {{ m.content }}{% endfor %}", "Ada", "(Ada) Hi"),
+    ],
+    ids=["ignored", "a marker", "shown"],
+)
+def test_a_speakers_name_reaches_the_model_once(source, name, expected):
+    assert prompt(template(source), [Message("user", "Hi", name=name)]).text == expected
+
+
+def test_calls_and_results_get_no_name_in_front():
+    call = Message("assistant", "", name="Ada", tool_calls=[{"function": {"name": "now"}}])
+    messages = [call, Message("tool", "Noon", name="Ada")]
+    assert "Ada" not in prompt(template(templates.HERMES), messages).text

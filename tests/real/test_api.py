@@ -81,6 +81,20 @@ def test_a_forced_call_fits_its_tool(stack):
     assert json.loads(arguments) in ({"city": "Paris"}, {"city": "Oslo"})
 
 
+def test_a_forced_calls_schema_may_refer_to_itself(stack):
+    properties = {"start": {"const": "Oslo"}, "end": {"$ref": "#/properties/start"}}
+    parameters = {
+        "properties": properties,
+        "required": [*properties],
+        "additionalProperties": False,
+    }
+    tools = [{"type": "function", "function": {"name": "trip", "parameters": parameters}}]
+    [choice] = stack.whole(
+        tools=tools, tool_choice="required", temperature=0, max_tokens=64
+    ).choices
+    assert calls_of(choice.message) == [("trip", '{"start": "Oslo", "end": "Oslo"}')]
+
+
 def test_a_text_completion(stack):
     request = {"model": stack.hub.model, "prompt": "1, 2, 3, 4,", "temperature": 0, "max_tokens": 6}
     [choice] = stack.openai.completions.create(**request).choices

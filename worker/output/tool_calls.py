@@ -5,20 +5,25 @@ A call is released only when it is complete, because a malformed one has to come
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from worker.output.stops import StopMatcher
+from worker.output.strict import StrictSchema
 from worker.protocol.codec import storable
 from worker.protocol.tags import END_TOOL_CALL, PYTHON_TAG, TOOL_CALL
 from worker.protocol.to_coordinator import ToolCall
 
 _BETWEEN_BARE_CALLS = re.compile(r"[\s;,]*")
+_LABELS = {"name", "type", "id"}
 
 
 class ToolCallParser:
-    def __init__(self, names: Collection[str]) -> None:
+    def __init__(
+        self, names: Collection[str], strict: Mapping[str, StrictSchema] | None = None
+    ) -> None:
         self._names = names
+        self._strict = strict or {}
         self._calls: list[ToolCall] = []
         self._released = 0
         self._opening: list[str] | None = []  # The answer, while it may be bare JSON.
@@ -112,12 +117,13 @@ class ToolCallParser:
         for index, value in enumerate(values, len(self._calls)):
             if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
                 return False
-            arguments = value.get("arguments", value.get("parameters", {}))
-            if name not in self._names or not isinstance(arguments, dict):
+            if name not in self._names or (arguments := _arguments(value)) is None:
                 return False
             try:
                 encoded = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
             except ValueError:  # Python reads NaN, but no client's JSON parser has to.
+                return False
+            if name in self._strict and not self._strict[name].allows(arguments):
                 return False
             calls.append(ToolCall(index, name, storable(encoded)))
         self._calls += calls
@@ -126,6 +132,20 @@ class ToolCallParser:
     def _new_calls(self) -> tuple[ToolCall, ...]:
         calls, self._released = tuple(self._calls[self._released :]), len(self._calls)
         return calls
+
+
+def _arguments(call: dict[str, Any]) -> dict[str, Any] | None:
+    """None unless they are an object, and all that the call says."""
+    keys = call.keys() - _LABELS
+    if keys not in (set(), {"arguments"}, {"parameters"}):
+        return None
+    arguments = call[keys.pop()] if keys else {}
+    if isinstance(arguments, str):  # As in OpenAI's API, which some models have learnt from.
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            return None
+    return arguments if isinstance(arguments, dict) else None
 
 
 def _ends_inside_a_string(body: str) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from worker.prompt import tools
 from worker.prompt.budget import Budget, Fit
@@ -87,8 +88,12 @@ class PromptBuilder:
         return defused
 
     def _render(self, job: Job, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        opening = ""
+        if job.partial:
+            messages, opening = messages[:-1], self._defuser.text(messages[-1].content)
+        if job.user_template is None:
+            messages = [self._with_visible_name(message) for message in messages]
         chat = [self._defused(message) for message in messages]
-        opening = chat.pop()["content"] if job.partial else ""
         if job.tool_choice == "required" and self._tags_calls:
             opening += tags.TOOL_CALL + "\n"
         if job.user_template is not None and self._render_user_template:
@@ -101,6 +106,13 @@ class PromptBuilder:
         if answers_at_once and text.rstrip().endswith(tags.THINK):
             text += tags.CLOSE_THINKING
         return text + opening
+
+    def _with_visible_name(self, message: Message) -> Message:
+        # A result's name only repeats the call's, and a model would copy a name before its calls.
+        is_speech = message.role != "tool" and not message.tool_calls
+        if not (message.name and is_speech) or message.role in self._format.named_roles:
+            return message
+        return replace(message, content=f"{message.name}: {message.content}", name=None)
 
     def _defused(self, message: Message) -> dict[str, Any]:
         fields = msgspec.to_builtins(message)
@@ -127,7 +139,5 @@ def _with_instruction(messages: Sequence[Message], instruction: str) -> Sequence
         return messages
     questions = [index for index, message in enumerate(messages) if message.role == "user"]
     last = questions[-1] if questions else 0
-    instructed = msgspec.structs.replace(
-        messages[last], content=instruction + messages[last].content
-    )
+    instructed = replace(messages[last], content=instruction + messages[last].content)
     return [*messages[:last], instructed, *messages[last + 1 :]]

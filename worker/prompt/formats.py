@@ -27,6 +27,10 @@ class Format(Protocol):
     @property
     def renders_tools(self) -> bool: ...
 
+    @property
+    def named_roles(self) -> frozenset[str]:
+        """The roles whose `name` it shows."""
+
     def render(self, chat: Chat, variables: Mapping[str, Any]) -> str:
         """The prompt, up to where the answer starts. Raises JobError."""
 
@@ -39,6 +43,7 @@ class FixedFormat:
     end_of_turn: str
     separator: str = ""
     renders_tools = False
+    named_roles = frozenset[str]()
 
     @property
     def markers(self) -> frozenset[str]:

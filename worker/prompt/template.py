@@ -13,7 +13,7 @@ Apply = Callable[[Chat, Mapping[str, Any]], str]
 _BRACKETED = r"<<?/?[\w|｜▁]+>>?|\[/?[A-Z][A-Z_]{2,}\]"
 _LABEL = r"(?:#+ ?)?[A-Za-z]\w+(?: \w+)*:"  # "### Instruction:", "USER:", "user:"
 
-_SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP, _TOOL, _RESULT = (f"sample{n}" for n in range(6))
+_SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP, _TOOL, _RESULT, _NAME = (f"sample{n}" for n in range(7))
 _SAMPLE_CHAT = [
     {"role": "user", "content": _QUESTION},
     {"role": "assistant", "content": _ANSWER},
@@ -40,6 +40,7 @@ class TemplateFormat:
         with_result = self._try([*_SAMPLE_CHAT[:2], {"role": "tool", "content": _RESULT}], {})
         self._keeps_system = _SYSTEM in with_system
         self.renders_tools = _TOOL in with_tools
+        self.named_roles = frozenset(filter(self._shows_name_of, ("system", "user", "assistant")))
 
         sample = self.render(_SAMPLE_CHAT, {})
         # A template may put a marker together from the role's name, so its source is not enough.
@@ -67,6 +68,11 @@ class TemplateFormat:
         except Exception as error:  # A template can raise anything.
             problem = f"the model's chat template refuses these messages: {error}"
             raise JobError("invalid_request", problem, "messages") from None
+
+    def _shows_name_of(self, role: str) -> bool:
+        opening = [{"role": "system", "content": _SYSTEM}] if role == "system" else []
+        chat = [m | {"name": _NAME} if m["role"] == role else m for m in opening + _SAMPLE_CHAT]
+        return _NAME in self._try(chat, {})
 
     def _try(self, chat: Chat, variables: Mapping[str, Any]) -> str:
         try:

@@ -1,9 +1,16 @@
 """Tool definitions and earlier calls, in the shape that chat templates and grammars take."""
 
 import json
+import re
 from typing import Any
 
-from worker.protocol.job import Job, invalid
+import msgspec
+
+from worker.protocol import codec
+from worker.protocol.job import Job, invalid, require_shallow
+
+_ANY_JSON = msgspec.json.Decoder()
+_LOCAL_REFERENCE = re.compile(r'"\$ref": "#(/(?:\$defs|definitions)/)?')
 
 
 def tool_names(job: Job) -> list[str]:
@@ -16,15 +23,22 @@ def tool_names(job: Job) -> list[str]:
     return [] if job.tool_choice == "none" else names
 
 
+def strict_parameters(job: Job) -> dict[str, Any]:
+    """By tool, the schemas that calls must fit though the server will not see to it."""
+    functions = [_function(tool, "tools") for tool in job.tools if job.tool_choice == "auto"]
+    return {f["name"]: _parameters(f) for f in functions if f.get("strict")}
+
+
 def with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     """OpenAI's API carries arguments as a JSON string; templates expect an object."""
     function = _function(call, "tool_calls")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
+            arguments = codec.decode(arguments.strip() or "{}", _ANY_JSON)
+        except ValueError:
             raise invalid("tool_calls", "has arguments that are not JSON") from None
+    require_shallow("tool_calls", arguments)
     return call | {"function": function | {"arguments": arguments}}
 
 
@@ -36,9 +50,8 @@ def call_schema(job: Job, arguments_key: str) -> dict[str, Any]:
     for function in functions:
         if job.tool_name in (None, function["name"]):
             name = function["name"]
-            parameters = function.get("parameters") or {"type": "object"}
             # References start at the document's root, and that is about to move.
-            own, parameters = _hoist_definitions(parameters, prefix=f"t{len(options)}_")
+            own, parameters = _hoist_definitions(_parameters(function), f"t{len(options)}")
             definitions |= own
             properties = {"name": {"const": name}, arguments_key: parameters}
             options.append(
@@ -53,15 +66,29 @@ def call_schema(job: Job, arguments_key: str) -> dict[str, Any]:
     return schema | ({"$defs": definitions} if definitions else {})
 
 
-def _hoist_definitions(schema: Any, prefix: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    if not isinstance(schema, dict):
+def _parameters(function: dict[str, Any]) -> dict[str, Any]:
+    schema = function.get("parameters") or {}
+    if not isinstance(schema, dict) or not all(
+        isinstance(schema.get(section, {}), dict) for section in ("$defs", "definitions")
+    ):
         raise invalid("tools", "has parameters that are not a JSON schema")
+    # Without a type, a grammar would allow arguments that are no object.
+    return (
+        schema
+        if schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"}
+        else {"type": "object"} | schema
+    )
+
+
+def _hoist_definitions(schema: dict[str, Any], name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     text = json.dumps(schema)
-    for section in ("$defs", "definitions"):
-        text = text.replace(f'"$ref": "#/{section}/', f'"$ref": "#/$defs/{prefix}')
-    schema = json.loads(text)
-    definitions = schema.pop("$defs", {}) | schema.pop("definitions", {})
-    return {prefix + name: definition for name, definition in definitions.items()}, schema
+    points_into_itself = "" in _LOCAL_REFERENCE.findall(text)
+    schema = json.loads(
+        _LOCAL_REFERENCE.sub(lambda old: f'"$ref": "#/$defs/{name}{"_" if old[1] else ""}', text)
+    )
+    own = schema.pop("$defs", {}) | schema.pop("definitions", {})
+    definitions = {f"{name}_{key}": definition for key, definition in own.items()}
+    return definitions | ({name: schema} if points_into_itself else {}), schema
 
 
 def _function(entry: dict[str, Any], param: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ FinishReason = Literal["length", "eos_token", "stop_sequence"]
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_DEPTH = 64
 
 ErrorCode = Literal[
     "invalid_request",  # The request's fault: no worker would do better.
@@ -34,6 +35,21 @@ class JobError(Exception):
 
 def invalid(param: str, problem: str) -> JobError:
     return JobError("invalid_request", f"{param} {problem}", param)
+
+
+def require_shallow(param: str, value: object) -> None:
+    """For free-form JSON, which a worker could not read if it were nested without end."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = [
+            child
+            for item in containers
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    raise invalid(param, f"is nested more than {MAX_DEPTH} levels deep")
 
 
 class Message(Struct, frozen=True, omit_defaults=True):

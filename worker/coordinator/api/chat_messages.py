@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from worker.coordinator.api import fields
 from worker.coordinator.api.order import note
@@ -22,20 +22,26 @@ _ROLES: dict[str, Role] = {
 }
 
 
-class TextPart(Struct):
-    type: Literal["text"]
+class TextPart(Struct, tag="text"):
     text: str
+
+
+class RefusalPart(Struct, tag="refusal"):
+    text: str = field(name="refusal")
 
 
 class EarlierToolCall(Struct, kw_only=True):
     id: str
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None  # Null where a client joined a stream's deltas.
     function: FunctionCall
 
 
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[str | list[TextPart] | None, note("Parts are joined by newlines.")] = None
+    content: Annotated[
+        str | list[TextPart | RefusalPart] | None, note("Parts are joined by newlines.")
+    ] = None
+    refusal: Annotated[str | None, note("Read as more content.")] = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[EarlierToolCall] = []
@@ -68,18 +74,24 @@ def for_job(messages: list[ChatMessage]) -> list[Message]:
         if message.function_call:
             older_call_id = f"call{index:05}"
             calls = [*calls, EarlierToolCall(id=older_call_id, function=message.function_call)]
-        content = message.content or ""
         converted.append(
             Message(
                 _ROLES[message.role],
-                content if isinstance(content, str) else "\n".join(part.text for part in content),
-                name=message.name,
+                _text(message),
+                name=message.name or None,
                 reasoning_content=message.reasoning_content or None,
-                tool_calls=msgspec.to_builtins(calls) if calls else None,
+                tool_calls=[msgspec.to_builtins(call) | {"type": "function"} for call in calls]
+                or None,
                 tool_call_id=older_call_id if message.role == "function" else message.tool_call_id,
             )
         )
     return converted
+
+
+def _text(message: ChatMessage) -> str:
+    content = message.content or []
+    texts = [content] if isinstance(content, str) else [part.text for part in content]
+    return "\n".join([*texts, message.refusal] if message.refusal else texts)
 
 
 def _validate(message: ChatMessage, prefix: str, is_last: bool) -> None:
@@ -89,6 +101,6 @@ def _validate(message: ChatMessage, prefix: str, is_last: bool) -> None:
         return
     if message.content is None and message.role != "function":
         raise invalid(prefix + "content", "is required")
-    for name in ("tool_calls", "function_call", "reasoning_content"):
+    for name in ("tool_calls", "function_call", "reasoning_content", "refusal"):
         if getattr(message, name):
             raise invalid(prefix + name, "is only for the assistant's messages")

@@ -10,7 +10,7 @@ from worker.coordinator.api.chat_messages import ChatMessage
 from worker.coordinator.api.extra_configs import ExtendFields, ExtraConfigs
 from worker.coordinator.api.order import Order, Positive, Request, note
 from worker.coordinator.api.writers import CallStyle, ChatWriter
-from worker.protocol.job import Job, Message, invalid
+from worker.protocol.job import Job, Message, invalid, require_shallow
 
 Object = dict[str, Any]
 
@@ -25,12 +25,13 @@ class NamedTool(Struct):
 
 
 class JsonSchema(Struct):
-    schema: Object
+    schema: Object | None = None
 
 
 class ResponseFormat(Struct, frozen=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    schema: Annotated[Object | None, note("Where llama.cpp's clients put it.")] = None
 
 
 class ChatRequest(Request, kw_only=True):
@@ -61,8 +62,10 @@ def parse(body: bytes, truncate_by_default: bool) -> Order:
         del given["extra_configs"]
     if "messages" in given:
         given["messages"] = chat_messages.supported(given["messages"])
+    if isinstance(wanted := given.get("response_format"), dict):
+        given["response_format"] = fields.supported(wanted, ResponseFormat, "response_format.")
     for name in ("tools", "functions", "response_format", "chat_template_kwargs"):
-        fields.require_shallow(name, given.get(name))
+        require_shallow(name, given.get(name))
     request = fields.convert(given, ChatRequest)
     request.max_tokens = request.max_completion_tokens or request.max_tokens
 
@@ -81,7 +84,7 @@ def parse(body: bytes, truncate_by_default: bool) -> Order:
     return Order(
         request,
         request.fan_out(job),
-        [ChatWriter(index, _call_style(request)) for index in range(request.n)],
+        [ChatWriter(index, _call_style(request), request.logprobs) for index in range(request.n)],
         request.conversation(opening, has_history=len(job.messages) > len(opening)),
     )
 
@@ -113,13 +116,15 @@ def _top_logprobs(request: ChatRequest) -> int | None:
 
 
 def _json_schema(wanted: ResponseFormat) -> Object | None:
+    places = (wanted.json_schema and wanted.json_schema.schema, wanted.schema)
+    schemas = [schema for schema in places if isinstance(schema, dict)]
+    if len(schemas) > (wanted.type != "text"):
+        raise invalid("response_format", "takes one schema, and only with a JSON type")
     if wanted.type == "text":
         return None
-    if wanted.type == "json_object":
-        return {"type": "object"}
-    if wanted.json_schema is None:
+    if wanted.type == "json_schema" and not (wanted.json_schema or schemas):
         raise invalid("response_format.json_schema", "is required")
-    return wanted.json_schema.schema
+    return schemas[0] if schemas else {"type": "object"}
 
 
 def _opening(messages: list[Message]) -> list[Message]:

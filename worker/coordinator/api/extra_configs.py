@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from worker.coordinator.api import fields
 from worker.coordinator.api.order import MAX_CHOICES, Positive, note
+from worker.protocol.job import require_shallow
 
 NonNegative = Annotated[int, Meta(ge=0)]
 
@@ -49,7 +50,7 @@ def defaults(request: dict[str, Any]) -> dict[str, Any]:
     if isinstance(extra := request.get("extra_configs"), dict):
         prefix = "extra_configs."
         given = fields.supported(extra, ExtraConfigs, prefix)
-        fields.require_shallow("extra_configs", given)
+        require_shallow("extra_configs", given)
         configs = msgspec.to_builtins(fields.convert(given, ExtraConfigs, prefix))
         if not configs.pop("do_sample", True):
             configs["temperature"] = 0

@@ -11,17 +11,18 @@ from worker.protocol.job import JobError, invalid
 
 S = TypeVar("S", bound=Struct)
 
-MAX_DEPTH = 64
-
 _OBJECT = msgspec.json.Decoder(dict[str, Any])
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _NO_EFFECT = {
     "annotations",
+    "cache_control",
     "metadata",
     "parsed",  # The `openai` package adds it to messages, which clients then send back.
+    "prediction",  # It only makes an answer faster.
     "private_request",
     "prompt_cache_options",
     "prompt_cache_retention",
+    "provider_specific_fields",  # LiteLLM adds it to messages.
     "safety_identifier",
     "service_tier",
     "store",
@@ -39,6 +40,7 @@ _NEUTRAL: dict[str, Any] = {
     "num_beams": 1,
     "stop_words_list": [],
     "suffix": "",
+    "verbosity": "medium",
 }
 
 
@@ -52,7 +54,7 @@ def decode(body: bytes) -> dict[str, Any]:
 
 def supported(fields: dict[str, Any], shape: type[Struct], prefix: str = "") -> dict[str, Any]:
     """Those of `shape` that are not null. Raises JobError if any other one asks for something."""
-    given = {name: value for name, value in fields.items() if value is not None}
+    given = {name: _plain(value) for name, value in fields.items() if value is not None}
     for name in [name for name in given if name not in shape.__struct_fields__]:
         if given.pop(name) != _NEUTRAL.get(name) and name not in _NO_EFFECT:
             raise invalid(prefix + name[:100], "is not supported")
@@ -71,16 +73,7 @@ def convert(fields: dict[str, Any], shape: type[S], prefix: str = "") -> S:
         raise invalid(prefix + path, f"is not valid: {problem[:200]}") from None
 
 
-def require_shallow(param: str, value: object) -> None:
-    """For free-form JSON, which a worker could not read if it were nested without end."""
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        if not containers:
-            return
-        level = [
-            child
-            for item in containers
-            for child in (item.values() if isinstance(item, dict) else item)
-        ]
-    raise invalid(param, f"is nested more than {MAX_DEPTH} levels deep")
+def _plain(value: Any) -> Any:
+    """JSON has one kind of number, so some clients write 100.0 for a count."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value

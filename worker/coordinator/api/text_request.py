@@ -28,7 +28,8 @@ def parse(body: bytes, truncate_by_default: bool) -> Order:
     base = replace(request.base_job(truncate_by_default), top_logprobs=request.logprobs)
     jobs = [job for prompt in prompts for job in request.fan_out(replace(base, prompt=prompt))]
     writers: list[Writer[Any]] = [
-        TextWriter(index, offset=len(job.prompt or "")) for index, job in enumerate(jobs)
+        TextWriter(index, len(job.prompt or ""), request.logprobs is not None)
+        for index, job in enumerate(jobs)
     ]
     conversation = request.conversation(prompts[0][:OPENING_CHARACTERS], has_history=False)
     return Order(request, jobs, writers, conversation)

@@ -45,13 +45,15 @@ class ChatWriter:
     chunk_object = "chat.completion.chunk"
     whole_object = "chat.completion"
 
-    def __init__(self, index: int, call_style: CallStyle) -> None:
+    def __init__(self, index: int, call_style: CallStyle, has_logprobs: bool) -> None:
         self._index = index
+        self._has_logprobs = has_logprobs
         self._call_style = call_style
         self._normal_end: FinishReason = "stop"
 
     def open(self) -> ChatDelta:
-        return ChatDelta(self._index, AssistantMessage("assistant", ""))
+        logprobs = ChatLogprobs([]) if self._has_logprobs else None
+        return ChatDelta(self._index, AssistantMessage("assistant", ""), logprobs)
 
     def add(self, token: Token) -> ChatDelta | None:
         calls = token.tool_calls
@@ -88,7 +90,7 @@ class ChatWriter:
             function_call=function_call,
         )
         entries = [entry for piece in pieces if piece.logprobs for entry in piece.logprobs.content]
-        logprobs = ChatLogprobs(entries) if entries else None
+        logprobs = ChatLogprobs(entries) if self._has_logprobs else None
         return ChatChoice(self._index, message, logprobs, pieces[-1].finish_reason)
 
 
@@ -96,8 +98,9 @@ class TextWriter:
     id_prefix = "cmpl"
     chunk_object = whole_object = "text_completion"
 
-    def __init__(self, index: int, offset: int) -> None:
+    def __init__(self, index: int, offset: int, has_logprobs: bool) -> None:
         self._index = index
+        self._has_logprobs = has_logprobs
         self._offset = offset  # Of the next token, from the start of the prompt.
 
     def open(self) -> TextChoice:
@@ -124,7 +127,7 @@ class TextWriter:
             for column in TextLogprobs.__struct_fields__:
                 getattr(logprobs, column).extend(getattr(part, column))
         text = "".join(piece.text for piece in pieces)
-        return replace(pieces[-1], text=text, logprobs=logprobs if logprobs.tokens else None)
+        return replace(pieces[-1], text=text, logprobs=logprobs if self._has_logprobs else None)
 
 
 def _tool_call(call: to_coordinator.ToolCall) -> ToolCall:
