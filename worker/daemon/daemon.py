@@ -62,9 +62,10 @@ class Daemon:
             pass
 
     def _only_probe(self) -> None:
-        model, pool = find_model_and_servers(self._settings, self._report)
+        settings = self._settings
+        model, pool = find_model_and_servers(settings, self._report, settings.probe_timeout)
         self._report("Probing the generation server")
-        sizing.probe_all(self._settings, model, pool, afresh=True)
+        sizing.probe_all(settings, model, pool, afresh=True)
 
     def _stay_linked(self, worker: Worker) -> None:
         urls = self._settings.backend_url

@@ -1,5 +1,6 @@
 """Remembers a probe's result, so that a restart does not provoke a new out-of-memory error."""
 
+import contextlib
 import hashlib
 import os
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Literal
 import msgspec
 from loguru import logger
 
+from worker import inputs
 from worker.daemon.probe.search import Result
+from worker.exits import ConfigError
 
 
 class _Entry(msgspec.Struct):
@@ -17,20 +20,20 @@ class _Entry(msgspec.Struct):
 
 
 def path_for(identity: object) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    home = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
     digest = hashlib.sha256(msgspec.json.encode(identity)).hexdigest()[:24]
     return home / "inference-worker" / f"probe-{digest}.json"
 
 
 def load(path: Path) -> Result | None:
+    if not os.path.exists(path):
+        return None
     try:
-        result = msgspec.json.decode(path.read_bytes(), type=_Entry).result
-    except FileNotFoundError:
+        results = [entry.result for entry in inputs.read_all(path, _Entry)]
+    except ConfigError as error:
+        logger.warning("Ignoring the probe cache: {}", error)
         return None
-    except (OSError, ValueError) as error:
-        logger.warning("Ignoring the probe cache {}: {}", path, error)
-        return None
-    return result if result.max_length > 1 and result.batch_size > 0 else None
+    return next((result for result in results if result.is_usable), None)
 
 
 def store(path: Path, result: Result) -> None:
@@ -41,3 +44,5 @@ def store(path: Path, result: Result) -> None:
         draft.replace(path)
     except OSError as error:
         logger.warning("Cannot cache the probe's result; check XDG_CACHE_HOME: {}", error)
+        with contextlib.suppress(OSError):
+            draft.unlink()

@@ -13,7 +13,7 @@ BATCH_MARGIN = 0.2
 
 Failure = Literal["refusal", "overload", "out of memory", "crash", "error"]
 Bound = Literal["reported limit", "setting", "search bound", "time bound", "queueing"]
-_NEAR_AN_EDGE = ("out of memory", "crash", "error")
+_NEAR_AN_EDGE = ("out of memory", "crash", "error", "time bound")
 
 
 class TrialError(Exception):
@@ -30,6 +30,12 @@ class Result(Struct):
     batch_size: int = 1
     batch_length: int = 0
     batch_ended_by: Failure | Bound = "time bound"
+
+    @property
+    def is_usable(self) -> bool:
+        """Not if time ran out before any request of a real size had succeeded."""
+        has_no_length = self.length_ended_by == "time bound" and self.max_length <= SMALLEST_LENGTH
+        return self.max_length > 1 and self.batch_size > 0 and not has_no_length
 
     @property
     def safe_length(self) -> int:
@@ -57,30 +63,36 @@ class Search:
         self._trial(length, 1)
         self.result.max_length, self.result.length_ended_by = length, "setting"
 
-    def find_length(self, ceiling: int, bound: Bound) -> None:
+    def find_length(self, ceiling: int, bound: Bound, typical: int) -> None:
         """Raises TrialError if even the smallest request fails."""
         result = self.result
         smallest = min(SMALLEST_LENGTH, ceiling)
         self._trial(smallest, 1)
         result.max_length = smallest
         ended_by: Failure | Bound = bound
-        length, too_long = ceiling, ceiling + 1
-        while True:
+        # The typical length comes first, as a result to keep if the ceiling takes all the time.
+        length, too_long = min(typical, ceiling), ceiling + 1
+        while result.max_length < ceiling:
             try:
                 self._trial(length, 1)
                 result.max_length = length
             except TrialError as error:
                 too_long, ended_by = length, error.failure
-            if too_long - result.max_length <= LENGTH_TOLERANCE:
+            if ended_by == bound:
+                length = ceiling
+            elif too_long - result.max_length > LENGTH_TOLERANCE:
+                length = (result.max_length + too_long) // 2
+            else:
                 break
-            length = (result.max_length + too_long) // 2
         result.length_ended_by = ended_by
 
     def find_batch(self, length: int, reported: int | None, cap: int) -> None:
+        """May be called again with a shorter length, and then goes on from what it found."""
         result = self.result
-        result.batch_length = length
+        result.batch_length, result.batch_ended_by = length, "time bound"
+        reported = reported if reported and reported <= cap else None
         ended_by: Failure | Bound = "reported limit" if reported else "search bound"
-        size, too_many = reported or 2, (reported or cap) + 1
+        size, too_many = reported or min(2 * result.batch_size, cap), (reported or cap) + 1
         while too_many - result.batch_size > 1:
             try:
                 together = self._trial(length, size)

@@ -18,6 +18,7 @@ from worker.settings import Settings
 
 _LENGTH_BOUND = 32_768
 _BATCH_BOUND = 256
+_LENGTH_SHARE_OF_TIME = 2 / 3
 
 
 def probe_all(settings: Settings, model: Model, pool: Pool, afresh: bool) -> dict[Replica, Result]:
@@ -33,7 +34,7 @@ def probe_all(settings: Settings, model: Model, pool: Pool, afresh: bool) -> dic
             logger.info("Using the probe's result from {}", path)
         else:
             result = _measure(settings, model, replica.server)
-            if result.length_ended_by != "time bound":
+            if result.is_usable:
                 cache.store(path, result)
         _log(replica.server, result)
         results[replica] = result
@@ -43,7 +44,9 @@ def probe_all(settings: Settings, model: Model, pool: Pool, afresh: bool) -> dic
 
 
 def apply(pool: Pool, results: dict[Replica, Result]) -> None:
-    """A replica that was down is taken to be as small as the smallest."""
+    """A replica that was down is taken to be as small as the smallest. Raises ExitError."""
+    if not all(result.is_usable for result in results.values()):
+        raise ExitError("The probe found no usable length in time: raise PROBE_TIMEOUT")
     for replica in pool.replicas:
         known = [results[replica]] if replica in results else list(results.values())
         replica.slots = min(result.safe_batch_size for result in known)
@@ -62,25 +65,43 @@ def apply(pool: Pool, results: dict[Replica, Result]) -> None:
 
 
 def _measure(settings: Settings, model: Model, server: Server) -> Result:
-    search = Search(Trials(server, model).run)
-    deadline = gevent.Timeout(settings.probe_timeout)
-    try:
-        with deadline:
-            if settings.oom_test_max_length:
-                search.confirm_length(settings.oom_test_max_length)
-            else:
-                search.find_length(*_ceiling(settings, model, server))
-            length = search.result.max_length
-            if server.dialect.queues and not settings.oom_test_max_length:
-                length = min(length, settings.probe_typical_length)
-            search.find_batch(length, server.info.slots, _BATCH_BOUND)
-    except TrialError as error:
-        raise ExitError(f"Even the smallest probe of {server.url} failed: {error}") from None
-    except gevent.Timeout:
-        if not search.result.max_length:
-            raise ExitError(f"No probe of {server.url} succeeded within PROBE_TIMEOUT") from None
-        logger.warning("PROBE_TIMEOUT ended the probe, not a failure: the limits may be higher")
+    trials = Trials(server, model)
+    search = Search(trials.run)
+    with _for_at_most(settings.probe_timeout):
+        with _for_at_most(settings.probe_timeout * _LENGTH_SHARE_OF_TIME):
+            _measure_length(search, settings, model, server)
+        if search.result.is_usable:
+            _measure_batch(search, trials, settings, server)
+    if not search.result.max_length:
+        raise ExitError(f"No probe of {server.url} succeeded within PROBE_TIMEOUT")
     return search.result
+
+
+def _for_at_most(seconds: float) -> gevent.Timeout:
+    """Leaves its block silently when the time is up."""
+    return gevent.Timeout(seconds, False)  # type: ignore[arg-type]
+
+
+def _measure_length(search: Search, settings: Settings, model: Model, server: Server) -> None:
+    fixed = settings.oom_test_max_length
+    try:
+        if fixed:
+            search.confirm_length(fixed)
+        else:
+            search.find_length(*_ceiling(settings, model, server), settings.probe_typical_length)
+    except TrialError as error:
+        what = f"At OOM_TEST_MAX_LENGTH={fixed}, even one" if fixed else "Even the smallest"
+        raise ExitError(f"{what} request to {server.url} failed: {error}") from None
+
+
+def _measure_batch(search: Search, trials: Trials, settings: Settings, server: Server) -> None:
+    longest = search.result.max_length
+    if not trials.expects_queue:
+        search.find_batch(longest, server.info.slots, _BATCH_BOUND)
+        trials.expects_queue = search.result.batch_ended_by == "queueing"
+    if trials.expects_queue:  # Long requests only make it wait, so they need not all fit at once.
+        typical = settings.oom_test_max_length or min(longest, settings.probe_typical_length)
+        search.find_batch(typical, server.info.slots, _BATCH_BOUND)
 
 
 def _ceiling(settings: Settings, model: Model, server: Server) -> tuple[int, Bound]:
@@ -96,7 +117,7 @@ def _cache_path(settings: Settings, model: Model, server: Server) -> Path:
         [
             without_credentials(server.url),
             [server.dialect.name, info.version, info.model, info.limit, info.slots],
-            [model.id, model.tokenizer_id],
+            [model.id, model.tokenizer_id, model.name_at(info)],
             [settings.max_total_length, settings.oom_test_max_length],
             settings.probe_typical_length,
         ]
@@ -104,6 +125,11 @@ def _cache_path(settings: Settings, model: Model, server: Server) -> Path:
 
 
 def _log(server: Server, result: Result) -> None:
+    if "time bound" in (result.length_ended_by, result.batch_ended_by):
+        logger.warning(
+            "PROBE_TIMEOUT ended the probe, not a failure, so the limits may be higher. "
+            "Raise it, and run `python -m worker probe`"
+        )
     logger.info(
         "Max length: {} ({}, ended by: {})", result.max_length, server.url, result.length_ended_by
     )

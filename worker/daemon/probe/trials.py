@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from time import monotonic
 
 import gevent
 from gevent.event import Event
@@ -21,7 +22,8 @@ from worker.threads import in_thread
 _WORDS = ("the", "of", "and", "to", "in", "is", "that", "for", "it", "with", "as", "on", "be", "at")
 _LENGTH_TRIAL_TOKENS = 8
 _BATCH_TRIAL_TOKENS = 32
-_QUEUE_TRIAL_TOKENS = 256  # The first stream must still be running when the last has its prefill.
+_MAX_QUEUE_TRIAL_TOKENS = 256
+_PREFILL_PER_STEP = 256  # The least that a server is taken to read between two tokens.
 _SECOND_CHANCES = 2
 _SETTLE_SECONDS = 0.1
 _FAILURES: dict[Kind, Failure] = {
@@ -44,34 +46,44 @@ def filler_prompt(vocabulary: Vocabulary, tokens: int) -> Prompt:
 
 class Trials:
     def __init__(self, server: Server, model: Model) -> None:
+        self.expects_queue = server.dialect.queues
         self._server = server
         self._model = model
         self._second_chances = _SECOND_CHANCES
+        self._may_yet_crash = False  # A server can report an error first, and die a moment later.
 
     def run(self, length: int, batch: int) -> int:
         """How many advanced together. Raises TrialError, once the server is healthy again."""
         subject = f"{self._server.url}: {batch} × {length} tokens"
+        follows_a_failure, self._may_yet_crash = self._may_yet_crash, True
         try:
             together = self._send(self._requests(length, batch))
         except ServerError as error:
             if error.kind is Kind.FATAL:
                 raise ExitError(f"Cannot probe {self._server.url}: {error}") from None
             has_crashed = self._wait_for_recovery()
+            self._may_yet_crash = not has_crashed and error.kind is not Kind.REFUSAL
             failure = _FAILURES.get(error.kind, "crash" if has_crashed else "error")
             logger.info("{}: {} ({})", subject, failure, error)
+            if failure == "crash" and follows_a_failure:
+                return self.run(length, batch)
             may_be_chance = failure == "error" or (failure == "overload" and batch == 1)
             if may_be_chance and self._second_chances:
                 self._second_chances -= 1
                 return self.run(length, batch)
             raise TrialError(failure, str(error)) from None
+        self._may_yet_crash = False
         logger.info("{}: {}", subject, "ok" if together == batch else f"{together} at a time")
         gevent.sleep(_SETTLE_SECONDS)
         return together
 
     def _requests(self, length: int, batch: int) -> list[Completion]:
         server, vocabulary = self._server, self._model.vocabulary
-        new_tokens = _QUEUE_TRIAL_TOKENS if server.dialect.queues else _BATCH_TRIAL_TOKENS
-        new_tokens = min(_LENGTH_TRIAL_TOKENS if batch == 1 else new_tokens, length // 4)
+        new_tokens = _LENGTH_TRIAL_TOKENS if batch == 1 else _BATCH_TRIAL_TOKENS
+        if batch > 1 and self.expects_queue:  # The first must still run when the last has begun.
+            steps = batch * length // _PREFILL_PER_STEP
+            new_tokens = min(new_tokens + steps, _MAX_QUEUE_TRIAL_TOKENS)
+        new_tokens = min(new_tokens, length // 4) or 1
         if server.info.limit and server.info.limit.input:
             new_tokens = max(new_tokens, length - server.info.limit.input)
         sampling = Sampling(temperature=0.0, max_new_tokens=new_tokens)
@@ -103,18 +115,23 @@ class Trials:
             finally:
                 leader_is_ending.set()
 
+        began_at = monotonic()
         try:
-            for index, request in enumerate(requests):
-                streams.spawn(read, index, request)
-            if server.dialect.queues and len(requests) > 1:
-                # Count before any slot is freed, or queued streams would seem to have fitted.
-                leader_is_ending.wait()
-                together = max(1, sum(tokens > 1 for tokens in progress))
-                if together == len(requests):
-                    streams.join()  # Their memory is only all taken at the end.
-            else:
-                streams.join()
-                together = len(requests)
+            readers = [streams.spawn(read, *numbered) for numbered in enumerate(requests)]
+            # Count before any slot is freed, or queued streams would seem to have fitted.
+            leader_is_ending.wait()
+            waiting = [
+                reader
+                for reader, tokens in zip(readers, progress, strict=True)
+                if tokens <= 1 and not reader.dead
+            ]
+            if waiting and not self.expects_queue:
+                # These may only lag. A queued stream would take as long again as the leader.
+                gevent.joinall(waiting, timeout=(monotonic() - began_at) / 2 + _SETTLE_SECONDS)
+                waiting = [reader for reader in waiting if not reader.dead]
+            together = max(1, len(requests) - len(waiting))
+            if errors or together == len(requests):
+                streams.join()  # Their memory is only all taken at the end.
         finally:
             streams.kill()
         if errors:
