@@ -66,6 +66,11 @@ class BaseEnvironment(BaseSettings):
     def _any_case(cls, value: str) -> str:
         return value.upper()
 
+    @field_validator("log_format", mode="before")
+    @classmethod
+    def _lower_case(cls, value: str) -> str:
+        return value.lower()
+
     @classmethod
     def load(cls) -> Self:
         """Raises ConfigError, naming each bad setting but never its value."""

@@ -1,9 +1,11 @@
 import json
 import socket
+import subprocess
+import sys
 
 import pytest
 
-from tests.support.coordinator import coordinator, wait_until
+from tests.support.coordinator import clean_environment, coordinator, wait_until
 from tests.support.scripted_server import DROP, GREETING, End, Http, always, in_turn
 
 
@@ -19,7 +21,7 @@ def test_health_is_up_while_waiting_and_readiness_follows_the_link(bench):
 
 def test_metrics_and_one_json_line_per_request(bench):
     bench.server.script = in_turn([Http(500)], ["One", DROP], [" two", End()])
-    link = bench.connect(LOG_FORMAT="json", MAX_INPUT_LENGTH=100)
+    link = bench.connect(LOG_FORMAT="json", MAX_INPUT_LENGTH=100, TRANSFORMERS_VERBOSITY="info")
     good, bad = link.ask("word " * 200), link.ask(sampling={"top_p": 7})
     assert good.text and bad.error
     expected = {
@@ -44,6 +46,20 @@ def test_metrics_and_one_json_line_per_request(bench):
 def test_even_a_bad_setting_is_logged_as_json(bench):
     daemon = bench.launch(LOG_FORMAT="json", TOKEN_TIMEOUT="soon")
     assert daemon.exit_code() == 2 and "TOKEN_TIMEOUT" in json.loads(daemon.log)["message"]
+
+
+def test_a_background_tasks_crash_is_logged_as_json(tmp_path):
+    program = (
+        "import gevent; from worker.daemon.main import run_with_settings;"
+        "run_with_settings(lambda settings: gevent.spawn(divmod, 1, 0).join() or gevent.sleep())"
+    )
+    log = subprocess.run(
+        [sys.executable, "-c", program],
+        env=clean_environment(LOG_FORMAT="json"),
+        cwd=tmp_path,
+        capture_output=True,
+    ).stderr
+    assert "ZeroDivisionError" in json.loads(log)["message"]
 
 
 def test_systemd_hears_of_readiness_progress_and_the_stop(bench, tmp_path):

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 
+import gevent
 from loguru import logger
 
 from worker import logs
@@ -19,7 +20,8 @@ def main(args: list[str]) -> int:
 
 def run_with_settings(command: Callable[[Settings], int | None]) -> int:
     """Load the settings, set up the log, and send every failure there."""
-    logs.configure(log_format=read_variables().get("LOG_FORMAT", "text"))
+    logs.configure(log_format=read_variables().get("LOG_FORMAT", "text").lower())
+    gevent.get_hub().print_exception = _log_uncaught  # type: ignore[method-assign,assignment]
     try:
         settings = Settings.load()
         logs.configure(settings.loguru_level, settings.log_format)
@@ -27,9 +29,18 @@ def run_with_settings(command: Callable[[Settings], int | None]) -> int:
     except ExitError as error:
         logger.error("{}", error)
         code = error.code
+    except KeyboardInterrupt:
+        logger.warning("Interrupted")
+        code = 130
     except Exception as error:
         logs.log_bug("The worker failed unexpectedly", error)
         code = 1
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)  # A thread may still be in a download, and nothing is left to clean up.
+
+
+def _log_uncaught(context: object, kind: object, error: object, traceback: object) -> None:
+    """gevent would print these past the log, as several lines of plain text."""
+    if isinstance(error, Exception):
+        logs.log_bug("A background task failed unexpectedly", error)

@@ -67,6 +67,7 @@ def for_lorem() -> ModelFiles:
 
 def _import_transformers() -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Printed before `adopt`.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # Where they are installed, transformers imports these: seconds and 200 MB, for nothing.
