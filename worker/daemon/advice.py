@@ -9,6 +9,10 @@ from worker.servers.pool import Pool
 from worker.servers.server import Server
 from worker.settings import Settings
 
+_PACKAGING = re.compile(
+    r"[-_.:](gguf|awq|gptq|bnb|hf|ud|latest|i?q\d|b?fp?\d+|int\d|\d+bit|w\da\d+)(?![a-z0-9]).*"
+)
+
 
 def about_settings(settings: Settings) -> list[str]:
     warnings = []
@@ -22,12 +26,15 @@ def about_settings(settings: Settings) -> list[str]:
         for url in settings.backend_url
         if _is_exposed(url)
     ]
-    if settings.bearer_token or settings.basic_auth_password:
-        warnings += [
-            f"The server's key travels unencrypted to {url}: use https:// in INFERENCE_SERVER_URL"
-            for url in settings.inference_server_url
-            if _is_exposed(url)
-        ]
+    has_key = settings.bearer_token or settings.basic_auth_password
+    warnings += [
+        f"The server's key travels unencrypted to {url}: use https:// in INFERENCE_SERVER_URL"
+        for url in settings.inference_server_url
+        if (has_key or urlsplit(url).username) and _is_exposed(url)
+    ]
+    url = settings.safety_server_url
+    if settings.enable_safety and urlsplit(url).username and _is_exposed(url):
+        warnings.append(f"A key travels unencrypted to {url}: use https:// in SAFETY_SERVER_URL")
     return warnings
 
 
@@ -53,7 +60,7 @@ def _about_server(server: Server, settings: Settings, model: Model) -> list[str]
     info, dialect, warnings = server.info, server.dialect, []
     served = [name for name in (info.model, *info.names) if name]
     ours = (model.id, settings.model_id, settings.served_model_name)
-    if served and not any(_resembles(one, other) for one in served for other in ours if other):
+    if served and {*map(_bare, served)}.isdisjoint(_bare(name) for name in ours if name):
         warnings.append(f"serves {served[0]}, not {model.id}: check MODEL_ID or SERVED_MODEL_NAME")
     if not model.shares_tokenizer_with(info):
         warnings.append(
@@ -72,13 +79,10 @@ def _about_server(server: Server, settings: Settings, model: Model) -> list[str]
     return warnings
 
 
-def _resembles(one: str, other: str) -> bool:
+def _bare(name: str) -> str:
     """File names and aliases add an owner, a folder or a quantization to a model's name."""
-    first, second = (
-        re.sub(r"[^a-z0-9]", "", name.lower().rstrip("/").rpartition("/")[2])
-        for name in (one, other)
-    )
-    return first in second or second in first
+    last = name.lower().rstrip("/").rpartition("/")[2]
+    return re.sub(r"[^a-z0-9]", "", _PACKAGING.sub("", last))
 
 
 def _is_exposed(url: str) -> bool:
