@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 import msgspec
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.load.process import PATIENCE
 from tests.load.rig import MODEL
@@ -19,6 +20,8 @@ class Reply:
     answer: Answer = field(default_factory=Answer)
     error: str | None = None
     prompt_tokens: int | None = None
+    worker: str | None = None
+    is_cut_off: bool = False  # The connection broke, which `error` describes.
     asked_at: float = field(default_factory=time.monotonic)
     arrivals: list = field(default_factory=list)  # Of (time, text).
 
@@ -65,17 +68,23 @@ class Client(contextlib.AsyncExitStack):
             reply.add_text(msgspec.json.decode(data).get("token", {}).get("text"))
         return reply
 
+    async def gauge(self, url, name):
+        async with self.http.get(f"{url}/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        return int(sum(each.value for f in families if f.name == name for each in f.samples))
+
     async def _events(self, url, body, reply):
         try:
             async with self.http.post(url, json=body) as response:
                 if response.status != 200:
                     reply.error = f"HTTP {response.status}: {await response.text()}"
                     return
+                reply.worker = response.headers.get("X-Worker-Name")
                 async for line in response.content:
                     if line.startswith(b"data:"):
                         yield line.removeprefix(b"data:").strip()
         except (aiohttp.ClientError, TimeoutError) as error:
-            reply.error = repr(error)
+            reply.error, reply.is_cut_off = repr(error), not isinstance(error, TimeoutError)
 
 
 def _fold(chunk, reply):

@@ -30,7 +30,11 @@ class Order(msgspec.Struct, omit_defaults=True):
 def read(prompt):
     """The order, and the answer so far."""
     chat, _, answer = prompt.rpartition(_ANSWER_OPENS)
-    return msgspec.json.decode(chat.rpartition(_MARK)[2], type=Order), answer
+    return parse(chat), answer
+
+
+def parse(question):
+    return msgspec.json.decode(question.rpartition(_MARK)[2], type=Order)
 
 
 def stamp():

@@ -2,8 +2,8 @@
 
 import asyncio
 import re
+import signal
 import subprocess
-import sys
 import time
 
 import psutil
@@ -24,14 +24,14 @@ async def until(condition, what, seconds=PATIENCE):
 
 
 class Process:
-    """Runs `python -m` with the arguments. It is ready when its log matches `ready`."""
+    """It is ready when its log matches `ready`."""
 
-    def __init__(self, name, folder, arguments, ready, settings):
+    def __init__(self, name, folder, command, ready, settings):
         self.name = name
         self.url = None
         self._log_path = folder / f"{name}.log"
         self._log_path.touch()
-        self._command = [sys.executable, "-m", *map(str, arguments)]
+        self._command = [*map(str, command)]
         self._environment = clean_environment(**settings)
         self._ready = ready
         self._child = None
@@ -59,9 +59,11 @@ class Process:
             self._child.kill()
             self._child.wait()
 
-    async def exit_code(self):
+    async def terminate(self):
+        self.signal(signal.SIGTERM)
         await until(lambda: self._child.poll() is not None, f"{self.name} to exit")
-        return self._child.returncode
+        if code := self._child.returncode:
+            raise RuntimeError(f"{self.name} exited with {code} after SIGTERM")
 
     @property
     def cpu_seconds(self):

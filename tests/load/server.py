@@ -1,6 +1,6 @@
 """A fast generation server whose answer is a function of the prompt: see `orders`.
 
-Usage: python -m tests.load.server PORT DIALECT TOKENIZER_FILE
+Usage: python -m tests.load.server PORT DIALECT TOKENIZER_FILE SLOTS
 
 It logs `began`, `continued` and `aborted`, each with the time.
 """
@@ -23,7 +23,8 @@ _DERAILED = [(_ANY_WORD, "[the prompt does not hold this answer's beginning]")]
 
 
 class Server:
-    def __init__(self, dialect, tokenizer):
+    def __init__(self, dialect, tokenizer, slots):
+        self._slots = asyncio.Semaphore(slots)
         self._dialect = dialect
         self._tokenizer = tokenizer
 
@@ -32,6 +33,10 @@ class Server:
         return web.json_response(page, status=404 if page is None else 200)
 
     async def generate(self, request):
+        async with self._slots:
+            return await self._generate(request)
+
+    async def _generate(self, request):
         body = await request.json()
         prompt, max_tokens = self._dialect.read(body)
         if not isinstance(prompt, str):
@@ -73,9 +78,9 @@ def _log(event):
     print(event + orders.stamp(), flush=True)
 
 
-def main(port, dialect_name, tokenizer_file):
+def main(port, dialect_name, tokenizer_file, slots):
     dialect = dialects.ALL[dialect_name]
-    server = Server(dialect, Tokenizer.from_file(tokenizer_file))
+    server = Server(dialect, Tokenizer.from_file(tokenizer_file), int(slots))
     app = web.Application()
     app.router.add_post(dialect.route, server.generate)
     app.router.add_route("*", "/{page:.*}", server.describe)
@@ -83,7 +88,6 @@ def main(port, dialect_name, tokenizer_file):
         app,
         host="127.0.0.1",
         port=int(port),
-        reuse_port=True,
         backlog=2048,
         handler_cancellation=True,
         access_log=None,

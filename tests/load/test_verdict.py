@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from tests.load.chaos.verdict import judge
+from tests.load.chaos.verdict import is_a_beginning, judge
 from tests.load.client import Reply
 from tests.load.stories import Answer
 
@@ -19,6 +19,11 @@ def test_an_exact_answer_passes():
 
 def test_an_error_is_a_loss_even_after_the_whole_text():
     assert judge(EXPECTED, Reply(EXPECTED, error="the stream ended")) == "lost"
+
+
+def test_only_an_undamaged_beginning_can_be_excused():
+    assert is_a_beginning(EXPECTED, received(content="one t", tool_calls=[]))
+    assert not is_a_beginning(EXPECTED, received(content="one one"))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.load import command
-from tests.load.bench import api, cache, cancel, llama, prompt, relay
+from tests.load.bench import api, cache, cancel, capacity, idle, llama, prompt, relay, replicas
 from tests.load.rig import Rig
 
 # Each has `measure(rig, options)`, which returns tables by their titles.
@@ -17,6 +17,9 @@ BENCHMARKS = {
     "cancel": cancel,
     "llama": llama,
     "cache": cache,
+    "replicas": replicas,
+    "capacity": capacity,
+    "idle": idle,
 }
 
 
@@ -24,19 +27,25 @@ def parse_options():
     parser = argparse.ArgumentParser(
         prog="scripts/bench",
         description=__doc__,
-        epilog="\n".join(f"{name:8}{module.__doc__}" for name, module in BENCHMARKS.items()),
+        epilog="\n".join(f"{name:10}{module.__doc__}" for name, module in BENCHMARKS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help="from the list below; default all")
     parser.add_argument("--json", action="store_true", help="print one JSON object, not tables")
+    parser.add_argument(
+        "--redis",
+        action="store_true",
+        help="api, replicas, capacity, idle: put clients and workers on different coordinators",
+    )
 
     def size(flag, default, meaning, kind=command.positive):
         parser.add_argument(
             flag, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default})"
         )
 
-    size("--streams", "128", "relay, api: streams at once, or a list such as 1,128,512", _numbers)
-    size("--seconds", 10, "relay, api: how long each stream lasts")
+    size("--streams", "128", "relay, api, capacity: streams at once, or a list of them", _numbers)
+    size("--seconds", 10, "how long each stream or load lasts")
+    size("--idle", 1000, "idle: simulated workers")
     size("--long-answer", 10_000, "relay: tokens of the long answer")
     size("--turns", 60, "cache: the chat's length")
     size("--repeats", 5, "prompt, llama: samples. cancel takes 4 times as many, api 20")

@@ -16,6 +16,7 @@ async def measure(rig, options):
     client, url = await behind_coordinator(
         rig,
         server,
+        await rig.redis() if options.redis else None,
         MAX_PARALLEL_REQUESTS=max(options.streams),
         MAX_TOTAL_LENGTH=1000 + RATE * options.seconds,
     )

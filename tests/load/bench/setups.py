@@ -13,9 +13,9 @@ async def behind_hub(rig, server, **settings):
     return hub, worker
 
 
-async def behind_coordinator(rig, server, **settings):
-    """A client, and the URL of a real coordinator."""
-    coordinator = await rig.coordinator()
-    await rig.worker([coordinator], [server], **settings)
-    await joined(coordinator)
-    return await rig.enter_async_context(Client()), coordinator.url
+async def behind_coordinator(rig, server, redis=None, **settings):
+    """A client, and the URL of a real coordinator. With `redis`, the worker is on another."""
+    coordinators = await rig.service(redis)
+    await rig.worker(coordinators[-1:], [server], **settings)
+    await joined(coordinators)
+    return await rig.enter_async_context(Client()), coordinators[0].url

@@ -34,6 +34,9 @@ def parse_plan():
             default=getattr(Plan, name),
             help=f"{meaning} (default: %(default)s)",
         )
+    parser.add_argument(
+        "--redis", action="store_true", help="two coordinators and Valkey, with faults of their own"
+    )
     plan = Plan(**vars(parser.parse_args()))
     if plan.workers < 3:
         parser.error("--workers must be 3 or more: one to spare, one to watch and one to kill")
@@ -69,7 +72,8 @@ async def report_progress(outcome):
 
 
 def summary(outcome):
-    verdicts = ", ".join(f"{outcome.answers[kind]:,} {kind}" for kind in verdict.KINDS)
+    kinds = [*verdict.KINDS, *filter(outcome.answers.get, verdict.EXCUSED)]
+    verdicts = ", ".join(f"{outcome.answers[kind]:,} {kind}" for kind in kinds)
     return f"{outcome.answers.total():,} requests, {outcome.faults.total():,} faults, {verdicts}"
 
 

@@ -5,21 +5,29 @@ interrupt an answer, and `mend` then brings the target back. `severity` is from 
 """
 
 import asyncio
+import math
 import random
 import signal
+import time
 from dataclasses import dataclass
 
-from tests.load.chaos.fleet import TIMEOUT
+from tests.load.chaos.fleet import TIMEOUT, Fleet
+from worker.coordinator.shared.fleet import REDIS_TIMEOUT
+from worker.coordinator.shared.registry import LEASE_SECONDS
 from worker.servers.failures import RETRY_SECONDS
 
 
 @dataclass
 class Fault:
+    fleet: Fleet
     target: object
     severity: float
 
     async def mend(self):
         pass
+
+    def excuse(self, coordinator, reply):
+        """One of `verdict.EXCUSED`, if this fault is allowed to have failed that request."""
 
 
 class WorkerFault(Fault):
@@ -41,9 +49,7 @@ class KillWorker(WorkerFault):
 
 class TerminateWorker(WorkerFault):
     async def strike(self):
-        self.target.process.signal(signal.SIGTERM)
-        if code := await self.target.process.exit_code():
-            raise RuntimeError(f"{self.target.name} exited with {code} after SIGTERM")
+        await self.target.process.terminate()
 
 
 class LinkFault(Fault):
@@ -110,6 +116,69 @@ class SilenceServerWire(ServerWireFault):
         await asyncio.sleep(TIMEOUT)
 
 
+class CoordinatorFault(Fault):
+    @staticmethod
+    def targets(fleet):
+        return fleet.coordinators[1:]
+
+    async def ready(self):
+        await self.fleet.veteran.link.carries_answers()
+
+    async def mend(self):
+        await self.fleet.balancer.start(self.target)
+
+
+class KillCoordinator(CoordinatorFault):
+    _killed_at = -math.inf
+
+    async def strike(self):
+        self.fleet.balancer.kill(self.target)
+        self._killed_at = time.monotonic()
+        await asyncio.sleep(LEASE_SECONDS + 1)
+
+    def excuse(self, coordinator, reply):
+        was_open = coordinator is self.target and reply.asked_at < self._killed_at
+        return "cut off" if was_open and reply.is_cut_off else None
+
+
+class TerminateCoordinator(CoordinatorFault):
+    async def strike(self):
+        await self.fleet.balancer.terminate(self.target)
+
+
+class RedisFault(Fault):
+    @staticmethod
+    def targets(fleet):
+        return [fleet.redis]
+
+    async def ready(self):
+        await self.fleet.veteran.link.carries_answers()
+
+
+class RestartRedis(RedisFault):
+    _began_at = _ended_at = math.inf
+
+    async def strike(self):
+        self._began_at = time.monotonic()
+        self.target.kill()
+        await asyncio.sleep(self.severity)
+        await self.target.start()
+        await asyncio.sleep(2)  # Coordinators try at least once a second.
+        self._ended_at = time.monotonic()
+
+    def excuse(self, coordinator, reply):
+        is_new = self._began_at - 1 < reply.asked_at < self._ended_at
+        is_clear = reply.error.startswith("HTTP 503") and "Redis" in reply.error
+        return "refused" if is_new and is_clear else None
+
+
+class StallRedis(RedisFault):
+    async def strike(self):
+        self.target.signal(signal.SIGSTOP)
+        await asyncio.sleep(self.severity * REDIS_TIMEOUT / 2)
+        self.target.signal(signal.SIGCONT)
+
+
 KINDS = (
     KillWorker,
     TerminateWorker,
@@ -120,11 +189,13 @@ KINDS = (
     CutServerWire,
     SilenceServerWire,
 )
+REDIS_KINDS = (*KINDS, KillCoordinator, TerminateCoordinator, RestartRedis, StallRedis)
 
 
 def schedule(seed, fleet):
     """Endless rounds, each with every kind once."""
     rng = random.Random(seed)
+    kinds = REDIS_KINDS if fleet.redis else KINDS
     while True:
-        for kind in rng.sample(KINDS, len(KINDS)):
-            yield kind(rng.choice(kind.targets(fleet)), rng.random())
+        for kind in rng.sample(kinds, len(kinds)):
+            yield kind(fleet, rng.choice(kind.targets(fleet)), rng.random())

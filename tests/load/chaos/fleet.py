@@ -4,12 +4,14 @@ safe worker ────────────── safe server     never har
 veteran ──── two wires ─── two servers     never killed, so that leaks add up
 mortals ────────────────── one or two servers each
 
-All workers but the safe one reach the coordinator through a wire.
+All workers but the safe one reach the coordinator through a wire. With Redis, the wires lead to a
+second coordinator while it lives, and the first is never harmed. Clients use both.
 """
 
 import asyncio
 from dataclasses import dataclass
 
+from tests.load.balancer import Balancer
 from tests.load.chaos.wire import Wire
 from tests.load.process import Process
 from tests.load.rig import joined
@@ -35,7 +37,9 @@ class Worker:
 
 @dataclass(frozen=True)
 class Fleet:
+    redis: Process | None
     coordinators: list[Process]
+    balancer: Balancer
     veteran: Worker
     mortals: list[Worker]
     servers: list[Process]
@@ -46,32 +50,33 @@ class Fleet:
         return [self.veteran, *self.mortals]
 
 
-async def assemble(rig, workers):
+async def assemble(rig, workers, with_redis):
     """`workers` counts the safe one and the veteran too."""
+    redis = await rig.redis() if with_redis else None
     async with asyncio.TaskGroup() as tasks:
         starts = [
-            tasks.create_task(rig.coordinator(COORDINATOR_HEARTBEAT_TIMEOUT=TIMEOUT)),
+            tasks.create_task(rig.service(redis, COORDINATOR_HEARTBEAT_TIMEOUT=TIMEOUT)),
             tasks.create_task(rig.server("safe-server")),
             *(tasks.create_task(rig.server(name, name)) for name in ("tgi", "llamacpp", "vllm")),
         ]
-    coordinator, safe_server, *servers = (start.result() for start in starts)
+    coordinators, safe_server, *servers = (start.result() for start in starts)
 
-    async def wire(name, peer):
-        return await rig.enter_async_context(Wire(name, peer))
+    async def wire(name, *peers):
+        return await rig.enter_async_context(Wire(name, peers))
 
     async def worker(name, replicas):
-        link = await wire(f"{name}'s link", coordinator)
+        link = await wire(f"{name}'s link", *reversed(coordinators))
         return Worker(name, await rig.worker([link], replicas, name, **_IMPATIENT), link)
 
     wires = [await wire(f"the wire to {server.name}", server) for server in servers[:2]]
     choices = [servers[2:], servers[:2]]  # With one server, a worker has none to fail over to.
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(
-            rig.worker([coordinator], [safe_server], "safe-worker", MAX_PARALLEL_REQUESTS=SLOTS)
+            rig.worker(coordinators[:1], [safe_server], "safe-worker", MAX_PARALLEL_REQUESTS=SLOTS)
         )
         starts = [tasks.create_task(worker("veteran", wires))]
         for number in range(workers - 2):
             starts.append(tasks.create_task(worker(f"mortal-{number}", choices[number % 2])))
     veteran, *mortals = (start.result() for start in starts)
-    await joined(coordinator, workers)
-    return Fleet([coordinator], veteran, mortals, servers, wires)
+    await joined(coordinators, workers)
+    return Fleet(redis, coordinators, Balancer(coordinators), veteran, mortals, servers, wires)

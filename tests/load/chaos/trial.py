@@ -28,6 +28,7 @@ class Plan:
     faults: int = 200
     workers: int = 4
     time_limit: int = 1800
+    redis: bool = False
 
 
 @dataclass
@@ -48,12 +49,13 @@ class Trial:
         self._folder = folder
         self._pacing = Pacing()
         self._numbers = itertools.count()
+        self._struck = []
         self._is_over = False
 
     async def run(self):
         async with Rig(self._folder) as rig, Client() as client:
-            fleet = await assemble(rig, self._plan.workers)
-            growth = Growth([*fleet.coordinators, fleet.veteran.process])
+            fleet = await assemble(rig, self._plan.workers, self._plan.redis)
+            growth = Growth([fleet.coordinators[0], fleet.veteran.process])
             try:
                 async with asyncio.timeout(self._plan.time_limit), asyncio.TaskGroup() as tasks:
                     watcher = tasks.create_task(growth.watch())
@@ -69,19 +71,22 @@ class Trial:
 
     async def _keep_asking(self, client, fleet):
         while not self._is_over:
-            number = next(self._numbers)
-            order = Order(f"{self._plan.seed}-{number}", _TOKEN_INTERVAL)
+            order = Order(f"{self._plan.seed}-{next(self._numbers)}", _TOKEN_INTERVAL)
             story = stories.compose(order.story, smol_tokenizer())
-            url = fleet.coordinators[number % len(fleet.coordinators)].url
+            coordinator = fleet.balancer.pick()
             with self._pacing.request():
-                reply = await client.chat(url, order.messages, **story.request)
+                reply = await client.chat(coordinator.url, order.messages, **story.request)
             kind = verdict.judge(story.expected, reply)
+            if reply.error and verdict.is_a_beginning(story.expected, reply):
+                excuses = (fault.excuse(coordinator, reply) for fault in self._struck)
+                kind = next(filter(None, excuses), kind)
             self.outcome.answers[kind or "exact"] += 1
-            if kind:
+            if kind in verdict.KINDS:
                 self.outcome.failures.append(
                     f"{time.strftime('%X')} story {order.story} was {kind}: {reply.error or ''}\n"
                     f"  expected {story.expected}\n  received {reply.answer}"
                 )
+            if kind:
                 await asyncio.sleep(1)  # Refusals come at once, and would flood the run.
 
     async def _keep_striking(self, fleet):
@@ -109,6 +114,7 @@ class Trial:
         await fault.mend()
 
     def _record(self, fault):
+        self._struck.append(fault)
         kind = type(fault).__name__
         self.outcome.faults[kind] += 1
         with (self._folder / "faults.txt").open("a") as log:
@@ -118,7 +124,7 @@ class Trial:
         outcome = self.outcome
         for path in self._folder.glob("*.log"):
             log = path.read_text(errors="replace")
-            outcome.hand_overs += log.count("An answer was interrupted on worker")
+            outcome.hand_overs += log.count("An answer was interrupted")
             outcome.continuations += log.count("\ncontinued ")
             if "Traceback" in log or " ERROR " in log:
                 outcome.failures.append(f"{path.name} holds an error")

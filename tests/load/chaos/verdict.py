@@ -1,6 +1,7 @@
 """Says how a reply differs from the expected answer."""
 
 KINDS = ("lost", "duplicated", "altered")
+EXCUSED = ("cut off", "refused")  # With the client's own coordinator, or for want of Redis.
 
 
 def judge(expected, reply):
@@ -14,6 +15,10 @@ def judge(expected, reply):
         if wanted != got:
             return _difference(wanted, got)
     return "altered"
+
+
+def is_a_beginning(expected, reply):
+    return all(map(str.startswith, _texts(expected), _texts(reply.answer)))
 
 
 def _texts(answer):

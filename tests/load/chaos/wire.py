@@ -1,4 +1,4 @@
-"""The network between a worker and one peer, which can break."""
+"""The network between a worker and its peer, which can break."""
 
 import asyncio
 import contextlib
@@ -8,11 +8,11 @@ from tests.load.process import until
 
 
 class Wire:
-    """Faults hit the connections that are open. New ones work."""
+    """Faults hit the connections that are open. New ones go to the first peer that accepts."""
 
-    def __init__(self, name, peer):
+    def __init__(self, name, peers):
         self.name = name
-        self._peer = peer
+        self._peers = peers
         self._connections = set()
         self._carried = 0
 
@@ -41,11 +41,12 @@ class Wire:
             connection.is_silent = True
 
     async def _connect(self, near_reader, near):
-        try:
-            far_reader, far = await asyncio.open_connection(
-                "127.0.0.1", urlsplit(self._peer.url).port
-            )
-        except OSError:
+        for peer in self._peers:
+            with contextlib.suppress(OSError):
+                port = urlsplit(peer.url).port
+                far_reader, far = await asyncio.open_connection("127.0.0.1", port)
+                break
+        else:
             near.transport.abort()
             return
         connection = _Connection(near, far)
