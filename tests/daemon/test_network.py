@@ -1,13 +1,14 @@
 import contextlib
 import socket
 import ssl
+import time
 
 import pytest
 import trustme
 
 from tests.support.coordinator import wait_until
 from tests.support.daemon import bench as new_bench
-from tests.support.scripted_server import GREETING
+from tests.support.scripted_server import GREETING, End, always, event
 from tests.support.tcp_relay import TcpRelay
 
 
@@ -25,6 +26,23 @@ def test_any_usual_variable_makes_a_private_ca_trusted_on_both_sides(private_ca,
     with new_bench(tls=context) as bench:
         link = bench.connect(**{variable: path})
         assert [reply.text for reply in [link.ask() for _ in range(8)]] == [GREETING] * 8
+
+
+def test_many_streams_stay_whole_over_a_tls_link_that_keeps_filling_up(private_ca):
+    context, path = private_ca
+    words = [f"{number:04}" * 1000 for number in range(200)]
+    with new_bench(tls=context) as bench:
+        bench.server.script = always(
+            *(event({"token": {"id": 9000, "text": w}}) for w in words), End()
+        )
+        link = bench.connect(SSL_CERT_FILE=path, MAX_PARALLEL_REQUESTS=24)
+        replies = [link.ask() for _ in range(24)]
+        for _ in range(3):
+            link.reading.clear()
+            time.sleep(0.5)
+            link.reading.set()
+            time.sleep(0.1)
+        assert all(reply.text == "".join(words) for reply in replies)
 
 
 def test_an_unknown_ca_is_refused_on_both_sides(private_ca):

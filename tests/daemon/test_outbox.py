@@ -1,19 +1,20 @@
 import json
 
+import pytest
 from websockets.protocol import Protocol, Side
 
 from worker.daemon.outbox import Outbox
 from worker.protocol.to_coordinator import Logprob, Token
 
 
-def taken(outbox):
+def taken(outbox, written=b""):
     receiver = Protocol(Side.SERVER)
-    receiver.receive_data(outbox.take())
+    receiver.receive_data(written + outbox.take())
     return [json.loads(bytes(frame.data)) for frame in receiver.events_received()]
 
 
 def test_tokens_are_merged_only_while_the_writer_is_busy():
-    outbox = Outbox()
+    outbox = Outbox(try_write=len)
     for text in "ab":
         outbox.put_token(Token("x", text, 7, -1.0))
     assert [(frame["text"], frame["token_id"]) for frame in taken(outbox)] == [("a", 7), ("b", 7)]
@@ -28,3 +29,18 @@ def test_tokens_are_merged_only_while_the_writer_is_busy():
     for text in "fg":
         outbox.put_token(Token("x", text, 7, -1.0, logprobs=(Logprob(text, -1.0),)))
     assert [frame["text"] for frame in taken(outbox)] == ["f", "g"]
+
+
+@pytest.mark.parametrize("room", [0, 50, 10**6])
+def test_a_long_batch_leaves_before_the_writers_turn_and_stays_whole(room):
+    offered = []
+
+    def try_write(data):
+        offered.append(data)
+        return min(room, len(data))
+
+    outbox, requests = Outbox(try_write), [str(number) for number in range(100)]
+    for request in requests:
+        outbox.put_token(Token(request, "a", 7, -1.0))
+    written = b"".join(data[:room] for data in offered)
+    assert offered and [frame["request_id"] for frame in taken(outbox, written)] == requests

@@ -64,7 +64,7 @@ class _Socket(websocket.WebSocket):
 class Link:
     def __init__(self, url: str, api_key: str, heartbeat_timeout: float) -> None:
         """Connects. Raises LinkError."""
-        self.outbox = Outbox()
+        self.outbox = Outbox(self._try_write)
         self._websocket = _connect(url, api_key, self.outbox)
         self._socket = cast(socket.socket, self._websocket.sock)
         self._socket.settimeout(None)
@@ -116,6 +116,15 @@ class Link:
                     # Our pings queue behind the data, but only a live reader unblocks a write.
                     if (now := monotonic()) - began > _BLOCKED_WRITE_SECONDS:
                         self._websocket.heard_at = now
+
+    def _try_write(self, data: bytes) -> int:
+        self._socket.settimeout(0)
+        try:
+            return self._socket.send(data[:_WRITE_BYTES])
+        except OSError:  # Full, or broken: the writer deals with both.
+            return 0
+        finally:
+            self._socket.settimeout(None)
 
     def _beat(self) -> None:
         timeout = self._heartbeat_timeout

@@ -1,5 +1,7 @@
 """Frames on their way to the coordinator."""
 
+from collections.abc import Callable
+
 from gevent.event import Event
 from websocket import ABNF
 
@@ -8,13 +10,16 @@ from worker.protocol.to_coordinator import Frame, Token, WorkerInfo
 
 _MAX_WAITING_BYTES = 2**20
 _FRAME_BYTES = 100  # Besides its text.
-_BACKLOG_FRAMES = 1024
+_BATCH_FRAMES = 12
 
 
 class Outbox:
     """One writer takes all that waits at once. While it is behind, a request's text is merged."""
 
-    def __init__(self) -> None:
+    def __init__(self, try_write: Callable[[bytes], int]) -> None:
+        """`try_write` never waits, and returns how many bytes it wrote."""
+        self._try_write = try_write
+        self._unwritten = b""
         self._frames: list[Frame | WorkerInfo | ABNF] = []
         self._mergeable: dict[str, Token] = {}
         self._bytes = 0
@@ -30,12 +35,16 @@ class Outbox:
     def put_token(self, token: Token) -> None:
         """Waits while too much is waiting, which in turn slows down the generation server."""
         self._bytes += len(token.text) + len(token.raw or "")
-        is_behind = self._is_writing or len(self._frames) > _BACKLOG_FRAMES
-        if not (is_behind and self._merge(token)):
+        if not (self._is_writing and self._merge(token)):
             if not self._frames:
                 self._has_frames.set()
             self._frames.append(token)
             self._bytes += _FRAME_BYTES
+        if len(self._frames) >= _BATCH_FRAMES and not self._is_writing:
+            # The writer's turn comes only after every stream's, and a server feeds all at once.
+            data = self._empty()
+            self._unwritten = data[self._try_write(data) :]
+            self._is_writing = bool(self._unwritten)
         while self._bytes > _MAX_WAITING_BYTES:
             self._has_room.clear()
             self._has_room.wait()
@@ -46,6 +55,10 @@ class Outbox:
         self._has_frames.wait()
         self._has_frames.clear()
         self._is_writing = True
+        unwritten, self._unwritten = self._unwritten, b""
+        return unwritten + self._empty()
+
+    def _empty(self) -> bytes:
         frames, self._frames, self._bytes = self._frames, [], 0
         self._mergeable.clear()
         self._has_room.set()
