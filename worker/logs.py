@@ -12,6 +12,7 @@ from loguru import logger
 if TYPE_CHECKING:
     from loguru import Message, Record
 
+_TRACEBACK_FRAMES = 30
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
 
@@ -38,7 +39,7 @@ def adopt(*library_loggers: str) -> None:
 
 def log_bug(summary: str, error: BaseException) -> None:
     """Log where an unexpected exception arose. Its message may quote a user, so that is DEBUG."""
-    stack = "".join(traceback.format_tb(error.__traceback__))
+    stack = "".join(traceback.format_tb(error.__traceback__, limit=-_TRACEBACK_FRAMES))
     logger.bind(traceback=stack).error("{}: {}", summary, type(error).__name__)
     logger.debug("{}: {!r}", summary, error)
 

@@ -115,3 +115,18 @@ def test_a_server_must_reproduce_the_golden_file_before_the_worker_registers(
         assert daemon.exit_code() == 1 and "scores 0.500" in daemon.log and bench.links.empty()
     (call,) = bench.server.calls
     assert "user\nHi\n<|im_end|>" in call.prompt and call.max_tokens == 9
+
+
+def test_a_replica_that_comes_up_late_serves_only_if_it_reproduces_the_golden_file(bench, tmp_path):
+    entry = {"prompt": "Hi\n", "output_prompt": [GREETING], "max_tokens": 9}
+    (tmp_path / "golden.json").write_text(json.dumps([entry]))
+    right, wrong = bench.add_server(), bench.add_server()
+    wrong.script = always("Hello there, fiend.", End())
+    right.stop(), wrong.stop()
+    urls = ",".join(server.url for server in (wrong, right, bench.server))
+    link = bench.connect(INFERENCE_SERVER_URL=urls, GOLDEN_FILE=tmp_path / "golden.json")
+    right.start(), wrong.start()
+    wait_until(lambda: "scores 0.500" in bench.daemon.log)
+    wait_until(lambda: bench.metric("worker_healthy_servers") == 2)
+    assert link.ask().text == GREETING
+    assert (len(wrong.calls), len(right.calls)) == (1, 2)

@@ -1,7 +1,9 @@
 """Keeps a server with wrong weights or a broken kernel from ever answering a user."""
 
 import statistics
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import gevent.pool
 from loguru import logger
@@ -15,22 +17,46 @@ from worker.protocol.job import Job, JobError, Message, Sampling
 from worker.protocol.to_coordinator import Token
 from worker.servers.pool import Pool, Replica
 
+_RETEST_SECONDS = 60
+
 
 def require_golden_answers(cases: Sequence[golden.Case], model: Model, pool: Pool) -> None:
-    """Tests each healthy replica. Raises ExitError."""
+    """Tests each healthy replica now, and the others when they come up. Raises ExitError."""
     for replica in pool.replicas:
         pool.check(replica)
     if not (healthy := pool.healthy):
         raise ExitError("The generation server went down before GOLDEN_FILE was checked")
     for replica in pool.replicas:
         if replica not in healthy:
-            logger.warning("Not checking {} against GOLDEN_FILE: it is down", replica.server.url)
-            continue
-        score = _mean_score(cases, Pipeline(model, pool.only(replica), safety=None), replica)
-        verdict = f"{replica.server.url} scores {score:.3f} against GOLDEN_FILE"
-        if score < golden.DEFAULT_THRESHOLD:
-            raise ExitError(f"{verdict}, below {golden.DEFAULT_THRESHOLD}")
-        logger.info("{}", verdict)
+            replica.entry_test = _LateTest(partial(_test, cases, model, pool, replica))
+    for replica in healthy:
+        _test(cases, model, pool, replica)
+
+
+class _LateTest:
+    """A late replica that fails only stays out, since the others are serving by then."""
+
+    def __init__(self, test: Callable[[], None]) -> None:
+        self._test = test
+        self._problem: str | None = "not tested yet"
+        self._due_at = 0.0
+
+    def __call__(self) -> str | None:
+        if self._problem and time.monotonic() >= self._due_at:
+            try:
+                self._test()
+                self._problem = None
+            except ExitError as error:
+                self._problem, self._due_at = str(error), time.monotonic() + _RETEST_SECONDS
+        return self._problem
+
+
+def _test(cases: Sequence[golden.Case], model: Model, pool: Pool, replica: Replica) -> None:
+    score = _mean_score(cases, Pipeline(model, pool.only(replica), safety=None), replica)
+    verdict = f"{replica.server.url} scores {score:.3f} against GOLDEN_FILE"
+    if score < golden.DEFAULT_THRESHOLD:
+        raise ExitError(f"{verdict}, below {golden.DEFAULT_THRESHOLD}")
+    logger.info("{}", verdict)
 
 
 def _mean_score(cases: Sequence[golden.Case], pipeline: Pipeline, replica: Replica) -> float:

@@ -26,6 +26,8 @@ class Replica:
         self.busy = 0
         self.slots = slots  # From the settings or the probe.
         self.probed_limit: Limit | None = None
+        # Run when it comes up. It stays unhealthy while this names a problem.
+        self.entry_test: Callable[[], str | None] = lambda: None
         self.recheck = threading.Event()
         self._throttle = math.inf
         self._successes = 0
@@ -79,9 +81,9 @@ class Pool:
         return [limit for pair in known for limit in pair if limit]
 
     def only(self, replica: Replica) -> "Pool":
-        """A pool in which nothing can fail over, for testing one replica."""
-        pool = Pool([], replica.slots)
-        pool.replicas = [replica]
+        """For testing one replica: nothing fails over, and it counts as healthy there alone."""
+        pool = Pool([replica.server], replica.slots)
+        pool.replicas[0].problem, pool.replicas[0].probed_limit = None, replica.probed_limit
         return pool
 
     def watch(self) -> None:
@@ -99,13 +101,14 @@ class Pool:
                 replica.server.check_health()
                 return
             replica.server.identify()  # It may have come back as something else.
+            problem = replica.entry_test()
         except ServerError as error:
             self._set_problem(replica, error.summary)
         except Exception as error:  # Or nothing would ever check this replica again.
             log_bug("A health check failed unexpectedly", error)
             self._set_problem(replica, f"its check failed with {type(error).__name__}")
         else:
-            self._set_problem(replica, None)
+            self._set_problem(replica, problem)
 
     @contextlib.contextmanager
     def lease(self, avoid: Collection[Replica] = ()) -> Iterator[Replica]:
