@@ -40,10 +40,11 @@ class Reply:
 
 
 class Client(contextlib.AsyncExitStack):
-    def __init__(self):
+    def __init__(self, reuses_connections=True):
         super().__init__()
         self.http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=PATIENCE)
+            connector=aiohttp.TCPConnector(limit=0, force_close=not reuses_connections),
+            timeout=aiohttp.ClientTimeout(total=PATIENCE),
         )
         self.push_async_callback(self.http.close)
 

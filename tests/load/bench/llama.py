@@ -3,6 +3,7 @@
 import statistics
 
 from tests.load.bench.setups import behind_coordinator
+from tests.load.client import Client
 from tests.support.real_servers import llama_server
 from tests.support.vocabularies import smol_folder
 
@@ -12,7 +13,9 @@ _TOKENS = 128
 
 async def measure(rig, options):
     server = rig.enter_context(llama_server("--ctx-size", "1024", "--parallel", "1"))
-    client, url = await behind_coordinator(rig, server, TOKENIZER_ID=smol_folder())
+    _, url = await behind_coordinator(rig, server, TOKENIZER_ID=smol_folder())
+    # llama-server closes a connection after a stream, without saying so.
+    client = await rig.enter_async_context(Client(reuses_connections=False))
 
     async def rate(url):
         reply = (await client.chat(url, _MESSAGES, temperature=0, max_tokens=_TOKENS)).checked()
