@@ -48,7 +48,7 @@ def parse_options():
     size("--idle", 1000, "idle: simulated workers")
     size("--long-answer", 10_000, "relay: tokens of the long answer")
     size("--turns", 60, "cache: the chat's length")
-    size("--repeats", 5, "prompt, llama: samples. cancel takes 4 times as many, api 20")
+    size("--repeats", 5, "prompt: samples. cancel takes 4 times as many, llama 10, api 20")
     options = parser.parse_intermixed_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(BENCHMARKS)}")

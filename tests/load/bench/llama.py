@@ -8,7 +8,7 @@ from tests.support.real_servers import llama_server
 from tests.support.vocabularies import smol_folder
 
 _MESSAGES = [{"role": "user", "content": "Write a very long story about a river."}]
-_TOKENS = 128
+_TOKENS = 32  # Many short pairs, so that a change in the machine's speed hits both alike.
 
 
 async def measure(rig, options):
@@ -23,7 +23,7 @@ async def measure(rig, options):
 
     await rate(url)  # Warms up, and puts the prompt in the server's cache for both.
     direct, relayed = [], []
-    for repeat in range(options.repeats):
+    for repeat in range(10 * options.repeats):
         pair = [(direct, server.url), (relayed, url)]
         for rates, target in reversed(pair) if repeat % 2 else pair:
             rates.append(await rate(target))
