@@ -20,7 +20,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: valkey
-          image: valkey/valkey:8
+          image: valkey/valkey:9.1
           args: [valkey-server, --save, "", --appendonly, "no"]
           ports:
             - { name: redis, containerPort: 6379 }
