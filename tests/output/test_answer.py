@@ -1,3 +1,6 @@
+import tracemalloc
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -63,3 +66,28 @@ def test_log_probabilities_travel_with_held_text_and_leave_with_a_stop():
         None,
         ("d", ["dS"]),
     ]
+
+
+@pytest.mark.parametrize(
+    "opening, token",
+    [
+        ("", " word"),
+        ("", " " * 50),
+        ("a", " " * 50),
+        ("<think>", " word"),
+        ("<think>a", " " * 50),
+        ('{"a": "', " word"),
+        ('<tool_call>{"a": ["', '</tool_call>", "'),
+    ],
+)
+def test_a_late_token_copies_nothing_of_the_answer_so_far(opening, token):
+    answer, peaks = new_answer(), []
+    answer.add(opening, 1)
+    for _ in range(2000):
+        answer.add(token, 1)
+    for _ in range(3):  # A list may grow during one of them.
+        tracemalloc.start()
+        answer.add(token, 1)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert min(peaks) < 5000

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -35,6 +37,11 @@ def run(pieces):
         ),
         (tagged('{"name": "now", "arguments": "{\\"a\\": 1}"}'), "", [("now", '{"a": 1}')]),
         ('{"type": "function", "name": "now", "parameters": {}}', "", [("now", "{}")]),
+        (
+            tagged(r'{"name": "now", "arguments": {"</tool_call>\"": "</tool_call>"}}') * 2,
+            "",
+            [("now", r'{"</tool_call>\"": "</tool_call>"}')] * 2,
+        ),
         (BARE, "", [CALL]),
         (f"<|python_tag|>{BARE}; {BARE}", "", [CALL, CALL]),
     ],
@@ -68,3 +75,9 @@ def test_anything_else_comes_back_as_the_same_text(output):
 )
 def test_any_split_gives_the_same_result(text, data):
     assert run(data.draw(split(text))) == run([text])
+
+
+def test_the_empty_texts_of_a_long_thought_do_not_pile_up():
+    parser, untouched = ToolCallParser({"now"}), ToolCallParser({"now"})
+    assert all(parser.feed("") == ("", ()) for _ in range(100))
+    assert pickle.dumps(parser) == pickle.dumps(untouched)

@@ -19,7 +19,8 @@ class ReasoningSplitter:
     def __init__(self, opened_by_prompt: bool) -> None:
         self._stage = _Stage.THINKING if opened_by_prompt else _Stage.UNDECIDED
         self._end = StopMatcher([END_THINK])
-        self._held = ""
+        self._space: list[str] = []  # Dropped if it turns out to stand beside a tag.
+        self._start = ""  # What may become the opening tag.
         self._has_reasoned = False
 
     @property
@@ -44,24 +45,28 @@ class ReasoningSplitter:
 
     def flush(self) -> tuple[str, str]:
         if self._stage is _Stage.UNDECIDED:
-            return "", self._held
+            return "", "".join(self._space) + self._start
         return self._trimmed(self._end.flush()), ""
 
     def _decide(self, text: str) -> str:
-        text, self._held = self._held + text, ""
+        text = self._start + text
         start = text.lstrip()
+        self._space.append(text[: len(text) - len(start)])
         if start.startswith(THINK):
             self._stage = _Stage.THINKING
             return start.removeprefix(THINK)
         if THINK.startswith(start):
-            self._held = text
+            self._start = start
             return ""
         self._stage = _Stage.ANSWER
-        return text
+        return "".join(self._space) + start
 
     def _trimmed(self, text: str) -> str:
-        text = self._held + text if self._has_reasoned else text.lstrip()
-        reasoning = text.rstrip()
-        self._held = text[len(reasoning) :]
-        self._has_reasoned |= bool(reasoning)
-        return reasoning
+        if not (reasoning := text.rstrip()):
+            self._space.append(text)
+            return ""
+        space, self._space = "".join(self._space), [text[len(reasoning) :]]
+        if self._has_reasoned:
+            return space + reasoning
+        self._has_reasoned = True
+        return reasoning.lstrip()

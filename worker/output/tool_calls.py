@@ -14,7 +14,9 @@ from worker.protocol.codec import storable
 from worker.protocol.tags import END_TOOL_CALL, PYTHON_TAG, TOOL_CALL
 from worker.protocol.to_coordinator import ToolCall
 
-_BETWEEN_BARE_CALLS = re.compile(r"[\s;,]*")
+_BETWEEN_BARE_CALLS = re.compile(r"[\s;,]+")
+_OPEN_STRING = r'"(?:[^"\\\x00-\x1f]|\\.)*+'
+_UP_TO_AN_OPEN_STRING = re.compile(rf'(?:[^"]|{_OPEN_STRING}")*+{_OPEN_STRING}')
 _LABELS = {"name", "type", "id"}
 
 
@@ -27,17 +29,21 @@ class ToolCallParser:
         self._calls: list[ToolCall] = []
         self._released = 0
         self._opening: list[str] | None = []  # The answer, while it may be bare JSON.
+        self._start = ""  # Its first characters after any white space.
         self._is_bare = False
         self._tag = StopMatcher([TOOL_CALL])
         self._body: list[str] | None = None  # The text after an opening tag.
-        self._space = ""  # White space is dropped if it turns out to stand beside a call.
+        self._quoted_tag_at = 0  # In `_body`, the last closing tag that was inside a string.
+        self._space: list[str] = []  # Dropped if it turns out to stand beside a call.
         self._follows_call = False
 
     def feed(self, text: str) -> tuple[str, tuple[ToolCall, ...]]:
         """Return more text and more calls."""
+        if not text:
+            return "", ()
         if self._opening is not None:
             self._opening.append(text)
-            if self._may_be_bare(self._opening):
+            if self._may_be_bare(text):
                 return "", ()
             text, self._opening = "".join(self._opening), None
         return self._tagged(text), self._new_calls()
@@ -53,25 +59,26 @@ class ToolCallParser:
             text += self._close("".join(self._body) + self._tag.flush(), "")
         else:
             text += self._prose(self._tag.flush())
-        return text + ("" if self._follows_call else self._space), self._new_calls()
+        return text + ("" if self._follows_call else "".join(self._space)), self._new_calls()
 
-    def _may_be_bare(self, opening: list[str]) -> bool:
+    def _may_be_bare(self, text: str) -> bool:
         if self._is_bare:
             return True
-        start = "".join(opening).lstrip()
-        self._is_bare = start.startswith(("{", PYTHON_TAG))
-        return self._is_bare or PYTHON_TAG.startswith(start)
+        self._start = (self._start + text).lstrip()
+        self._is_bare = self._start.startswith(("{", PYTHON_TAG))
+        return self._is_bare or PYTHON_TAG.startswith(self._start)
 
     def _take_bare_calls(self, text: str) -> bool:
         text = text.strip().removeprefix(PYTHON_TAG).lstrip()
-        values = []
-        while text:
+        values, at = [], 0
+        while at < len(text):
             try:
-                value, end = json.JSONDecoder().raw_decode(text)
+                value, at = json.JSONDecoder().raw_decode(text, at)
             except (ValueError, RecursionError):
                 return False
             values.append(value)
-            text = _BETWEEN_BARE_CALLS.sub("", text[end:], count=1)
+            if between := _BETWEEN_BARE_CALLS.match(text, at):
+                at = between.end()
         return self._take(values)
 
     def _tagged(self, text: str) -> str:
@@ -81,10 +88,11 @@ class ToolCallParser:
             if self._body is None:
                 released.append(self._prose(before))
                 if tag:
-                    self._body = []
+                    self._body, self._quoted_tag_at = [], 0
             else:
                 self._body.append(before)
-                if tag and _ends_inside_a_string("".join(self._body)):
+                if tag and self._is_inside_a_string(self._body):
+                    self._quoted_tag_at = len(self._body)
                     self._body.append(tag)
                 elif tag:
                     released.append(self._close("".join(self._body), tag))
@@ -92,13 +100,19 @@ class ToolCallParser:
                 self._tag = StopMatcher([TOOL_CALL if self._body is None else END_TOOL_CALL])
         return "".join(released)
 
+    def _is_inside_a_string(self, body: list[str]) -> bool:
+        unread = "".join(body[self._quoted_tag_at :])
+        if self._quoted_tag_at:
+            return bool(_UP_TO_AN_OPEN_STRING.fullmatch('"' + unread))
+        return _ends_inside_a_string(unread)
+
     def _prose(self, text: str) -> str:
-        text = self._space + text
-        prose = text.rstrip()
-        self._space = text[len(prose) :]
-        if prose:
-            self._follows_call = False
-        return prose
+        if not (prose := text.rstrip()):
+            self._space.append(text)
+            return ""
+        space, self._space = "".join(self._space), [text[len(prose) :]]
+        self._follows_call = False
+        return space + prose
 
     def _close(self, body: str, closing_tag: str) -> str:
         self._body = None
@@ -108,7 +122,7 @@ class ToolCallParser:
             is_call = False
         if not is_call:
             return self._prose(TOOL_CALL + body + closing_tag)
-        self._space, self._follows_call = "", True
+        self._space, self._follows_call = [], True
         return ""
 
     def _take(self, values: list[Any]) -> bool:
