@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from websocket import ABNF
 from websockets.protocol import Protocol, Side
 
 from worker.daemon.outbox import Outbox
@@ -44,3 +45,17 @@ def test_a_long_batch_leaves_before_the_writers_turn_and_stays_whole(room):
         outbox.put_token(Token(request, "a", 7, -1.0))
     written = b"".join(data[:room] for data in offered)
     assert offered and [frame["request_id"] for frame in taken(outbox, written)] == requests
+
+
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_nothing_follows_the_closing_frame(tokens):
+    wire = bytearray()
+    outbox = Outbox(lambda data: wire.extend(data) or len(data))
+    closing = ABNF.create_frame(b"\x03\xe8", ABNF.OPCODE_CLOSE)
+    for _ in range(2):
+        outbox.put(closing)
+        for number in range(tokens):
+            outbox.put_token(Token(str(number), "a", 7, -1.0))
+        outbox.put(ABNF.create_frame(b"", ABNF.OPCODE_PING))
+        wire += outbox.take()
+    assert len(wire) == len(closing.format())

@@ -24,12 +24,15 @@ class Outbox:
         self._mergeable: dict[str, Token] = {}
         self._bytes = 0
         self._is_writing = False
+        self._cutoff: int | None = None  # Where the frames end, once a closing frame was put.
         self._has_frames = Event()
         self._has_room = Event()
 
     def put(self, frame: Frame | WorkerInfo | ABNF) -> None:
-        """Never waits."""
+        """Never waits. Whatever follows a closing frame is dropped."""
         self._frames.append(frame)
+        if self._cutoff is None and isinstance(frame, ABNF) and frame.opcode == ABNF.OPCODE_CLOSE:
+            self._cutoff = len(self._frames)
         self._has_frames.set()
 
     def put_token(self, token: Token) -> None:
@@ -60,6 +63,8 @@ class Outbox:
 
     def _empty(self) -> bytes:
         frames, self._frames, self._bytes = self._frames, [], 0
+        if self._cutoff is not None:
+            frames, self._cutoff = frames[: self._cutoff], 0
         self._mergeable.clear()
         self._has_room.set()
         return b"".join(map(_on_the_wire, frames))
