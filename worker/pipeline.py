@@ -179,7 +179,8 @@ def _is_small(job: Job) -> bool:
         return False
     size = len(job.prompt or "")
     for message in job.messages:
-        size += len(message.content) + len(message.name or "") + _CHARACTERS_PER_MESSAGE
+        size += len(message.content) + len(message.name or "") + len(message.tool_call_id or "")
+        size += _CHARACTERS_PER_MESSAGE
         if size > _INLINE_CHARACTERS or message.tool_calls or message.reasoning_content:
             return False
     return size <= _INLINE_CHARACTERS

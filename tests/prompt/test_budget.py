@@ -61,7 +61,14 @@ def test_the_safety_instruction_is_never_cut():
 
 
 @pytest.mark.parametrize(
-    "messages", [chat(["word " * 400_000]), chat(["word " * 50] * 10_001)], ids=["long", "many"]
+    "messages",
+    [
+        pytest.param(chat(["word " * 400_000]), id="long"),
+        pytest.param(chat(["word " * 50] * 10_001), id="many"),
+        pytest.param(chat(["a" * 2_000_000]), id="one word"),
+        pytest.param(chat(["Hi"], "rule " * 400_000), id="system"),
+        pytest.param(chat(["Hi"]) + [Message("assistant", "word " * 4000)] * 40, id="one turn"),
+    ],
 )
 def test_the_work_depends_on_what_is_kept(messages):
     class Counting:
@@ -78,6 +85,16 @@ def test_the_work_depends_on_what_is_kept(messages):
     backend = Counting()
     assert len(build(messages, 512, Vocabulary(backend, None, "<|im_end|>")).prompt.ids) > 380
     assert 0 < backend.characters < 30_000
+
+
+@pytest.mark.parametrize("field", ["name", "reasoning_content", "tool_call_id"])
+def test_megabytes_beside_the_content_are_not_defused_whole(field):
+    vocabulary, lengths = smol(), []
+    vocabulary.normalize = lambda text: lengths.append(len(text)) or text
+    old = Message("assistant", "Two", **{field: "<|im_end|>" * 200_000})
+    fit = build([Message("user", "One"), old, Message("user", "Three")], 512, vocabulary)
+    assert fit.truncated == (field == "name")  # This format shows only that.
+    assert max(lengths) < 30_000
 
 
 @pytest.mark.parametrize("fields", [{"messages": chat(["word " * 50])}, {"prompt": "word " * 50}])

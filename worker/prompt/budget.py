@@ -83,7 +83,7 @@ class Budget:
     def _cut_inside(self, messages: Sequence[Message]) -> Fit:
         frame = self._prompt_if_it_fits([replace(message, content=".") for message in messages])
         room = self._tokens - len(frame.ids) + len(messages) if frame else 0
-        sizes = [self._vocabulary.count(message.content, cap=room) for message in messages]
+        sizes = self._sizes(messages, room)
         while room >= len(messages):
             shares = _fair_shares(sizes, room)
             kept = [self._cut(m, share) for m, share in zip(messages, shares, strict=True)]
@@ -93,6 +93,18 @@ class Budget:
             # Defusing and the joints between texts cost tokens too.
             room = min(sum(shares) - 1, sum(shares) * self._tokens // len(prompt.ids))
         raise self._too_long("even without its text, the prompt is")
+
+    def _sizes(self, messages: Sequence[Message], room: int) -> list[int]:
+        """Each text's tokens, counted only as far as its share of the room could reach."""
+        cap = room // max(1, len(messages)) + 1
+        sizes = [self._vocabulary.count(message.content, cap) for message in messages]
+        while sum(sizes) < room and cap in sizes:
+            sizes = [
+                self._vocabulary.count(message.content, 2 * cap) if size == cap else size
+                for message, size in zip(messages, sizes, strict=True)
+            ]
+            cap *= 2
+        return sizes
 
     def _cut(self, message: Message, tokens: int) -> Message:
         keeps_beginning = message.role in ("system", "tool")

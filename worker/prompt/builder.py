@@ -1,5 +1,6 @@
 """Builds a job's prompt: defused, rendered and within the budget."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,10 @@ from worker.protocol import tags
 from worker.protocol.job import Job, JobError, Message, invalid
 
 RenderUserTemplate = Callable[[str, Chat, Mapping[str, Any]], str]
+Defuse = Callable[[Any], Any]
+
+_LONG_CHARACTERS = 2**16
+_LONG_CHARACTERS_PER_TOKEN = 8
 
 # These would steer the renderer itself or replace its markers, not fill in the template.
 _RESERVED_VARIABLES = frozenset(
@@ -43,10 +48,12 @@ class PromptBuilder:
             return self._raw(job.prompt, tokens, job.truncate)
         if job.partial:
             _require_plain_prefill(job)
-        variables = self._variables(job)
+        shorten = functools.cache(functools.partial(self._shortened, tokens=tokens))
+        defuse = functools.partial(self._defuser.tree, shorten=shorten)
+        variables = defuse(self._variables(job))
 
         def render(messages: Sequence[Message]) -> str:
-            return self._render(job, _with_instruction(messages, instruction), variables)
+            return self._render(job, _with_instruction(messages, instruction), variables, defuse)
 
         budget = Budget(tokens, self._vocabulary, render)
         return budget.truncate(job.messages) if job.truncate else budget.whole(job.messages)
@@ -84,16 +91,28 @@ class PromptBuilder:
         )
         if uses_tools and not self._format.renders_tools and job.user_template is None:
             raise invalid("tools", "are ignored by this model's prompt format")
-        defused: dict[str, Any] = self._defuser.tree(variables)
-        return defused
+        return variables
 
-    def _render(self, job: Job, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    def _shortened(self, text: str, tokens: int) -> str:
+        """Drop the middle of a text whose ends are each over the budget.
+
+        No prompt that shows it can fit either way, and defusing megabytes would hold the GIL.
+        """
+        if len(text) <= max(_LONG_CHARACTERS, _LONG_CHARACTERS_PER_TOKEN * tokens):
+            return text
+        if len(head := self._vocabulary.head(text, tokens + 1)) > len(text) // 2:
+            return text
+        return head + self._vocabulary.tail(text[len(head) :], tokens + 1)
+
+    def _render(
+        self, job: Job, messages: Sequence[Message], variables: Mapping[str, Any], defuse: Defuse
+    ) -> str:
         opening = ""
         if job.partial:
-            messages, opening = messages[:-1], self._defuser.text(messages[-1].content)
+            messages, opening = messages[:-1], defuse(messages[-1].content)
         if job.user_template is None:
             messages = [self._with_visible_name(message) for message in messages]
-        chat = [self._defused(message) for message in messages]
+        chat = [_defused(message, defuse) for message in messages]
         if job.tool_choice == "required" and self._tags_calls:
             opening += tags.TOOL_CALL + "\n"
         if job.user_template is not None and self._render_user_template:
@@ -114,16 +133,14 @@ class PromptBuilder:
             return message
         return replace(message, content=f"{message.name}: {message.content}", name=None)
 
-    def _defused(self, message: Message) -> dict[str, Any]:
-        fields = msgspec.to_builtins(message)
-        if message.tool_calls:
-            fields["tool_calls"] = list(map(tools.with_parsed_arguments, message.tool_calls))
-        else:
-            fields.pop("tool_calls", None)  # Templates test for the key.
-        return {
-            name: value if name == "role" else self._defuser.tree(value)
-            for name, value in fields.items()
-        }
+
+def _defused(message: Message, defuse: Defuse) -> dict[str, Any]:
+    fields = msgspec.to_builtins(message)
+    if message.tool_calls:
+        fields["tool_calls"] = list(map(tools.with_parsed_arguments, message.tool_calls))
+    else:
+        fields.pop("tool_calls", None)  # Templates test for the key.
+    return {name: value if name == "role" else defuse(value) for name, value in fields.items()}
 
 
 def _require_plain_prefill(job: Job) -> None:

@@ -35,14 +35,16 @@ class Defuser:
             return self._break(normalized, " ")
         return text
 
-    def tree(self, value: Any) -> Any:
-        """Defuse every string in a JSON value, keys included."""
+    def tree(self, value: Any, shorten: Callable[[str], str] = str) -> Any:
+        """Shorten and then defuse every string in a JSON value, keys included."""
         if isinstance(value, str):
-            return self.text(value)
+            return self.text(shorten(value))
         if isinstance(value, list):
-            return [self.tree(item) for item in value]
+            return [self.tree(item, shorten) for item in value]
         if isinstance(value, dict):
-            return {self.tree(key): self.tree(item) for key, item in value.items()}
+            return {
+                self.tree(key, shorten): self.tree(item, shorten) for key, item in value.items()
+            }
         return value
 
     def _break(self, text: str, wedge: str) -> str:

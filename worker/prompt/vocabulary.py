@@ -68,12 +68,15 @@ class Vocabulary:
     def head(self, text: str, tokens: int) -> str:
         """The first `tokens` tokens, cut between characters."""
         window, encoding = self._window(text, tokens, from_end=False)
-        return text if len(encoding) <= tokens else window[: encoding.offsets[tokens][0]]
+        return text if len(encoding) <= tokens else window[: encoding.token_to_chars(tokens)[0]]
 
     def tail(self, text: str, tokens: int) -> str:
         """The last `tokens` tokens, cut between characters."""
         window, encoding = self._window(text, tokens, from_end=True)
-        return text if len(encoding) <= tokens else window[encoding.offsets[-tokens - 1][1] :]
+        if len(encoding) <= tokens:
+            return text
+        # Not `offsets`, which lists every token's while it holds the GIL.
+        return window[encoding.token_to_chars(len(encoding) - tokens - 1)[1] :]
 
     def _window(self, text: str, tokens: int, from_end: bool) -> tuple[str, Any]:
         """One end of the text with more than `tokens` tokens, or else all of it."""
