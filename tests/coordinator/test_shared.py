@@ -1,12 +1,13 @@
 """What only several coordinators can do or suffer. The other modules run across Redis too."""
 
 import contextlib
+import math
 import signal
 
 import openai
 import pytest
 
-from tests.support.coordinator import PATIENCE, coordinator, wait_until
+from tests.support.coordinator import PATIENCE, Assignment, coordinator, wait_until
 from tests.support.redis_server import RedisServer
 from worker.coordinator.shared.messages import key
 
@@ -183,13 +184,13 @@ def test_a_batch_that_redis_loses_leaves_no_hole(start, redis):
     home, host = start(), start()
     worker = host.worker(slots=2)
     stream, work = begin(home, worker)
-    [inbox] = redis.client.keys(key("inbox") + ":*")
     home.process.send_signal(signal.SIGSTOP)
     for word in (" read", " lost"):  # A read that is under way still gets the first.
         before = entries_added(redis)
         work.token(word)
         wait_until(lambda before=before: entries_added(redis) > before)
-    redis.client.xtrim(inbox, maxlen=0, approximate=False)
+    for inbox in redis.client.keys(key("inbox") + ":*"):
+        redis.client.xtrim(inbox, maxlen=0, approximate=False)
     work.token(" late")
     home.process.send_signal(signal.SIGCONT)
 
@@ -197,7 +198,7 @@ def test_a_batch_that_redis_loses_leaves_no_hole(start, redis):
     assert frames["cancel"]["id"] == work.id
     resumed = frames["job"]["job"]["resume"]["raw"]
     assert resumed in ("One", "One read")
-    type(work)(worker, frames["job"]).answer(" again")
+    Assignment(worker, frames["job"]).answer(" again")
     assert "One" + rest(stream) == resumed + " again"
 
 
@@ -257,3 +258,107 @@ def test_it_starts_with_a_wrong_password_and_says_so_without_showing_it(redis):
         with pytest.raises(openai.InternalServerError, match="cannot reach Redis"):
             hub.ask_later().result()
         assert "hunter2" not in hub.log
+
+
+def test_a_full_redis_is_logged_once_and_without_the_command(start, redis):
+    hub = start()
+    worker = hub.worker(slots=0)
+    pending = hub.ask_later()
+    wait_until(lambda: queued(hub))
+    redis.client.config_set("maxmemory", 1)
+    with pytest.raises(openai.InternalServerError, match="cannot reach Redis"):
+        pending.result()
+    assert hub.log.count("maxmemory") == 1 and "inference:" not in hub.log
+
+    redis.client.config_set("maxmemory", 0)
+    worker.send(response_type="capacity", slots=1)
+    wait_until(lambda: hub.get("/readyz").ok)
+    pending = hub.ask_later()
+    worker.take().answer("Back")
+    assert text(pending) == "Back"
+
+
+def test_a_queue_that_redis_cannot_hold_is_failed_and_removed(start, redis):
+    hub = start(COORDINATOR_QUEUE_TIMEOUT=600)
+    hub.worker(slots=0)
+    redis.client.config_set("maxmemory", redis.client.info("memory")["used_memory"] + 3_000_000)
+    with pytest.raises(openai.InternalServerError, match="cannot reach Redis"):
+        hub.ask_later("x" * 1_000_000, n=5).result()
+    wait_until(lambda: hub.get("/readyz").ok)
+    assert not any(redis.client.xlen(key(name, hub.model)) for name in ("front", "queue"))
+
+
+@pytest.mark.parametrize("lost", ["*", "*:coordinators", "*:coordinator:*", "*:inbox:*"])
+def test_an_answer_carries_on_when_redis_evicts_keys(start, redis, lost):
+    home, host = start(), start()
+    worker = host.worker(slots=2)
+    stream, work = begin(home, worker)
+    redis.client.delete(*redis.client.keys(lost))
+    work.token(" two").finish()
+    pending = home.later(rest, stream)
+    while not pending.done():  # Each coordinator rejoins in its own time, so it may move again.
+        if worker.settle() and (frame := worker.receive("cancel", "job")).get("job"):
+            Assignment(worker, frame).answer("One two".removeprefix(frame["job"]["resume"]["raw"]))
+    assert pending.result() == " two"
+    wait_until(lambda: all("No contact" in hub.log for hub in (home, host)))
+
+
+def test_a_queue_that_was_evicted_and_made_anew_is_filled_again(start, redis):
+    home, host = start(), start()
+    worker = host.worker(slots=0)
+    wait_until(home.workers)
+    pending = home.ask_later()
+    queue = key("queue", home.model)
+    wait_until(lambda: redis.client.xlen(queue))
+    home.process.send_signal(signal.SIGSTOP)
+    redis.client.delete(queue)
+    worker.send(response_type="capacity", slots=1)
+    wait_until(lambda: redis.client.exists(queue))
+    home.process.send_signal(signal.SIGCONT)
+    worker.take().answer("Found")
+    assert text(pending) == "Found"
+
+
+def test_numbers_that_json_lacks_cross_redis(start):
+    home, host = start(), start()
+    stream, work = begin(home, host.worker(), logprobs=True)
+    work.token(" two", logprobs=[{"token": " two", "logprob": math.nan, "top": [["x", -math.inf]]}])
+    work.finish(timings={"wait_ms": math.nan, "first_token_ms": None, "total_ms": math.inf})
+    assert rest(stream) == " two"
+
+
+def test_work_does_not_spill_to_workers_that_cannot_honour_it(start, redis):
+    home, host = start(), start()
+    near = home.worker(slots=8)
+    host.worker(slots=8, capabilities=())
+    wait_until(lambda: len(home.workers()) == 2)
+    held = []
+    for _ in range(5):
+        home.ask_later(**JSON)
+        held.append(near.take())
+    inboxes = redis.client.keys(key("inbox") + ":*")
+    assert [redis.client.xinfo_stream(inbox)["entries-added"] for inbox in inboxes] == [1, 1]
+    for work in held:
+        work.answer()
+
+
+def test_a_coordinator_can_start_before_redis_and_its_peers(start, redis):
+    redis.kill()
+    home = start(COORDINATOR_STARTUP_GRACE=PATIENCE)
+    assert home.get("/readyz").status_code == 503
+    redis.start()
+    wait_until(lambda: home.get("/readyz").ok)
+    pending = home.ask_later()
+    start().worker().take().answer("Found")
+    assert text(pending) == "Found"
+
+
+def test_a_request_that_leaves_as_redis_fails_frees_its_place(start, redis):
+    hub = start()
+    hub.worker(slots=0)
+    client, queue = hub.ask_without_reading(), key("queue", hub.model)
+    wait_until(lambda: redis.client.xlen(queue))
+    redis.client.execute_command("ACL", "SETUSER", "default", "-xack")
+    client.close()
+    wait_until(lambda: hub.log.count("Reached Redis") == 2)
+    assert not redis.client.xlen(queue)

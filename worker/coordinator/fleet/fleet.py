@@ -30,8 +30,9 @@ class Fleet:
         self._open: dict[Ticket, Queue] = {}
         self._is_draining = False
         self._drained = asyncio.Event()
-        self._grace_ends_at = time.monotonic() + settings.coordinator_startup_grace
+        self._grace = settings.coordinator_startup_grace
         self._early_arrivals: set[asyncio.Event] = set()
+        self._start_grace()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -100,6 +101,9 @@ class Fleet:
 
     def _new_queue(self, model: str) -> Queue:
         return Queue(model, self._queue_size, self._queue_timeout)
+
+    def _start_grace(self) -> None:
+        self._grace_ends_at = time.monotonic() + self._grace
 
     async def _look_for(self, model: str) -> None:
         """Just after a restart, an unknown model's workers may still be on their way."""

@@ -1,13 +1,15 @@
 """One model's queue in Redis: two streams of offers, which all coordinators read as one group."""
 
+import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
 from redis.asyncio import Redis
+from redis.exceptions import RedisError
 
 from worker.coordinator.shared.messages import KEY_SECONDS, Offer, key
-from worker.coordinator.shared.outbox import Outbox
+from worker.coordinator.shared.outbox import OnReplies, Outbox
 from worker.coordinator.shared.registry import LEASE_SECONDS
 from worker.protocol import codec
 
@@ -15,6 +17,9 @@ BLOCK_MS = 1000
 
 _GROUP = "coordinators"
 _CONSUMER = "any"  # One name for all, or Redis would keep a consumer for each that ever lived.
+# Redis may evict a stream, and a peer make it anew before we miss it. To tell the two apart, each
+# has a second group that nobody reads, at a random position.
+_BIRTHMARK = "birthmark"
 _OFFER = msgspec.json.Decoder(Offer)
 
 
@@ -31,10 +36,13 @@ class Board:
         self._outbox = outbox
         self._streams = (key("front", model), key("queue", model))
         self._seen: dict[Any, Any] = dict.fromkeys(self._streams, b"0")
+        self._birthmarks: dict[str, bytes] = {}
         for stream in self._streams:
             outbox.write(
-                ("XGROUP", "CREATE", stream, _GROUP, 0, "MKSTREAM"), ("EXPIRE", stream, KEY_SECONDS)
+                ("XGROUP", "CREATE", stream, _GROUP, 0, "MKSTREAM"),
+                ("XGROUP", "CREATE", stream, _BIRTHMARK, random.getrandbits(60)),
             )
+            self._renew(stream)
 
     def post(self, offer: Offer, at_the_front: bool, then: Callable[[Entry, int], None]) -> None:
         """`then` also gets the number of offers that wait, this one included."""
@@ -45,14 +53,14 @@ class Board:
             then(Entry(stream, entry_id), front + back - sum(each["pending"] for each in claimed))
 
         self._outbox.write(
-            ("XADD", stream, "*", "json", codec.encode(offer)),
+            ("XADD", stream, "NOMKSTREAM", "*", "json", codec.encode(offer)),
             *(("XLEN", each) for each in self._streams),
             *(("XPENDING", each, _GROUP) for each in self._streams),
             then=posted,
         )
 
-    def remove(self, entry: Entry) -> None:
-        self._outbox.write(("XACK", entry.stream, _GROUP, entry.id), ("XDEL", *entry))
+    def remove(self, entry: Entry, then: OnReplies | None = None) -> None:
+        self._outbox.write(("XACK", entry.stream, _GROUP, entry.id), ("XDEL", *entry), then=then)
 
     async def claim(self, count: int) -> list[tuple[Entry, Offer]]:
         """The oldest offers that nobody else has, up to `count`."""
@@ -82,9 +90,16 @@ class Board:
     def keep(self, since_ms: int) -> None:
         """Renew the streams, without offers so old that only a dead home can have left them."""
         for stream in self._streams:
-            self._outbox.write(
-                ("XTRIM", stream, "MINID", max(since_ms, 0)), ("EXPIRE", stream, KEY_SECONDS)
-            )
+            self._outbox.write(("XTRIM", stream, "MINID", max(since_ms, 0)))
+            self._renew(stream)
+
+    def _renew(self, stream: str) -> None:
+        def check(replies: list[Any]) -> None:
+            positions = {group["name"].decode(): group["last-delivered-id"] for group in replies[0]}
+            if self._birthmarks.setdefault(stream, positions[_BIRTHMARK]) != positions[_BIRTHMARK]:
+                raise RedisError("a queue was lost")
+
+        self._outbox.write(("XINFO GROUPS", stream), ("EXPIRE", stream, KEY_SECONDS), then=check)
 
 
 def _offers(stream: str, entries: Any) -> list[tuple[Entry, Offer]]:

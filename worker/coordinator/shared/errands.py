@@ -39,6 +39,7 @@ class Errands:
     def __init__(self, outbox: Outbox, home: str) -> None:
         self.by_id: dict[str, Errand] = {}
         self._by_ticket: dict[Ticket, Errand] = {}
+        self._being_removed: set[Entry] = set()
         self._outbox = outbox
         self._home = home
 
@@ -47,7 +48,7 @@ class Errands:
             errand.posting, errand.position = (board, entry), position
             errand.has_position.set()
             if errand.id not in self.by_id:
-                board.remove(entry)
+                self._remove(board, entry)
 
         board.post(self._open(errand), at_the_front, then=posted)
 
@@ -61,8 +62,7 @@ class Errands:
             if errand.host:
                 self._outbox.send(errand.host, Cancel(errand.id))
             elif errand.posting:
-                board, entry = errand.posting
-                board.remove(entry)
+                self._remove(*errand.posting)
 
     def hear(self, host: str, news: News) -> None:
         errand = self.by_id.get(news.errand)
@@ -84,6 +84,11 @@ class Errands:
 
     def hosts(self) -> set[str]:
         return {errand.host for errand in self.by_id.values() if errand.host}
+
+    def entries(self) -> list[Entry]:
+        """Those of ours that may still be on a board."""
+        posted = (errand.posting[1] for errand in self.by_id.values() if errand.posting)
+        return [*posted, *self._being_removed]
 
     def give_up_on(self, dead_hosts: Collection[str], silent_since: float) -> None:
         for errand in list(self.by_id.values()):
@@ -110,6 +115,10 @@ class Errands:
             age=now - ticket.arrived_at,
             given_up_ago={worker: now - then for worker, then in ticket.given_up_at.items()},
         )
+
+    def _remove(self, board: Board, entry: Entry) -> None:
+        self._being_removed.add(entry)
+        board.remove(entry, then=lambda _: self._being_removed.discard(entry))
 
     def _close(self, errand: Errand) -> None:
         del self.by_id[errand.id], self._by_ticket[errand.ticket]

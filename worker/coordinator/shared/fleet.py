@@ -1,6 +1,7 @@
 """The service of a coordinator that shares its clients and workers with others."""
 
 import asyncio
+import math
 import statistics
 import time
 from collections.abc import AsyncIterator
@@ -91,31 +92,39 @@ class SharedFleet(Fleet):
         return self._session
 
     async def _keep_contact(self) -> None:
-        former_id, last_problem, delays = "none", None, backoff(0.1, 1)
-        lost_at = time.monotonic()
+        former: Session | None = None
+        last_problem, delays = None, backoff(0.1, 1)
+        lost_at, has_given_up = -math.inf, True
         while True:
+            tried_at = time.monotonic()
             session = Session(self._redis, self._report)
             session.spawn(session.outbox.run())
-            session.spawn(self._take_part(session, former_id))
+            session.spawn(self._take_part(session, former))
             try:
                 error = await session.until_failure()
                 if self._session:
-                    former_id, last_problem, delays = session.id, None, backoff(0.1, 1)
-                    lost_at = time.monotonic()
+                    former, last_problem = session, None
+                    # Brief contact ends no outage: the waiting requests may be what breaks it.
+                    if has_given_up or time.monotonic() - tried_at > OUTAGE_SECONDS:
+                        lost_at, has_given_up, delays = time.monotonic(), False, backoff(0.1, 1)
             finally:
                 await self._carry_on_alone(session)
             if not isinstance(error, RedisError | OSError):
                 log_bug("The contact with other coordinators failed", error)
-            elif str(error) != last_problem:
-                last_problem = str(error)
-                logger.warning("No contact with REDIS_URL, so requests get 503: {}", error)
+            elif (problem := _describe(error)) != last_problem:
+                last_problem = problem
+                logger.warning("No contact with REDIS_URL, so requests get 503: {}", problem)
             if time.monotonic() - lost_at > OUTAGE_SECONDS:
+                has_given_up = True
                 for queue in self._shared.values():
                     queue.fail_waiting(NO_REDIS)
             await asyncio.sleep(next(delays))
 
-    async def _take_part(self, session: Session, former_id: str) -> None:
-        await session.registry.join(former_id)
+    async def _take_part(self, session: Session, former: Session | None) -> None:
+        if former:
+            await former.sweep()
+        await session.join()
+        self._start_grace()  # Peers may rejoin a moment after us.
         session.spawn(session.read_inbox(self._take))
         self._session = session
         for queue in self._shared.values():
@@ -170,6 +179,11 @@ def _client(url: str) -> Redis:
             "Bad setting. REDIS_URL: expected a URL such as redis://host:6379/0"
         ) from None
     return client
+
+
+def _describe(error: Exception) -> str:
+    """Without the command that redis-py quotes, which holds a new id and maybe a client's text."""
+    return str(error).rpartition("of pipeline caused error: ")[2]
 
 
 def _sum(parts: list[ModelStatus]) -> ModelStatus:

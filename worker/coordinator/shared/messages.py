@@ -1,7 +1,10 @@
 """What coordinators write to Redis, and under which keys."""
 
+import math
+from typing import Any
 from urllib.parse import quote
 
+import msgspec
 from msgspec import Struct
 
 from worker.coordinator.fleet.member import Ability
@@ -77,3 +80,26 @@ class Batch(Struct, frozen=True):
 
     sender: str
     messages: list[Message]
+
+
+_BATCH = msgspec.json.Decoder(Batch)
+
+
+def read_batch(data: bytes) -> Batch:
+    try:
+        return _BATCH.decode(data)
+    except msgspec.ValidationError:  # A worker may send NaN or infinity, which JSON made null.
+        batch = msgspec.json.decode(data)
+        for message in batch["messages"]:
+            for event, field in ("token", "logprobs"), ("finished", "timings"):
+                if numbers := message.get(event, {}).get(field):
+                    message[event][field] = _null_as_nan(numbers)
+        return msgspec.convert(batch, Batch)
+
+
+def _null_as_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _null_as_nan(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_null_as_nan(item) for item in value]
+    return math.nan if value is None else value

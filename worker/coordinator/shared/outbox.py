@@ -8,7 +8,7 @@ from typing import Any
 from redis.asyncio import Redis
 from redis.exceptions import ResponseError
 
-from worker.coordinator.shared.messages import KEY_SECONDS, Batch, Message, key
+from worker.coordinator.shared.messages import Batch, Message, key
 from worker.protocol import codec
 
 BATCH_SECONDS = 0.002  # The pause after a write, in which the next batch gathers.
@@ -50,7 +50,8 @@ class Outbox:
     async def _flush(self) -> None:
         for coordinator, messages in self._mail.items():
             inbox, batch = key("inbox", coordinator), codec.encode(Batch(self._sender, messages))
-            self.write(("XADD", inbox, "*", "json", batch), ("EXPIRE", inbox, KEY_SECONDS))
+            # Only its owner makes an inbox, so that it can tell when Redis has lost one.
+            self.write(("XADD", inbox, "NOMKSTREAM", "*", "json", batch))
         writes, self._writes = self._writes, []
         self._mail.clear()
         self._has_work.clear()

@@ -17,6 +17,7 @@ from worker.coordinator.shared.guests import UNFIT_SECONDS
 from worker.coordinator.shared.messages import Offer, Share
 from worker.coordinator.shared.registry import LEASE_SECONDS
 from worker.coordinator.shared.session import Session
+from worker.protocol.job import Job
 
 NO_REDIS = "The coordinator cannot reach Redis. Try again shortly."
 
@@ -79,7 +80,7 @@ class SharedQueue(Queue):
         session = self._contact.session
         if offer.home != session.id:
             session.guests.admit(offer, self.pool if self._is_hosting else None)
-        elif errand := session.errands.by_id.get(offer.errand):
+        elif (errand := session.errands.by_id.get(offer.errand)) and not errand.host:
             if self.pool.place(errand.ticket):  # Our own, so its tokens skip Redis.
                 session.errands.call_off(errand.ticket)
                 self._stop_waiting(errand.ticket)
@@ -101,7 +102,7 @@ class SharedQueue(Queue):
         session, board, consumer = self._contact
         errand = self._errand(ticket)
         if consumer.has_spare_room:
-            if peer := self._far_idler_peer():
+            if peer := self._far_idler_peer(ticket.job):
                 self._wait(ticket)
                 session.errands.send(errand, peer)
                 return
@@ -116,12 +117,17 @@ class SharedQueue(Queue):
             if not errand.has_left_the_queue.is_set():
                 raise ServiceError("queue_full", FULL)
 
-    def _far_idler_peer(self) -> str | None:
-        if not self._loads:
+    def _far_idler_peer(self, job: Job) -> str | None:
+        able = [
+            peer
+            for peer, share in self._peers.items()
+            if not all(ability.cannot_honour(job) for ability in share.abilities)
+        ]
+        if not able:
             return None
         members = self.pool.members
         own_load = sum(len(m.attempts) for m in members) / sum(max(m.slots, 0) for m in members)
-        peer = min(self._loads, key=self._loads.__getitem__)
+        peer = min(able, key=self._loads.__getitem__)
         if self._loads[peer] + _HOME_ADVANTAGE >= min(own_load, 1):
             return None
         self._loads[peer] += 1 / sum(_slots(self._peers[peer]))
@@ -149,7 +155,7 @@ class SharedQueue(Queue):
             session.errands.post(self._errand(ticket), board, at_the_front=True)
 
     def _post_again(self, session: Session, errand: Errand) -> None:
-        if errand.id in session.errands.by_id:
+        if errand.id in session.errands.by_id and not errand.host:
             session.errands.call_off(errand.ticket)
             self._take_back(errand.ticket, Setback("returned"))
 

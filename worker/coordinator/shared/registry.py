@@ -29,8 +29,8 @@ class Registry:
         self._is_wanted = asyncio.Event()
         self._next_beat = asyncio.Event()
 
-    async def join(self, former_id: str) -> None:
-        self._outbox.write(("DEL", _lease(former_id)), self._publish(self._report(), "NX"))
+    async def join(self) -> None:
+        self._outbox.write(self._publish(self._report(), "NX"), ("SADD", _INDEX, self._id))
         await self.beat()
 
     async def leave(self) -> None:
@@ -69,18 +69,18 @@ class Registry:
         self._next_beat.set()
 
     async def _renew_and_read(self) -> None:
-        was_alive, _, _, members, (seconds, _) = await self._outbox.ask(
+        was_alive, was_unlisted, _, members, (seconds, _) = await self._outbox.ask(
             self._publish(self._report(), "XX"),
             ("SADD", _INDEX, self._id),
             ("EXPIRE", _INDEX, KEY_SECONDS),
             ("SMEMBERS", _INDEX),
             ("TIME",),
         )
-        if not was_alive:
+        if was_unlisted or not was_alive:  # Either way, peers may have counted us as dead.
             raise RedisError("this coordinator's registration was lost")
         self.redis_time_ms = 1000 * seconds
         ids = sorted(member.decode() for member in members)
-        [reports] = await self._outbox.ask(("MGET", *map(_lease, ids)))
+        [reports] = await self._outbox.ask(("MGET", *map(lease, ids)))
         self.peers = {}
         for coordinator, report in zip(ids, reports, strict=True):
             if report is None:
@@ -89,8 +89,8 @@ class Registry:
                 self.peers[coordinator] = _SHARES.decode(report)
 
     def _publish(self, shares: list[Share], condition: str) -> Command:
-        return "SET", _lease(self._id), codec.encode(shares), "EX", LEASE_SECONDS, condition
+        return "SET", lease(self._id), codec.encode(shares), "EX", LEASE_SECONDS, condition
 
 
-def _lease(coordinator: str) -> str:
+def lease(coordinator: str) -> str:
     return key("coordinator", coordinator)

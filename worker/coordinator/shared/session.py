@@ -10,18 +10,25 @@ import uuid
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-import msgspec
 from redis.asyncio import Redis
+from redis.exceptions import RedisError
 
-from worker.coordinator.shared.board import BLOCK_MS
+from worker.coordinator.shared.board import BLOCK_MS, Entry
 from worker.coordinator.shared.errands import Errands
 from worker.coordinator.shared.guests import Guests
-from worker.coordinator.shared.messages import Batch, Cancel, News, Offer, Share, key
+from worker.coordinator.shared.messages import (
+    KEY_SECONDS,
+    Cancel,
+    News,
+    Offer,
+    Share,
+    key,
+    read_batch,
+)
 from worker.coordinator.shared.outbox import Outbox
-from worker.coordinator.shared.registry import Registry
+from worker.coordinator.shared.registry import Registry, lease
 
 _BATCHES_PER_READ = 64
-_BATCH = msgspec.json.Decoder(Batch)
 
 
 class Session:
@@ -34,6 +41,7 @@ class Session:
         self.guests = Guests(self.outbox)
         self._inbox = key("inbox", self.id)
         self._read_up_to = b"0"
+        self._left_behind: list[Entry] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._failures: asyncio.Queue[Exception] = asyncio.Queue()
 
@@ -51,13 +59,20 @@ class Session:
     async def until_failure(self) -> Exception:
         return await self._failures.get()
 
+    async def join(self) -> None:
+        self.outbox.write(
+            ("XADD", self._inbox, "MAXLEN", 0, "*", "json", ""),  # Makes an empty stream.
+            ("EXPIRE", self._inbox, KEY_SECONDS),
+        )
+        await self.registry.join()
+
     async def read_inbox(self, on_offer: Callable[[Offer], None]) -> None:
         while True:
             reply: Any = await self.redis.xread(
                 {self._inbox: self._read_up_to}, count=_BATCHES_PER_READ, block=BLOCK_MS
             )
             for self._read_up_to, fields in reply[0][1] if reply else ():
-                batch = _BATCH.decode(fields[b"json"])
+                batch = read_batch(fields[b"json"])
                 for message in batch.messages:
                     match message:
                         case News():
@@ -78,6 +93,8 @@ class Session:
         self.outbox.write(
             ("XTRIM", self._inbox, "MINID", self._read_up_to),
             ("XDEL", self._inbox, self._read_up_to),
+            ("EXPIRE", self._inbox, KEY_SECONDS),
+            then=_require_inbox,
         )
 
     async def close(self) -> None:
@@ -85,8 +102,22 @@ class Session:
             task.cancel()
         self.registry.close()
         self.guests.cancel_those_of(self.guests.homes())
+        self._left_behind = self.errands.entries()
         self.errands.abandon()
         while self._tasks:  # Under Python 3.11, redis-py can swallow a cancellation.
             await asyncio.wait(self._tasks, timeout=0.1)
             for task in self._tasks:
                 task.cancel()
+
+    async def sweep(self) -> None:
+        """After `close`: free our memory and our places in the queues. Raises RedisError."""
+        pipeline = self.redis.pipeline(transaction=False)  # A full Redis refuses transactions.
+        pipeline.delete(lease(self.id), self._inbox)
+        for entry in self._left_behind:
+            pipeline.xdel(*entry)
+        await pipeline.execute()
+
+
+def _require_inbox(replies: list[Any]) -> None:
+    if not replies[-1]:
+        raise RedisError("this coordinator's inbox was lost")
