@@ -45,6 +45,15 @@ def test_many_streams_stay_whole_over_a_tls_link_that_keeps_filling_up(private_c
         assert all(reply.text == "".join(words) for reply in replies)
 
 
+def test_the_hub_is_reached_with_the_same_cas(private_ca, tmp_path):
+    context, path = private_ca
+    with new_bench(tls=context) as bench:
+        hub = {"HF_ENDPOINT": bench.server.url, "HF_HUB_OFFLINE": 0, "HF_HOME": tmp_path}
+        daemon = bench.launch(MODEL_ID="no/model", WEBSOCKET_CLIENT_CA_BUNDLE=path, **hub)
+        wait_until(lambda: "CERTIFICATE" in daemon.log or "Cannot load a tokenizer" in daemon.log)
+        assert "CERTIFICATE" not in daemon.log
+
+
 def test_an_unknown_ca_is_refused_on_both_sides(private_ca):
     with new_bench(tls=private_ca[0]) as bench:
         daemon = bench.launch()

@@ -74,7 +74,8 @@ def find_model_and_servers(
     if settings.model_config_name or settings.model_id:  # A wrong name should not have to wait.
         report("Loading the tokenizer")
         model = load_model(settings, pool)
-    report("Waiting for the generation server")
+    if not pool.healthy:
+        report("Waiting for the generation server")
     if not pool.wait_until_healthy(patience):
         raise ExitError(f"No generation server became healthy: {pool.replicas[0].problem}")
     return model or load_model(settings, pool), pool

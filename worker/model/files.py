@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from worker import logs
+from worker import logs, network
 from worker.exits import ConfigError, ExitError
 from worker.prompt.vocabulary import Vocabulary
 from worker.protocol.models import LOREM, NAMED_CONFIGS
@@ -27,6 +27,8 @@ def load(source: str, revision: str | None) -> ModelFiles:
     """Raises ConfigError if there is no such tokenizer, ExitError if the hub is out of reach."""
     transformers = _import_transformers()
     try:
+        if not os.path.isdir(source):
+            _share_trust_with_the_hub()
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             source, revision=revision, trust_remote_code=False
         )
@@ -77,6 +79,23 @@ def _import_transformers() -> Any:
 
     logs.adopt("transformers", "huggingface_hub")
     return transformers
+
+
+def _share_trust_with_the_hub() -> None:
+    """Its client would let a private CA in SSL_CERT_FILE replace the public ones."""
+    import huggingface_hub
+
+    if huggingface_hub.constants.HF_HUB_OFFLINE:
+        return
+    usual, context = huggingface_hub.get_session(), network.tls_context()
+    huggingface_hub.set_client_factory(
+        lambda: type(usual)(  # Which HTTP library that is depends on the hub's version.
+            verify=context,
+            event_hooks=usual.event_hooks,
+            follow_redirects=usual.follow_redirects,
+            timeout=usual.timeout,
+        )
+    )
 
 
 def _read_json(source: str, revision: str | None, name: str) -> dict[str, Any]:
