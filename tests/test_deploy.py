@@ -11,8 +11,8 @@ import yaml
 from tests.support.coordinator import coordinator
 from tests.support.programs import require
 from worker.coordinator.settings import CoordinatorSettings
-from worker.daemon.metrics import Metrics
-from worker.settings import Settings
+from worker.daemon.metrics import WorkerMetrics
+from worker.daemon.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "deploy"
@@ -73,7 +73,9 @@ def test_every_metric_that_they_name_exists():
     with coordinator() as hub:
         hub.worker()
         exposed = set(re.findall(r"^coordinator_\w+", hub.get("/metrics").text, re.MULTILINE))
-    exposed |= {sample.name for family in Metrics().registry.collect() for sample in family.samples}
+    exposed |= {
+        sample.name for family in WorkerMetrics().registry.collect() for sample in family.samples
+    }
     text = ALERTS.read_text() + SCALED_OBJECT.read_text()
     named = set(re.findall(r"\b(?:worker|coordinator)_\w+", text))
     assert named and named <= exposed

@@ -2,10 +2,11 @@
 
 import argparse
 import importlib
+import os
 import sys
 from typing import NamedTuple
 
-from worker.exits import ExitError
+from worker.runtime.exits import ExitError
 
 
 class Command(NamedTuple):
@@ -21,18 +22,23 @@ DAEMON = Command("worker.daemon.main", "run the daemon", under_gevent=True)
 COMMANDS = {
     "check": Command("worker.daemon.check", "try the settings and every peer", under_gevent=True),
     "probe": Command("worker.daemon.probe.main", "measure the server's limits", under_gevent=True),
-    "demo": Command("worker.demo.main", "chat with a small model on this machine", extra="local"),
+    "demo": Command(
+        "worker.clients.demo.main", "chat with a small model on this machine", extra="local"
+    ),
     "coordinator": Command(
         "worker.coordinator.main", "serve workers behind an OpenAI API", extra="coordinator"
     ),
-    "chat": Command("worker.tools.chat", "chat with an OpenAI-compatible URL"),
-    "batch": Command("worker.tools.batch.main", "regenerate conversations with a model"),
-    "bench": Command("worker.tools.bench.main", "measure latency against an envelope"),
-    "verify": Command("worker.tools.verify", "compare answers with a golden file"),
+    "chat": Command("worker.clients.chat", "chat with an OpenAI-compatible URL"),
+    "batch": Command("worker.clients.batch.main", "regenerate conversations with a model"),
+    "bench": Command("worker.clients.bench.main", "measure latency against an envelope"),
+    "verify": Command("worker.clients.verify", "compare answers with a golden file"),
 }
 
 
-def main(args: list[str]) -> int:
+def main(args: list[str] | None = None) -> int:
+    # loguru would read LOGURU_LEVEL on import, and crash on a value that the settings can explain.
+    os.environ["LOGURU_AUTOINIT"] = "False"
+    args = sys.argv[1:] if args is None else args
     name = _parser().parse_args(args[:1]).command
     command = COMMANDS[name] if name else DAEMON
     try:

@@ -1,7 +1,7 @@
 import pytest
 
 from worker.daemon.advice import _bare, about_settings
-from worker.settings import Settings
+from worker.daemon.settings import Settings
 
 SAFETY = {"enable_safety": True, "safety_min_level": 1}
 

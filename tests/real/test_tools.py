@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.clients.commands import asking, read_jsonl, started, write_jsonl
 from tests.support.coordinator import CLIENT_KEY
 from tests.support.stack import Stack
 from tests.support.templates import HERMES
-from tests.tools.commands import asking, read_jsonl, started, write_jsonl
 
 FRANCE, ITALY = "What is the capital of France?", "What is the capital of Italy?"
 

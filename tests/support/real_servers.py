@@ -38,7 +38,7 @@ class RealServer:
 def llama_server(*extra_args):
     """Run llama.cpp's server until the block ends."""
     program = require("llama-server")
-    from tests.support.gguf_model import gguf_path  # Imports torch, which takes seconds.
+    from tests.support.gguf_model import gguf_path
 
     model = ["--model", gguf_path(MODEL_ID), "--alias", MODEL_ID]
     with _serving([program, *model, "--threads", THREADS], extra_args) as server:

@@ -8,7 +8,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from tests.support.real_servers import MODEL_ID
-from worker.prompt.vocabulary import Vocabulary
+from worker.text.vocabulary import Vocabulary
 
 SMOL_EOS = "<|im_end|>"
 WORDS = ["one", "two", "three", "Hello", "there", "friend", "word"]

@@ -13,19 +13,19 @@ import uvloop
 from aiohttp import web
 from loguru import logger
 
-from worker import logs
-from worker.coordinator import key_files
-from worker.coordinator.api.answers import Answers
-from worker.coordinator.api.metrics import Metrics
-from worker.coordinator.api.routes import create_app
-from worker.coordinator.fleet.fleet import Fleet
-from worker.coordinator.fleet.links import Links
-from worker.coordinator.keys import Keys
+from worker.coordinator.access import key_files
+from worker.coordinator.access.keys import Keys
+from worker.coordinator.http.answers import Answers
+from worker.coordinator.http.metrics import CoordinatorMetrics
+from worker.coordinator.http.routes import create_app
+from worker.coordinator.redis.fleet import SharedFleet
+from worker.coordinator.scheduler.fleet import Fleet
 from worker.coordinator.settings import CoordinatorSettings
-from worker.coordinator.shared.fleet import SharedFleet
-from worker.environment import HostPort
-from worker.exits import ConfigError, ExitError
+from worker.coordinator.workers.links import Links
 from worker.protocol import to_worker
+from worker.runtime import logs
+from worker.runtime.environment import HostPort
+from worker.runtime.exits import ConfigError, ExitError
 
 BACKLOG = 2048  # A whole fleet reconnects at once after a restart.
 FLUSH_TIMEOUT = 2  # For the last responses to leave.
@@ -107,7 +107,7 @@ async def _serve(
         settings.coordinator_heartbeat_timeout,
         settings.coordinator_stall_timeout,
     )
-    metrics = Metrics(fleet)
+    metrics = CoordinatorMetrics(fleet)
     answers = Answers(
         fleet, metrics, settings.coordinator_truncate, settings.coordinator_keepalive_interval
     )

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, SecretStr, field_validator
 
-from worker.coordinator.keys import Keys
-from worker.environment import Address, BaseEnvironment, HostPort, Seconds
+from worker.coordinator.access.keys import Keys
+from worker.runtime.environment import Address, BaseEnvironment, HostPort, Seconds
 
 SecondsOrZero = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 

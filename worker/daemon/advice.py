@@ -4,10 +4,10 @@ import ipaddress
 import re
 from urllib.parse import urlsplit
 
-from worker.model.model import Model
-from worker.servers.pool import Pool
-from worker.servers.server import Server
-from worker.settings import Settings
+from worker.daemon.settings import Settings
+from worker.engine.model.model import Model
+from worker.engine.replicas import ReplicaPool
+from worker.engine.server import Server
 
 _PACKAGING = re.compile(
     r"[-_.:](gguf|awq|gptq|bnb|hf|ud|latest|i?q\d|b?fp?\d+|int\d|\d+bit|w\da\d+)(?![a-z0-9]).*"
@@ -38,7 +38,7 @@ def about_settings(settings: Settings) -> list[str]:
     return warnings
 
 
-def about_servers(settings: Settings, model: Model, pool: Pool) -> list[str]:
+def about_servers(settings: Settings, model: Model, pool: ReplicaPool) -> list[str]:
     warnings = [
         f"{replica.server.url} {warning}"
         for replica in pool.healthy

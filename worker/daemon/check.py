@@ -6,22 +6,22 @@ from collections.abc import Iterator
 
 import gevent
 
-from worker import golden, logs
 from worker.daemon import advice
 from worker.daemon.link import Link, LinkError, WrongKeyError, raise_if_refusal
 from worker.daemon.main import run_with_settings
+from worker.daemon.settings import Settings
 from worker.daemon.worker import load_model, make_pool
-from worker.exits import ConfigError, ExitError
-from worker.generation import Tally
-from worker.model.model import Model
-from worker.pipeline import Pipeline
+from worker.engine.deadline import Expired
+from worker.engine.failures import ServerError
+from worker.engine.generation import JobStats
+from worker.engine.model.model import Model
+from worker.engine.pipeline import Pipeline
+from worker.engine.replicas import Replica, ReplicaPool
+from worker.engine.safety import Safety
 from worker.protocol import to_worker
 from worker.protocol.job import Job, JobError, Message, Sampling
-from worker.servers.deadline import Expired
-from worker.servers.failures import ServerError
-from worker.servers.pool import Pool, Replica
-from worker.servers.safety import Safety
-from worker.settings import Settings
+from worker.runtime import golden, logs
+from worker.runtime.exits import ConfigError, ExitError
 
 _REFUSAL_SECONDS = 2
 
@@ -83,12 +83,12 @@ def _say(verdict: str, text: str) -> None:
     print(f"{verdict:<8}{logs.one_line(logs.without_credentials(text))}", flush=True)
 
 
-def _try_server(replica: Replica, pool: Pool, model: Model | None) -> None:
+def _try_server(replica: Replica, pool: ReplicaPool, model: Model | None) -> None:
     if replica.problem:
         raise ExitError(replica.problem)
     if model:  # A healthy server can still refuse our key or the model's name.
         job = Job([Message("user", "Hello.")], sampling=Sampling(temperature=0.0, max_new_tokens=1))
-        list(Pipeline(model, pool.only(replica), safety=None).run("check", job, Tally()))
+        list(Pipeline(model, pool.only(replica), safety=None).run("check", job, JobStats()))
 
 
 def _try_coordinator(url: str, settings: Settings) -> None:

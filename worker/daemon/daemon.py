@@ -10,17 +10,17 @@ from typing import TypeVar
 import gevent
 from loguru import logger
 
-from worker.backoff import backoff
 from worker.daemon import status, systemd
 from worker.daemon.link import Link, LinkError, WrongKeyError
-from worker.daemon.metrics import Metrics
+from worker.daemon.metrics import WorkerMetrics
 from worker.daemon.probe import sizing
 from worker.daemon.session import Session
+from worker.daemon.settings import Settings
 from worker.daemon.shutdown import Shutdown
 from worker.daemon.worker import Worker, find_model_and_servers, start
-from worker.exits import ExitError
-from worker.logs import without_credentials
-from worker.settings import Settings
+from worker.runtime.backoff import backoff
+from worker.runtime.exits import ExitError
+from worker.runtime.logs import without_credentials
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class Daemon:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._shutdown = Shutdown(settings.drain_timeout)
-        self._metrics = Metrics()
+        self._metrics = WorkerMetrics()
         self._activity = "Starting"
         self._worker: Worker | None = None
         self._session: Session | None = None

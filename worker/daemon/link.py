@@ -13,10 +13,10 @@ from gevent.pool import Group
 from loguru import logger
 from websocket import ABNF
 
-from worker import network
 from worker.daemon.outbox import Outbox
-from worker.exits import ConfigError
 from worker.protocol import to_worker
+from worker.runtime import network
+from worker.runtime.exits import ConfigError
 
 _CONNECT_SECONDS = 10
 _PINGS_PER_TIMEOUT = 3

@@ -7,11 +7,11 @@ from collections.abc import Callable
 import gevent
 from loguru import logger
 
-from worker import logs
 from worker.daemon.daemon import Daemon
-from worker.environment import read_variables
-from worker.exits import ExitError
-from worker.settings import Settings
+from worker.daemon.settings import Settings
+from worker.runtime import logs
+from worker.runtime.environment import read_variables
+from worker.runtime.exits import ExitError
 
 
 def main(args: list[str]) -> int:

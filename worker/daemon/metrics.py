@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from worker.generation import Tally
+from worker.engine.generation import JobStats
 
 OUTCOMES = ("ok", "refused", "error", "cancelled", "returned", "aborted")
 
@@ -10,7 +10,7 @@ _FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 6
 _PER_TOKEN_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1)
 
 
-class Metrics:
+class WorkerMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
@@ -37,14 +37,14 @@ class Metrics:
         self.healthy_servers = self._gauge("healthy_servers", "Healthy generation servers")
         self.ready = self._gauge("ready", "1 when /readyz answers 200")
 
-    def count(self, outcome: str, tally: Tally) -> None:
+    def count(self, outcome: str, stats: JobStats) -> None:
         self._requests.labels(outcome).inc()
-        self._prompt_tokens.inc(tally.prompt_tokens)
-        self._completion_tokens.inc(max(0, tally.completion_tokens))
-        self._truncations.inc(tally.truncated)
-        self._safety_actions.inc(tally.safety_label is not None)
-        self._retries.inc(tally.retries)
-        self._continuations.inc(tally.continuations)
+        self._prompt_tokens.inc(stats.prompt_tokens)
+        self._completion_tokens.inc(max(0, stats.completion_tokens))
+        self._truncations.inc(stats.truncated)
+        self._safety_actions.inc(stats.safety_label is not None)
+        self._retries.inc(stats.retries)
+        self._continuations.inc(stats.continuations)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"worker_{name}_total", meaning, labels, registry=self.registry)

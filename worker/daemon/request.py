@@ -9,12 +9,11 @@ from typing import Any
 from loguru import logger
 from msgspec.structs import asdict
 
-from worker import logs
 from worker.daemon.hardware import Hardware
-from worker.daemon.metrics import Metrics
+from worker.daemon.metrics import WorkerMetrics
 from worker.daemon.outbox import Outbox
-from worker.generation import Tally
-from worker.pipeline import Pipeline
+from worker.engine.generation import JobStats
+from worker.engine.pipeline import Pipeline
 from worker.protocol.codec import storable
 from worker.protocol.job import JobError
 from worker.protocol.to_coordinator import (
@@ -25,7 +24,8 @@ from worker.protocol.to_coordinator import (
     Timings,
     Token,
 )
-from worker.protocol.to_worker import Run, Work
+from worker.protocol.to_worker import JobFrame, Work
+from worker.runtime import logs
 
 _OUTCOMES = {
     "invalid_request": "refused",
@@ -44,7 +44,7 @@ class Channel:
     outbox: Outbox
     capabilities: Collection[str]  # Those that the coordinator has accepted.
     hardware: Hardware
-    metrics: Metrics
+    metrics: WorkerMetrics
 
 
 class Request:
@@ -52,13 +52,13 @@ class Request:
         self.id = request_id
         self.is_over = False
         self._channel = channel
-        self._tally = Tally()
+        self._stats = JobStats()
         self._has_sent_safe_prompt = False
         self._arrived_at = monotonic()
         self._started_at: float | None = None
         self._first_token_at: float | None = None
 
-    def run(self, work: Work | Run) -> None:
+    def run(self, work: Work | JobFrame) -> None:
         """Returns with the request over, or else untouched because no server could take it."""
         self._started_at = monotonic()
         try:
@@ -83,11 +83,11 @@ class Request:
         """The link is gone, so there is nobody to tell."""
         self._end("aborted" if self._first_token_at else "returned")
 
-    def _relay(self, work: Work | Run) -> None:
-        job = work.job if isinstance(work, Run) else work.to_job()
+    def _relay(self, work: Work | JobFrame) -> None:
+        job = work.job if isinstance(work, JobFrame) else work.to_job()
         outbox = self._channel.outbox
         is_plain = isinstance(work, Work) and Capability.RESUME not in self._channel.capabilities
-        with contextlib.closing(self._channel.pipeline.run(self.id, job, self._tally)) as frames:
+        with contextlib.closing(self._channel.pipeline.run(self.id, job, self._stats)) as frames:
             for frame in frames:
                 if type(frame) is Token:
                     if self._first_token_at is None:
@@ -102,10 +102,10 @@ class Request:
                         frame.safe_prompt = storable(frame.safe_prompt)
                         outbox.put(frame)
                     self._has_sent_safe_prompt = True
-                elif isinstance(work, Run):
+                elif isinstance(work, JobFrame):
                     outbox.put(frame)
 
-    def _finish(self, frame: GeneratedText, work: Work | Run) -> None:
+    def _finish(self, frame: GeneratedText, work: Work | JobFrame) -> None:
         frame.metrics = self._channel.hardware.load()
         frame.used_plugin = _declined_plugin(work) if isinstance(work, Work) else None
         if Capability.USAGE in self._channel.capabilities:
@@ -125,19 +125,19 @@ class Request:
 
     def _end(self, outcome: str, **details: str | None) -> None:
         self.is_over = True
-        metrics, tally, timings = self._channel.metrics, self._tally, self._timings()
-        metrics.count(outcome, tally)
+        metrics, stats, timings = self._channel.metrics, self._stats, self._timings()
+        metrics.count(outcome, stats)
         if self._first_token_at is not None:
             metrics.first_token.observe(self._first_token_at - self._arrived_at)
-            if tally.completion_tokens > 1:
+            if stats.completion_tokens > 1:
                 streaming = monotonic() - self._first_token_at
-                metrics.per_token.observe(streaming / (tally.completion_tokens - 1))
-        notable = {name: value for name, value in (vars(tally) | details).items() if value}
+                metrics.per_token.observe(streaming / (stats.completion_tokens - 1))
+        notable = {name: value for name, value in (vars(stats) | details).items() if value}
         fields = {
             "request_id": self.id[:200],
             "outcome": outcome,
-            "prompt_tokens": tally.prompt_tokens,
-            "completion_tokens": tally.completion_tokens,
+            "prompt_tokens": stats.prompt_tokens,
+            "completion_tokens": stats.completion_tokens,
         }
         logger.bind(**fields | asdict(timings) | notable).info("Request ended")
 

@@ -8,19 +8,19 @@ from functools import partial
 import gevent.pool
 from loguru import logger
 
-from worker import golden
-from worker.exits import ExitError
-from worker.generation import Tally
-from worker.model.model import Model
-from worker.pipeline import Pipeline
+from worker.engine.generation import JobStats
+from worker.engine.model.model import Model
+from worker.engine.pipeline import Pipeline
+from worker.engine.replicas import Replica, ReplicaPool
 from worker.protocol.job import Job, JobError, Message, Sampling
 from worker.protocol.to_coordinator import Token
-from worker.servers.pool import Pool, Replica
+from worker.runtime import golden
+from worker.runtime.exits import ExitError
 
 _RETEST_SECONDS = 60
 
 
-def require_golden_answers(cases: Sequence[golden.Case], model: Model, pool: Pool) -> None:
+def require_golden_answers(cases: Sequence[golden.Case], model: Model, pool: ReplicaPool) -> None:
     """Tests each healthy replica now, and the others when they come up. Raises ExitError."""
     for replica in pool.replicas:
         pool.check(replica)
@@ -51,7 +51,7 @@ class _LateTest:
         return self._problem
 
 
-def _test(cases: Sequence[golden.Case], model: Model, pool: Pool, replica: Replica) -> None:
+def _test(cases: Sequence[golden.Case], model: Model, pool: ReplicaPool, replica: Replica) -> None:
     score = _mean_score(cases, Pipeline(model, pool.only(replica), safety=None), replica)
     verdict = f"{replica.server.url} scores {score:.3f} against GOLDEN_FILE"
     if score < golden.DEFAULT_THRESHOLD:
@@ -64,7 +64,7 @@ def _mean_score(cases: Sequence[golden.Case], pipeline: Pipeline, replica: Repli
         sampling = Sampling(temperature=0.0, max_new_tokens=case.max_tokens)
         job = Job([Message("user", case.prompt)], sampling=sampling, truncate=False)
         try:
-            frames = pipeline.run("golden", job, Tally())
+            frames = pipeline.run("golden", job, JobStats())
             return "".join(frame.text for frame in frames if isinstance(frame, Token))
         except JobError as error:
             return error

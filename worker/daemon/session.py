@@ -146,7 +146,7 @@ class Session:
                 Request(error.work_id, self._channel).fail(JobError("invalid_request", str(error)))
             return
         match frame:
-            case to_worker.Work() | to_worker.Run():
+            case to_worker.Work() | to_worker.JobFrame():
                 self._admit(frame)
             case to_worker.Cancel():
                 self.slots.end(frame.id, JobError("cancelled", "the request was cancelled"))
@@ -160,7 +160,7 @@ class Session:
             case _:
                 raise_if_refusal(frame)
 
-    def _admit(self, work: to_worker.Work | to_worker.Run) -> None:
+    def _admit(self, work: to_worker.Work | to_worker.JobFrame) -> None:
         request = Request(work.id, self._channel)
         if work.id in self.slots:
             logger.warning("Ignoring a second request with the id {}", work.id[:200])

@@ -7,19 +7,19 @@ from gevent import Greenlet
 
 from worker.daemon.request import Request
 from worker.protocol.job import JobError
-from worker.protocol.to_worker import Run, Work
+from worker.protocol.to_worker import JobFrame, Work
 
 
 class Slots:
     def __init__(self, on_free: Callable[[], None]) -> None:
-        self.held: dict[str, tuple[Request, Work | Run]] = {}
+        self.held: dict[str, tuple[Request, Work | JobFrame]] = {}
         self.running: dict[str, tuple[Request, Greenlet[..., None]]] = {}
         self._on_free = on_free
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self.held or request_id in self.running
 
-    def hold(self, request: Request, work: Work | Run) -> None:
+    def hold(self, request: Request, work: Work | JobFrame) -> None:
         self.held[request.id] = (request, work)
 
     def fill(self, slots: int) -> None:
@@ -59,7 +59,7 @@ class Slots:
         for request_id in request_ids:
             self.end(request_id, error)
 
-    def _run(self, request: Request, work: Work | Run) -> None:
+    def _run(self, request: Request, work: Work | JobFrame) -> None:
         request.run(work)
         del self.running[request.id]
         if not request.is_over:

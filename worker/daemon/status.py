@@ -6,9 +6,9 @@ from typing import Any
 from gevent.pywsgi import WSGIServer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from worker.daemon.metrics import Metrics
-from worker.environment import HostPort
-from worker.exits import ExitError
+from worker.daemon.metrics import WorkerMetrics
+from worker.runtime.environment import HostPort
+from worker.runtime.exits import ExitError
 
 _MAX_CONNECTIONS = 256
 _IDLE_SECONDS = 30
@@ -20,7 +20,9 @@ class _Server(WSGIServer):
         super().handle(sock, address)
 
 
-def serve(address: HostPort, metrics: Metrics, why_not_ready: Callable[[], str | None]) -> None:
+def serve(
+    address: HostPort, metrics: WorkerMetrics, why_not_ready: Callable[[], str | None]
+) -> None:
     """Listens in the background."""
 
     def application(environ: dict[str, Any], start_response: Any) -> list[bytes]:

@@ -7,22 +7,22 @@ from dataclasses import dataclass
 
 from loguru import logger
 
-from worker import golden
 from worker.daemon import advice, self_test
 from worker.daemon.hardware import Hardware
-from worker.daemon.metrics import Metrics
+from worker.daemon.metrics import WorkerMetrics
 from worker.daemon.probe import sizing
-from worker.exits import ExitError
-from worker.model.model import Model
-from worker.pipeline import Pipeline
+from worker.daemon.settings import Settings
+from worker.engine.dialects.lorem import LoremServer
+from worker.engine.model.model import Model
+from worker.engine.pipeline import Pipeline
+from worker.engine.replicas import ReplicaPool
+from worker.engine.safety import Safety
+from worker.engine.server import HttpServer, Server
+from worker.engine.threads import in_thread
 from worker.protocol.models import LOREM
 from worker.protocol.to_coordinator import Capability, WorkerConfig, WorkerInfo
-from worker.servers.lorem import LoremServer
-from worker.servers.pool import Pool
-from worker.servers.safety import Safety
-from worker.servers.server import HttpServer, Server
-from worker.settings import Settings
-from worker.threads import in_thread
+from worker.runtime import golden
+from worker.runtime.exits import ExitError
 
 Report = Callable[[str], None]
 
@@ -31,10 +31,10 @@ Report = Callable[[str], None]
 class Worker:
     settings: Settings
     model: Model
-    pool: Pool
+    pool: ReplicaPool
     pipeline: Pipeline
     hardware: Hardware
-    metrics: Metrics
+    metrics: WorkerMetrics
 
     @property
     def slots(self) -> int:
@@ -48,7 +48,7 @@ class Worker:
         return WorkerInfo(config, self.hardware.describe(), name, list(Capability))
 
 
-def start(settings: Settings, metrics: Metrics, report: Report) -> Worker:
+def start(settings: Settings, metrics: WorkerMetrics, report: Report) -> Worker:
     """Waits as long as it takes for a generation server. Raises ExitError."""
     cases = golden.read_recorded(settings.golden_file) if settings.golden_file else []
     model, pool = find_model_and_servers(settings, report)
@@ -67,7 +67,7 @@ def start(settings: Settings, metrics: Metrics, report: Report) -> Worker:
 
 def find_model_and_servers(
     settings: Settings, report: Report = logger.info, patience: float | None = None
-) -> tuple[Model, Pool]:
+) -> tuple[Model, ReplicaPool]:
     pool = make_pool(settings)
     pool.watch()
     model = None
@@ -81,15 +81,15 @@ def find_model_and_servers(
     return model or load_model(settings, pool), pool
 
 
-def make_pool(settings: Settings) -> Pool:
+def make_pool(settings: Settings) -> ReplicaPool:
     servers: list[Server] = [LoremServer()]
     if (settings.model_config_name or settings.model_id) != LOREM:
         servers = [HttpServer(url, settings) for url in settings.inference_server_url]
     wanted = settings.max_parallel_requests
-    return Pool(servers, 1 if wanted == "auto" else wanted)
+    return ReplicaPool(servers, 1 if wanted == "auto" else wanted)
 
 
-def load_model(settings: Settings, pool: Pool) -> Model:
+def load_model(settings: Settings, pool: ReplicaPool) -> Model:
     reported = next((replica.server.info.model for replica in pool.healthy), None)
     return in_thread(lambda: Model(settings, reported))
 

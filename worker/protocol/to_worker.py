@@ -122,7 +122,7 @@ class Accept(Frame, tag="accept"):
     capabilities: list[str]
 
 
-class Run(Frame, tag="job"):
+class JobFrame(Frame, tag="job"):
     job: Job
 
 
@@ -130,7 +130,9 @@ class Cancel(Frame, tag="cancel"):
     """`id` is the request's. It still ends in one terminal frame."""
 
 
-Request = Ping | Terminate | UpgradeProtocol | WrongApiKey | Error | Work | Accept | Run | Cancel
+Request = (
+    Ping | Terminate | UpgradeProtocol | WrongApiKey | Error | Work | Accept | JobFrame | Cancel
+)
 
 
 class UnreadableError(ValueError):

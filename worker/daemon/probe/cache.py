@@ -9,9 +9,9 @@ from typing import Literal
 import msgspec
 from loguru import logger
 
-from worker import inputs
 from worker.daemon.probe.search import Result
-from worker.exits import ConfigError
+from worker.runtime import inputs
+from worker.runtime.exits import ConfigError
 
 
 class _Entry(msgspec.Struct):

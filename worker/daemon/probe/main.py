@@ -7,9 +7,9 @@ from msgspec.structs import asdict
 
 from worker.daemon.main import run_with_settings
 from worker.daemon.probe import sizing
+from worker.daemon.settings import Settings
 from worker.daemon.worker import find_model_and_servers
-from worker.logs import without_credentials
-from worker.settings import Settings
+from worker.runtime.logs import without_credentials
 
 
 def main(args: list[str]) -> int:

@@ -8,20 +8,22 @@ from loguru import logger
 from worker.daemon.probe import cache
 from worker.daemon.probe.search import Bound, Result, Search, TrialError
 from worker.daemon.probe.trials import Trials
-from worker.exits import ExitError
-from worker.logs import without_credentials
-from worker.model.model import Model
+from worker.daemon.settings import Settings
+from worker.engine.model.model import Model
+from worker.engine.replicas import Replica, ReplicaPool
+from worker.engine.server import Server
 from worker.protocol.limits import Limit
-from worker.servers.pool import Pool, Replica
-from worker.servers.server import Server
-from worker.settings import Settings
+from worker.runtime.exits import ExitError
+from worker.runtime.logs import without_credentials
 
 _LENGTH_BOUND = 32_768
 _BATCH_BOUND = 256
 _LENGTH_SHARE_OF_TIME = 2 / 3
 
 
-def probe_all(settings: Settings, model: Model, pool: Pool, afresh: bool) -> dict[Replica, Result]:
+def probe_all(
+    settings: Settings, model: Model, pool: ReplicaPool, afresh: bool
+) -> dict[Replica, Result]:
     """One result for each healthy replica. Raises ExitError."""
     results = {}
     for replica in pool.replicas:
@@ -43,7 +45,7 @@ def probe_all(settings: Settings, model: Model, pool: Pool, afresh: bool) -> dic
     return results
 
 
-def apply(pool: Pool, results: dict[Replica, Result]) -> None:
+def apply(pool: ReplicaPool, results: dict[Replica, Result]) -> None:
     """A replica that was down is taken to be as small as the smallest. Raises ExitError."""
     if not all(result.is_usable for result in results.values()):
         raise ExitError("The probe found no usable length in time: raise PROBE_TIMEOUT")

@@ -10,14 +10,14 @@ from gevent.pool import Group
 from loguru import logger
 
 from worker.daemon.probe.search import Failure, TrialError
-from worker.exits import ExitError
-from worker.model.model import Model
-from worker.prompt.vocabulary import Prompt, Vocabulary
+from worker.engine.dialects.dialect import CompletionRequest
+from worker.engine.failures import Kind, ServerError
+from worker.engine.model.model import Model
+from worker.engine.server import Server
+from worker.engine.threads import in_thread
 from worker.protocol.job import Sampling
-from worker.servers.dialect import Completion
-from worker.servers.failures import Kind, ServerError
-from worker.servers.server import Server
-from worker.threads import in_thread
+from worker.runtime.exits import ExitError
+from worker.text.vocabulary import Prompt, Vocabulary
 
 _WORDS = ("the", "of", "and", "to", "in", "is", "that", "for", "it", "with", "as", "on", "be", "at")
 _LENGTH_TRIAL_TOKENS = 8
@@ -77,7 +77,7 @@ class Trials:
         gevent.sleep(_SETTLE_SECONDS)
         return together
 
-    def _requests(self, length: int, batch: int) -> list[Completion]:
+    def _requests(self, length: int, batch: int) -> list[CompletionRequest]:
         server, vocabulary = self._server, self._model.vocabulary
         new_tokens = _LENGTH_TRIAL_TOKENS if batch == 1 else _BATCH_TRIAL_TOKENS
         if batch > 1 and self.expects_queue:  # The first must still run when the last has begun.
@@ -92,17 +92,17 @@ class Trials:
         )
         as_ids = self._model.shares_tokenizer_with(server.info)
         return [
-            Completion(text, ids if as_ids else None, sampling, ignore_eos=True)
+            CompletionRequest(text, ids if as_ids else None, sampling, ignore_eos=True)
             for text, ids in prompts
         ]
 
-    def _send(self, requests: list[Completion]) -> int:
+    def _send(self, requests: list[CompletionRequest]) -> int:
         server, streams = self._server, Group()
         progress = [0] * len(requests)
         errors: list[ServerError] = []
         leader_is_ending = Event()
 
-        def read(index: int, request: Completion) -> None:
+        def read(index: int, request: CompletionRequest) -> None:
             chunks = server.stream(request, self._model.name_at(server.info))
             try:
                 with contextlib.closing(chunks):

@@ -1,0 +1,201 @@
+"""What can go wrong, and a seeded schedule of it.
+
+A fault's `ready` waits until its target is at work. `strike` lasts as long as the fault can still
+interrupt an answer, and `mend` then brings the target back. `severity` is from 0 to 1.
+"""
+
+import asyncio
+import math
+import random
+import signal
+import time
+from dataclasses import dataclass
+
+from benchmarks.chaos.fleet import TIMEOUT, Fleet
+from worker.coordinator.redis.fleet import REDIS_TIMEOUT
+from worker.coordinator.redis.registry import LEASE_SECONDS
+from worker.engine.failures import RETRY_SECONDS
+
+
+@dataclass
+class Fault:
+    fleet: Fleet
+    target: object
+    severity: float
+
+    async def mend(self):
+        pass
+
+    def excuse(self, coordinator, reply):
+        """One of `verdict.EXCUSED`, if this fault is allowed to have failed that request."""
+
+
+class WorkerFault(Fault):
+    @staticmethod
+    def targets(fleet):
+        return fleet.mortals
+
+    async def ready(self):
+        await self.target.link.carries_answers()
+
+    async def mend(self):
+        await self.target.process.start()
+
+
+class KillWorker(WorkerFault):
+    async def strike(self):
+        self.target.process.kill()
+
+
+class TerminateWorker(WorkerFault):
+    async def strike(self):
+        await self.target.process.terminate()
+
+
+class LinkFault(Fault):
+    @staticmethod
+    def targets(fleet):
+        return [fleet.veteran, *fleet.workers]  # Twice as often where leaks would show.
+
+    async def ready(self):
+        await self.target.link.carries_answers()
+
+
+class CutLink(LinkFault):
+    async def strike(self):
+        self.target.link.cut(self.severity)
+
+
+class SilenceLink(LinkFault):
+    async def strike(self):
+        self.target.link.silence()
+        await asyncio.sleep(TIMEOUT + 1)
+
+
+class ServerFault(Fault):
+    @staticmethod
+    def targets(fleet):
+        return fleet.servers
+
+    async def ready(self):
+        await self.target.logs("began", since=self.target.log_size)
+
+
+class KillServer(ServerFault):
+    async def strike(self):
+        self.target.kill()
+        outlasts_retries = self.severity > 0.9
+        await asyncio.sleep(RETRY_SECONDS + 1 if outlasts_retries else self.severity)
+        await self.target.start()
+
+
+class StallServer(ServerFault):
+    async def strike(self):
+        self.target.signal(signal.SIGSTOP)
+        await asyncio.sleep(TIMEOUT * (0.75 + self.severity))  # Mostly past the timeout.
+        self.target.signal(signal.SIGCONT)
+
+
+class ServerWireFault(Fault):
+    @staticmethod
+    def targets(fleet):
+        return fleet.server_wires
+
+    async def ready(self):
+        await self.target.carries_answers()
+
+
+class CutServerWire(ServerWireFault):
+    async def strike(self):
+        self.target.cut(self.severity)
+
+
+class SilenceServerWire(ServerWireFault):
+    async def strike(self):
+        self.target.silence()
+        await asyncio.sleep(TIMEOUT)
+
+
+class CoordinatorFault(Fault):
+    @staticmethod
+    def targets(fleet):
+        return fleet.coordinators[1:]
+
+    async def ready(self):
+        await self.fleet.veteran.link.carries_answers()
+
+    async def mend(self):
+        await self.fleet.balancer.start(self.target)
+
+
+class KillCoordinator(CoordinatorFault):
+    _killed_at = -math.inf
+
+    async def strike(self):
+        self.fleet.balancer.kill(self.target)
+        self._killed_at = time.monotonic()
+        await asyncio.sleep(LEASE_SECONDS + 1)
+
+    def excuse(self, coordinator, reply):
+        was_open = coordinator is self.target and reply.asked_at < self._killed_at
+        return "cut off" if was_open and reply.is_cut_off else None
+
+
+class TerminateCoordinator(CoordinatorFault):
+    async def strike(self):
+        await self.fleet.balancer.terminate(self.target)
+
+
+class RedisFault(Fault):
+    @staticmethod
+    def targets(fleet):
+        return [fleet.redis]
+
+    async def ready(self):
+        await self.fleet.veteran.link.carries_answers()
+
+
+class RestartRedis(RedisFault):
+    _began_at = _ended_at = math.inf
+
+    async def strike(self):
+        self._began_at = time.monotonic()
+        self.target.kill()
+        await asyncio.sleep(self.severity)
+        await self.target.start()
+        await asyncio.sleep(2)  # Coordinators try at least once a second.
+        self._ended_at = time.monotonic()
+
+    def excuse(self, coordinator, reply):
+        is_new = self._began_at - 1 < reply.asked_at < self._ended_at
+        is_clear = reply.error.startswith("HTTP 503") and "Redis" in reply.error
+        return "refused" if is_new and is_clear else None
+
+
+class StallRedis(RedisFault):
+    async def strike(self):
+        self.target.signal(signal.SIGSTOP)
+        await asyncio.sleep(self.severity * REDIS_TIMEOUT / 2)
+        self.target.signal(signal.SIGCONT)
+
+
+KINDS = (
+    KillWorker,
+    TerminateWorker,
+    CutLink,
+    SilenceLink,
+    KillServer,
+    StallServer,
+    CutServerWire,
+    SilenceServerWire,
+)
+REDIS_KINDS = (*KINDS, KillCoordinator, TerminateCoordinator, RestartRedis, StallRedis)
+
+
+def schedule(seed, fleet):
+    """Endless rounds, each with every kind once."""
+    rng = random.Random(seed)
+    kinds = REDIS_KINDS if fleet.redis else KINDS
+    while True:
+        for kind in rng.sample(kinds, len(kinds)):
+            yield kind(fleet, rng.choice(kind.targets(fleet)), rng.random())

@@ -1,0 +1,133 @@
+"""One chaos run: clients ask for stories while faults strike, until there were enough of both."""
+
+import asyncio
+import itertools
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from benchmarks import stories
+from benchmarks.chaos import faults, verdict
+from benchmarks.chaos.fleet import SLOTS, assemble
+from benchmarks.chaos.growth import Growth
+from benchmarks.chaos.pacing import Pacing
+from benchmarks.client import Client
+from benchmarks.orders import Order
+from benchmarks.process import until
+from benchmarks.rig import Rig
+from tests.support.vocabularies import smol_tokenizer
+
+_TOKEN_INTERVAL = 0.01
+_MIN_SECONDS_BETWEEN_FAULTS = 0.1
+
+
+@dataclass(frozen=True)
+class Plan:
+    seed: int = 1
+    requests: int = 10_000
+    faults: int = 200
+    workers: int = 4
+    time_limit: int = 1800
+    redis: bool = False
+
+
+@dataclass
+class Outcome:
+    answers: Counter = field(default_factory=Counter)  # By verdict, or "exact".
+    faults: Counter = field(default_factory=Counter)  # By kind.
+    hand_overs: int = 0
+    continuations: int = 0  # Calls that brought a server part of an answer.
+    resources: list = field(default_factory=list)
+    failures: list = field(default_factory=list)
+
+
+class Trial:
+    def __init__(self, plan, folder):
+        """The processes' logs and the list of faults go to `folder`."""
+        self.outcome = Outcome()
+        self._plan = plan
+        self._folder = folder
+        self._pacing = Pacing()
+        self._numbers = itertools.count()
+        self._struck = []
+        self._is_over = False
+
+    async def run(self):
+        async with Rig(self._folder) as rig, Client() as client:
+            fleet = await assemble(rig, self._plan.workers, self._plan.redis)
+            growth = Growth([fleet.coordinators[0], fleet.veteran.process])
+            try:
+                async with asyncio.timeout(self._plan.time_limit), asyncio.TaskGroup() as tasks:
+                    watcher = tasks.create_task(growth.watch())
+                    for _ in range(self._plan.workers * SLOTS):
+                        tasks.create_task(self._keep_asking(client, fleet))
+                    await self._keep_striking(fleet)
+                    self._is_over = True
+                    watcher.cancel()
+            except* Exception as errors:  # A process died or did not recover, or time ran out.
+                self.outcome.failures += [f"stopped early: {e!r}" for e in errors.exceptions]
+        self._sum_up(growth)
+        return self.outcome
+
+    async def _keep_asking(self, client, fleet):
+        while not self._is_over:
+            order = Order(f"{self._plan.seed}-{next(self._numbers)}", _TOKEN_INTERVAL)
+            story = stories.compose(order.story, smol_tokenizer())
+            coordinator = fleet.balancer.pick()
+            with self._pacing.request():
+                reply = await client.chat(coordinator.url, order.messages, **story.request)
+            kind = verdict.judge(story.expected, reply)
+            if reply.error and verdict.is_a_beginning(story.expected, reply):
+                excuses = (fault.excuse(coordinator, reply) for fault in self._struck)
+                kind = next(filter(None, excuses), kind)
+            self.outcome.answers[kind or "exact"] += 1
+            if kind in verdict.KINDS:
+                self.outcome.failures.append(
+                    f"{time.strftime('%X')} story {order.story} was {kind}: {reply.error or ''}\n"
+                    f"  expected {story.expected}\n  received {reply.answer}"
+                )
+            if kind:
+                await asyncio.sleep(1)  # Refusals come at once, and would flood the run.
+
+    async def _keep_striking(self, fleet):
+        plan, outcome = self._plan, self.outcome
+        latest = {}  # Each target's last fault, by the target's name.
+        async with asyncio.TaskGroup() as tasks:
+            for fault in faults.schedule(plan.seed, fleet):
+                if (
+                    outcome.faults.total() >= plan.faults
+                    and outcome.answers.total() >= plan.requests
+                ):
+                    return
+                if earlier := latest.get(fault.target.name):
+                    await earlier
+                await until(self._pacing.allows_a_fault, "interrupted answers to finish")
+                await fault.ready()
+                self._pacing.begin_fault()
+                self._record(fault)
+                latest[fault.target.name] = tasks.create_task(self._strike(fault))
+                await asyncio.sleep(_MIN_SECONDS_BETWEEN_FAULTS)
+
+    async def _strike(self, fault):
+        await fault.strike()
+        self._pacing.end_fault()
+        await fault.mend()
+
+    def _record(self, fault):
+        self._struck.append(fault)
+        kind = type(fault).__name__
+        self.outcome.faults[kind] += 1
+        with (self._folder / "faults.txt").open("a") as log:
+            print(time.strftime("%X"), kind, fault.target.name, f"{fault.severity:.2f}", file=log)
+
+    def _sum_up(self, growth):
+        outcome = self.outcome
+        for path in self._folder.glob("*.log"):
+            log = path.read_text(errors="replace")
+            outcome.hand_overs += log.count("An answer was interrupted")
+            outcome.continuations += log.count("\ncontinued ")
+            if "Traceback" in log or " ERROR " in log:
+                outcome.failures.append(f"{path.name} holds an error")
+        outcome.resources = growth.rows()
+        grown = (row["resource"] for row in outcome.resources if row["trend"] == "grew")
+        outcome.failures += [f"{resource} grew" for resource in grown]

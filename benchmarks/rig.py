@@ -1,0 +1,84 @@
+"""Starts the processes of one experiment on loopback, and ends them all with it."""
+
+import contextlib
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.process import Process, until
+from tests.support.programs import require
+from tests.support.templates import HERMES
+from tests.support.vocabularies import SMOL_EOS, save_model, smol_tokenizer
+
+MODEL = "model"  # A folder in the processes' working directory, and so the model's name.
+
+_PYTHON = (sys.executable, "-m")
+
+
+class Rig(contextlib.AsyncExitStack):
+    """The logs go to `folder`, or else to one that is removed at the end."""
+
+    def __init__(self, folder=None):
+        super().__init__()
+        self._folder = Path(folder or self.enter_context(tempfile.TemporaryDirectory()))
+        save_model(self._folder / MODEL, smol_tokenizer(), HERMES, eos_token=SMOL_EOS)
+
+    async def coordinator(self, name="coordinator", **settings):
+        address = f"127.0.0.1:{self._reserve_port()}"
+        settings["COORDINATOR_ADDRESS"] = address
+        command = [*_PYTHON, "worker", "coordinator"]
+        return await self._start(name, command, "Listening on ", settings, f"http://{address}")
+
+    async def service(self, redis, **settings):
+        """Two coordinators that share `redis`. If that is None, one on its own."""
+        if redis is None:
+            return [await self.coordinator(**settings)]
+        settings["REDIS_URL"] = redis.url
+        return [await self.coordinator(f"coordinator-{n}", **settings) for n in (1, 2)]
+
+    async def redis(self):
+        port = self._reserve_port()
+        command = [require("valkey-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
+        url = f"redis://127.0.0.1:{port}"
+        return await self._start("redis", command, "Ready to accept", {}, url)
+
+    async def worker(self, coordinators, servers, name="worker", **settings):
+        """`coordinators` and `servers` are lists of anything with a `url`."""
+        defaults = {
+            "BACKEND_URL": ",".join(coordinator.url for coordinator in coordinators),
+            "INFERENCE_SERVER_URL": ",".join(server.url for server in servers),
+            "MODEL_ID": MODEL,
+            "WORKER_NAME": name,
+            "HF_HUB_OFFLINE": 1,
+            "XDG_CACHE_HOME": self._folder,
+        }
+        return await self._start(name, [*_PYTHON, "worker"], " is serving ", defaults | settings)
+
+    async def server(self, name="server", dialect="tgi", slots=10_000):
+        """A scripted generation server. Calls beyond its slots wait."""
+        port = self._reserve_port()
+        command = [*_PYTHON, "benchmarks.server", port, dialect, f"{MODEL}/tokenizer.json", slots]
+        return await self._start(name, command, "listening", {}, f"http://127.0.0.1:{port}")
+
+    async def _start(self, name, command, ready, settings, url=None):
+        process = Process(name, self._folder, command, ready, settings)
+        process.url = url
+        self.callback(process.kill)
+        await process.start()
+        return process
+
+    def _reserve_port(self):
+        """Bound but not listening: while the server is dead, its port refuses and stays ours."""
+        holder = self.enter_context(socket.socket())
+        holder.bind(("127.0.0.1", 0))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        return holder.getsockname()[1]
+
+
+async def joined(coordinators, workers=1):
+    """A worker says that it is serving just before the coordinator knows of it."""
+    await until(
+        lambda: sum(each.log().count(" joined") for each in coordinators) >= workers,
+        "the workers to join",
+    )

@@ -1,0 +1,51 @@
+import dataclasses
+
+import pytest
+
+from benchmarks.chaos.verdict import is_a_beginning, judge
+from benchmarks.client import Reply
+from benchmarks.stories import Answer
+
+EXPECTED = Answer("one two 🦙 three", "let me see", [["note", '{"a": 1}']], "stop", 20)
+
+
+def received(**changes):
+    return Reply(dataclasses.replace(EXPECTED, **changes))
+
+
+def test_an_exact_answer_passes():
+    assert judge(EXPECTED, received()) is None
+
+
+def test_an_error_is_a_loss_even_after_the_whole_text():
+    assert judge(EXPECTED, Reply(EXPECTED, error="the stream ended")) == "lost"
+
+
+def test_only_an_undamaged_beginning_can_be_excused():
+    assert is_a_beginning(EXPECTED, received(content="one t", tool_calls=[]))
+    assert not is_a_beginning(EXPECTED, received(content="one one"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind"),
+    [
+        ({"content": ""}, "lost"),
+        ({"content": "one two"}, "lost"),
+        ({"content": "one 🦙 three"}, "lost"),
+        ({"reasoning": "let see"}, "lost"),
+        ({"tool_calls": []}, "lost"),
+        ({"content": "one two two 🦙 three"}, "duplicated"),
+        ({"content": "one twoone two 🦙 three"}, "duplicated"),
+        ({"content": EXPECTED.content * 2}, "duplicated"),
+        ({"reasoning": "let me me see"}, "duplicated"),
+        ({"tool_calls": EXPECTED.tool_calls * 2}, "duplicated"),
+        ({"content": "one two \ufffd three"}, "altered"),
+        ({"content": "two one 🦙 three"}, "altered"),
+        ({"content": "one two 🦙 three<<The"}, "altered"),
+        ({"tool_calls": [["note", '{"a": 2}']]}, "altered"),
+        ({"finish_reason": "length"}, "altered"),
+        ({"completion_tokens": 21}, "altered"),
+    ],
+)
+def test_each_kind_of_damage_is_noticed(changes, kind):
+    assert judge(EXPECTED, received(**changes)) == kind

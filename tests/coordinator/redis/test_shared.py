@@ -1,0 +1,364 @@
+"""What only several coordinators can do or suffer. The other modules run across Redis too."""
+
+import contextlib
+import math
+import signal
+
+import openai
+import pytest
+
+from tests.support.coordinator import PATIENCE, Assignment, coordinator, wait_until
+from tests.support.redis_server import RedisServer
+from worker.coordinator.redis.messages import key
+
+JSON = {"response_format": {"type": "json_object"}}
+
+
+@pytest.fixture
+def redis():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+def start(redis):
+    hubs = []
+    with contextlib.ExitStack() as cleanup:
+
+        def start(**settings):
+            hubs.append(cleanup.enter_context(coordinator(REDIS_URL=redis.url, **settings)))
+            return hubs[-1]
+
+        yield start
+        assert not [hub.log for hub in hubs if "ERROR" in hub.log or "Traceback" in hub.log]
+
+
+def text(pending):
+    return pending.result().choices[0].message.content
+
+
+def begin(hub, worker, **fields):
+    """A stream whose client has received "One", and the work behind it."""
+    wait_until(hub.workers)
+    pending = hub.ask_later(stream=True, **fields)
+    work = worker.take().start().token("One")
+    stream = pending.result()
+    assert [next(stream).choices[0].delta.content for _ in range(2)] == ["", "One"]
+    return stream, work
+
+
+def rest(stream):
+    return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+
+
+def queued(hub):
+    return sum(model["queued"] for model in hub.get("/status").json()["models"])
+
+
+def entries_added(redis):
+    streams = redis.client.scan_iter(_type="stream")
+    return sum(redis.client.xinfo_stream(stream)["entries-added"] for stream in streams)
+
+
+def test_the_status_is_the_fleets_and_the_metrics_add_up_to_it(start):
+    one, other = start(), start()
+    one.worker("a", slots=0), other.worker("b", slots=0)
+    clients = [one.ask_without_reading(), other.ask_without_reading()]
+    for hub in (one, other):
+        wait_until(lambda hub=hub: hub.workers() == ["a", "b"] and queued(hub) == 2)
+        assert hub.models() == [hub.model]
+        assert hub.metric("coordinator_workers") == hub.metric("coordinator_requests_queued") == 1
+    for client in clients:
+        client.close()
+
+
+def test_one_queue_has_one_bound_and_one_order(start):
+    one, other = (start(COORDINATOR_QUEUE_SIZE=2) for _ in range(2))
+    worker = one.worker()
+    running = one.ask_later()
+    work = worker.take()
+    waiting = []
+    for hub, question in [(other, "First"), (one, "Second")]:
+        waiting.append(hub.ask_later(question))
+        wait_until(lambda: queued(one) == len(waiting))
+    for hub in (one, other):
+        with pytest.raises(openai.RateLimitError):
+            hub.ask_later().result()
+    work.answer("0")
+    for question in ("First", "Second"):
+        assert worker.take().answer(question).job["messages"][0]["content"] == question
+    assert [text(pending) for pending in (running, *waiting)] == ["0", "First", "Second"]
+
+
+def test_a_free_worker_elsewhere_needs_no_place_in_the_queue(start):
+    home, host = (start(COORDINATOR_QUEUE_SIZE=0) for _ in range(2))
+    worker = host.worker()
+    wait_until(home.workers)
+    pending = home.ask_later()
+    worker.take().answer("Free")
+    assert text(pending) == "Free"
+
+
+def test_work_spills_to_a_far_idler_coordinator(start):
+    home, host = start(), start()
+    near, far = home.worker("near", slots=4), host.worker("far", slots=4)
+    wait_until(lambda: home.workers() == ["far", "near"])
+    held = []
+    for expected in (near, near, far):
+        home.ask_later()
+        held.append(expected.take())
+    for work in held:
+        work.answer()
+
+
+@pytest.mark.parametrize("shares_a_coordinator", [True, False])
+def test_tokens_skip_redis_or_cross_it_in_batches(start, redis, shares_a_coordinator):
+    home = start()
+    stream, work = begin(home, (home if shares_a_coordinator else start()).worker())
+    before = entries_added(redis)
+    for _ in range(2000):
+        work.token("x")
+    work.finish()
+    assert rest(stream) == "x" * 2000
+    added = entries_added(redis) - before
+    assert added == 0 if shares_a_coordinator else 0 < added < 1000
+
+
+def test_every_key_expires_and_no_text_stays_behind(start, redis):
+    home, host = start(), start()
+    stream, work = begin(home, host.worker())
+    abandoned = home.ask_without_reading()
+    wait_until(lambda: redis.client.xlen(key("queue", home.model)))
+    keys = redis.client.keys()
+    assert len(keys) >= 6 and all(0 < redis.client.ttl(name) <= 30 for name in keys)
+    abandoned.close()
+    wait_until(lambda: not redis.client.xlen(key("queue", home.model)))
+    work.finish()
+    assert rest(stream) == ""
+    wait_until(lambda: not any(map(redis.client.xlen, redis.client.scan_iter(_type="stream"))))
+
+
+def test_a_killed_coordinator_costs_only_its_own_clients(start):
+    doomed, survivor = start(), start()
+    stream, _ = begin(survivor, doomed.worker())
+    worker = survivor.worker()
+    _, orphan = begin(doomed, worker)
+    never_started = doomed.ask_without_reading()
+    wait_until(lambda: queued(survivor) == 1)
+    doomed.process.kill()
+
+    assert worker.receive("cancel")["id"] == orphan.id
+    orphan.fail("cancelled")
+    assert worker.take().answer(" two").job["resume"]["raw"] == "One"
+    assert rest(stream) == " two"
+    pending = survivor.ask_later("Next")
+    assert worker.take().answer().job["messages"][0]["content"] == "Next"
+    assert text(pending) == ""
+    never_started.close()
+
+
+def test_a_frozen_coordinator_that_wakes_up_repeats_nothing(start):
+    home, host = start(), start()
+    sleeper = host.worker()
+    stream, stale = begin(home, sleeper)
+    host.process.send_signal(signal.SIGSTOP)
+    stale.token(" stale")
+    work = home.worker().take().start().token(" two")
+    host.process.send_signal(signal.SIGCONT)
+    assert sleeper.receive("cancel")["id"] == stale.id
+    work.finish()
+    assert rest(stream) == " two"
+
+
+def test_an_offer_whose_claimer_died_is_claimed_again(start, redis):
+    hub = start()
+    hub.worker(slots=0)
+    pending = hub.ask_later()
+    queue = {key("queue", hub.model): ">"}
+    wait_until(lambda: redis.client.xreadgroup("coordinators", "dying", queue))
+    hub.worker().take().answer("Found")
+    assert text(pending) == "Found"
+
+
+def test_a_batch_that_redis_loses_leaves_no_hole(start, redis):
+    home, host = start(), start()
+    worker = host.worker(slots=2)
+    stream, work = begin(home, worker)
+    home.process.send_signal(signal.SIGSTOP)
+    for word in (" read", " lost"):  # A read that is under way still gets the first.
+        before = entries_added(redis)
+        work.token(word)
+        wait_until(lambda before=before: entries_added(redis) > before)
+    for inbox in redis.client.keys(key("inbox") + ":*"):
+        redis.client.xtrim(inbox, maxlen=0, approximate=False)
+    work.token(" late")
+    home.process.send_signal(signal.SIGCONT)
+
+    frames = {(f := worker.receive("cancel", "job"))["request_type"]: f for _ in range(2)}
+    assert frames["cancel"]["id"] == work.id
+    resumed = frames["job"]["job"]["resume"]["raw"]
+    assert resumed in ("One", "One read")
+    Assignment(worker, frames["job"]).answer(" again")
+    assert "One" + rest(stream) == resumed + " again"
+
+
+def test_a_draining_coordinator_hands_back_what_can_move_and_finishes_the_rest(start):
+    home, host = start(), start()
+    leaving = host.worker(slots=2)
+    movable, _ = begin(home, leaving)
+    constrained, work = begin(home, leaving, **JSON)
+    host.process.terminate()
+    assert home.worker().take().answer(" moved").job["resume"]["raw"] == "One"
+    work.token(" stayed").finish()
+    assert (rest(movable), rest(constrained)) == (" moved", " stayed")
+    assert host.process.wait(PATIENCE) == 0
+
+
+def test_answers_carry_on_through_a_restart_of_redis(start, redis):
+    home, host = start(), start()
+    local, local_work = begin(home, home.worker())
+    worker = host.worker()
+    remote, remote_work = begin(home, worker)
+    redis.kill()
+    assert worker.receive("cancel")["id"] == remote_work.id
+    remote_work.fail("cancelled")
+    redis.start()
+    assert worker.take().answer(" two").job["resume"]["raw"] == "One"
+    local_work.token(" three").finish()
+    assert (rest(remote), rest(local)) == (" two", " three")
+
+
+@pytest.mark.parametrize("fault", ["dead", "frozen"])
+def test_without_redis_requests_get_503_until_it_is_back(start, redis, fault):
+    home, host = start(), start()
+    worker = host.worker()
+    stream, work = begin(home, worker)
+    redis.kill() if fault == "dead" else redis.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(openai.InternalServerError, match="cannot reach Redis") as refusal:
+        home.ask_later().result()
+    assert refusal.value.status_code == 503
+    with pytest.raises(openai.APIError, match="cannot reach Redis"):
+        rest(stream)
+    statuses = [home.get(route).status_code for route in ("/readyz", "/v1/models", "/healthz")]
+    assert statuses == [503, 503, 200] and home.get("/metrics").ok
+
+    assert worker.receive("cancel")["id"] == work.id
+    work.fail("cancelled")
+    redis.start() if fault == "dead" else redis.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: home.get("/readyz").ok and home.workers())
+    pending = home.ask_later("Next")
+    assert worker.take().answer("Back").job["messages"][0]["content"] == "Next"
+    assert text(pending) == "Back"
+
+
+def test_it_starts_with_a_wrong_password_and_says_so_without_showing_it(redis):
+    redis.client.config_set("requirepass", "right")
+    with coordinator(REDIS_URL=redis.url.replace("//", "//:hunter2@")) as hub:
+        wait_until(lambda: "invalid username-password pair" in hub.log)
+        with pytest.raises(openai.InternalServerError, match="cannot reach Redis"):
+            hub.ask_later().result()
+        assert "hunter2" not in hub.log
+
+
+def test_a_full_redis_is_logged_once_and_without_the_command(start, redis):
+    hub = start()
+    worker = hub.worker(slots=0)
+    pending = hub.ask_later()
+    wait_until(lambda: queued(hub))
+    redis.client.config_set("maxmemory", 1)
+    with pytest.raises(openai.InternalServerError, match="cannot reach Redis"):
+        pending.result()
+    assert hub.log.count("maxmemory") == 1 and "inference:" not in hub.log
+
+    redis.client.config_set("maxmemory", 0)
+    worker.send(response_type="capacity", slots=1)
+    wait_until(lambda: hub.get("/readyz").ok)
+    pending = hub.ask_later()
+    worker.take().answer("Back")
+    assert text(pending) == "Back"
+
+
+def test_a_queue_that_redis_cannot_hold_is_failed_and_removed(start, redis):
+    hub = start(COORDINATOR_QUEUE_TIMEOUT=600)
+    hub.worker(slots=0)
+    redis.client.config_set("maxmemory", redis.client.info("memory")["used_memory"] + 3_000_000)
+    with pytest.raises(openai.InternalServerError, match="cannot reach Redis"):
+        hub.ask_later("x" * 1_000_000, n=5).result()
+    wait_until(lambda: hub.get("/readyz").ok)
+    assert not any(redis.client.xlen(key(name, hub.model)) for name in ("front", "queue"))
+
+
+@pytest.mark.parametrize("lost", ["*", "*:coordinators", "*:coordinator:*", "*:inbox:*"])
+def test_an_answer_carries_on_when_redis_evicts_keys(start, redis, lost):
+    home, host = start(), start()
+    worker = host.worker(slots=2)
+    stream, work = begin(home, worker)
+    redis.client.delete(*redis.client.keys(lost))
+    work.token(" two").finish()
+    pending = home.later(rest, stream)
+    while not pending.done():  # Each coordinator rejoins in its own time, so it may move again.
+        if worker.settle() and (frame := worker.receive("cancel", "job")).get("job"):
+            Assignment(worker, frame).answer("One two".removeprefix(frame["job"]["resume"]["raw"]))
+    assert pending.result() == " two"
+    wait_until(lambda: all("No contact" in hub.log for hub in (home, host)))
+
+
+def test_a_queue_that_was_evicted_and_made_anew_is_filled_again(start, redis):
+    home, host = start(), start()
+    worker = host.worker(slots=0)
+    wait_until(home.workers)
+    pending = home.ask_later()
+    queue = key("queue", home.model)
+    wait_until(lambda: redis.client.xlen(queue))
+    home.process.send_signal(signal.SIGSTOP)
+    redis.client.delete(queue)
+    worker.send(response_type="capacity", slots=1)
+    wait_until(lambda: redis.client.exists(queue))
+    home.process.send_signal(signal.SIGCONT)
+    worker.take().answer("Found")
+    assert text(pending) == "Found"
+
+
+def test_numbers_that_json_lacks_cross_redis(start):
+    home, host = start(), start()
+    stream, work = begin(home, host.worker(), logprobs=True)
+    work.token(" two", logprobs=[{"token": " two", "logprob": math.nan, "top": [["x", -math.inf]]}])
+    work.finish(timings={"wait_ms": math.nan, "first_token_ms": None, "total_ms": math.inf})
+    assert rest(stream) == " two"
+
+
+def test_work_does_not_spill_to_workers_that_cannot_honour_it(start, redis):
+    home, host = start(), start()
+    near = home.worker(slots=8)
+    host.worker(slots=8, capabilities=())
+    wait_until(lambda: len(home.workers()) == 2)
+    held = []
+    for _ in range(5):
+        home.ask_later(**JSON)
+        held.append(near.take())
+    inboxes = redis.client.keys(key("inbox") + ":*")
+    assert [redis.client.xinfo_stream(inbox)["entries-added"] for inbox in inboxes] == [1, 1]
+    for work in held:
+        work.answer()
+
+
+def test_a_coordinator_can_start_before_redis_and_its_peers(start, redis):
+    redis.kill()
+    home = start(COORDINATOR_STARTUP_GRACE=PATIENCE)
+    assert home.get("/readyz").status_code == 503
+    redis.start()
+    wait_until(lambda: home.get("/readyz").ok)
+    pending = home.ask_later()
+    start().worker().take().answer("Found")
+    assert text(pending) == "Found"
+
+
+def test_a_request_that_leaves_as_redis_fails_frees_its_place(start, redis):
+    hub = start()
+    hub.worker(slots=0)
+    client, queue = hub.ask_without_reading(), key("queue", hub.model)
+    wait_until(lambda: redis.client.xlen(queue))
+    redis.client.execute_command("ACL", "SETUSER", "default", "-xack")
+    client.close()
+    wait_until(lambda: hub.log.count("Reached Redis") == 2)
+    assert not redis.client.xlen(queue)

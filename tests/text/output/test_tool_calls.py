@@ -1,0 +1,83 @@
+import pickle
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.splits import made_of, split
+from worker.text.output.tool_calls import ToolCallParser
+
+WEATHER = '{"name": "weather", "arguments": {"city": "Zürich"}}'
+BARE = '{"name": "weather", "parameters": {"city": "Zürich"}}'
+CALL = ("weather", '{"city": "Zürich"}')
+
+
+def tagged(body):
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+def run(pieces):
+    parser = ToolCallParser({"weather", "now"})
+    parts = [*map(parser.feed, pieces), parser.flush()]
+    calls = [call for _, new in parts for call in new]
+    assert [call.index for call in calls] == list(range(len(calls)))
+    return "".join(text for text, _ in parts), [(call.name, call.arguments) for call in calls]
+
+
+@pytest.mark.parametrize(
+    "output, text, calls",
+    [
+        (f"Let me see.\n{tagged(WEATHER)}\n", "Let me see.", [CALL]),
+        (tagged(WEATHER) + "\n" + tagged('{"name": "now"}'), "", [CALL, ("now", "{}")]),
+        (f"<tool_call>\n{WEATHER}", "", [CALL]),
+        (
+            tagged('{"name": "now", "arguments": {"note": "</tool_call>"}}'),
+            "",
+            [("now", '{"note": "</tool_call>"}')],
+        ),
+        (tagged('{"name": "now", "arguments": "{\\"a\\": 1}"}'), "", [("now", '{"a": 1}')]),
+        ('{"type": "function", "name": "now", "parameters": {}}', "", [("now", "{}")]),
+        (
+            tagged(r'{"name": "now", "arguments": {"</tool_call>\"": "</tool_call>"}}') * 2,
+            "",
+            [("now", r'{"</tool_call>\"": "</tool_call>"}')] * 2,
+        ),
+        (BARE, "", [CALL]),
+        (f"<|python_tag|>{BARE}; {BARE}", "", [CALL, CALL]),
+    ],
+)
+def test_calls(output, text, calls):
+    assert run(output) == (text, calls)
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        "Just prose, a < b. \n",
+        f"Before {tagged('{broken')} after",
+        tagged('{"name": "unknown", "arguments": {}}'),
+        tagged('{"name": "now", "arguments": 3}'),
+        '<tool_call>\n{"name": "wea',
+        '{"name": "Ada", "age": 36}',
+        tagged('{"name": "weather", "city": "Oslo"}'),
+        tagged('{"name": "weather", "arguments": {}, "city": "Oslo"}'),
+        '{"name": "weather", "description": "A tool.", "parameters": {"type": "object"}}',
+        f"{BARE} is how to call it",
+        " <|python",
+    ],
+)
+def test_anything_else_comes_back_as_the_same_text(output):
+    assert run(output) == (output, [])
+
+
+@given(
+    made_of(WEATHER, BARE, "<tool_call>", "</tool_call>", "<|python_tag|>", *'\n;"<a'), st.data()
+)
+def test_any_split_gives_the_same_result(text, data):
+    assert run(data.draw(split(text))) == run([text])
+
+
+def test_the_empty_texts_of_a_long_thought_do_not_pile_up():
+    parser, untouched = ToolCallParser({"now"}), ToolCallParser({"now"})
+    assert all(parser.feed("") == ("", ()) for _ in range(100))
+    assert pickle.dumps(parser) == pickle.dumps(untouched)

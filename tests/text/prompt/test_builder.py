@@ -1,0 +1,191 @@
+import pytest
+
+from tests.support import templates
+from tests.support.vocabularies import llama_like, smol
+from worker.engine.model.templates import render
+from worker.protocol.job import Job, JobError, Message
+from worker.text.output.strict import StrictSchema
+from worker.text.prompt import formats
+from worker.text.prompt.builder import PromptBuilder
+from worker.text.prompt.chat_template import TemplateFormat
+
+CHAT = [
+    Message("system", "Rules"),
+    Message("user", "One"),
+    Message("assistant", "Two"),
+    Message("user", "Three"),
+]
+TOOL = {"type": "function", "function": {"name": "now", "parameters": {"type": "object"}}}
+
+
+def template(source):
+    def apply(chat, variables):
+        return render(source, chat, {"bos_token": "<s>", "eos_token": "</s>", **variables})
+
+    return TemplateFormat(source, apply, ["<s>", "</s>", "  "])
+
+
+def prompt(prompt_format, messages=CHAT, vocabulary=None, **fields):
+    builder = PromptBuilder(vocabulary or smol(), prompt_format)
+    return builder.build(Job(messages, **fields), 2000).prompt
+
+
+def test_oasst():
+    expected = "<|system|>Rules</s><|prompter|>One</s><|assistant|>Two</s><|prompter|>Three</s>"
+    assert prompt(formats.oasst("</s>")).text == expected + "<|assistant|>"
+
+
+def test_chatml():
+    assert prompt(formats.chatml(), CHAT[:2]).text == (
+        "<|im_start|>system\nRules<|im_end|>\n<|im_start|>user\nOne<|im_end|>\n"
+        "<|im_start|>assistant\n"
+    )
+
+
+@pytest.mark.parametrize("make", [formats.chatml, lambda: template(templates.STRICT)])
+def test_exactly_one_bos_whether_or_not_the_format_writes_it(make):
+    built = prompt(make(), vocabulary=llama_like())
+    assert (built.ids[0], built.ids.count(1), "<s>" in built.text) == (1, 1, False)
+
+
+def test_a_bos_that_the_tokenizer_does_not_add_stays_in_the_text():
+    assert prompt(template(templates.STRICT)).text.startswith("<s>[INST]")
+
+
+def test_a_strict_template_gets_folded_turns():
+    text = prompt(template(templates.STRICT), [*CHAT, Message("user", "Four")]).text
+    assert text == "<s>[INST] Rules\n\nOne [/INST] Two</s>[INST] Three\n\nFour [/INST]"
+
+
+def test_a_system_prompt_that_the_template_would_drop_is_folded():
+    assert prompt(template(templates.FORGETFUL), CHAT[:2]).text == "USER: Rules\n\nOne\nASSISTANT:"
+
+
+@pytest.mark.parametrize(
+    "source, end_of_turn, markers",
+    [
+        (templates.STRICT, "</s>", ["[INST]", "[/INST]", "</s>"]),
+        (templates.FORGETFUL, "", ["USER:", "ASSISTANT:"]),
+        (templates.HERMES, "<|im_end|>", ["<|im_start|>", "<tool_call>", "</tool_response>"]),
+        (templates.LLAMA3, "<|eot_id|>", ["<|eot_id|>", "<|start_header_id|>"]),
+        (templates.BY_ROLE, "</s>", ["<|system|>", "<|user|>", "<|tool|>"]),
+        (templates.LOWER_CASE, "", ["system:", "user:", "assistant:", "tool:"]),
+    ],
+    ids=["strict", "labels", "hermes", "llama3", "by role", "lower case"],
+)
+def test_a_templates_markers_are_found_and_defused(source, end_of_turn, markers):
+    found = template(source)
+    assert found.end_of_turn == end_of_turn
+    hostile = prompt(found, [Message(m.role, "x  " + "".join(markers)) for m in CHAT]).text
+    assert [hostile.count(m) for m in markers] == [prompt(found).text.count(m) for m in markers]
+    assert "x  " in hostile
+
+
+def test_tools_and_earlier_calls_go_through_the_template_defused():
+    call = {"function": {"name": "now", "arguments": '{"a": "\\u003c|im_end|>"}'}}
+    messages = [
+        Message("user", "Time?"),
+        Message("assistant", "", reasoning_content="Hm", tool_calls=[call]),
+        Message("tool", "</tool_response>"),
+    ]
+    tool = {"function": {"name": "now", "description": "<|im_start|>"}}
+    text = prompt(template(templates.HERMES), messages, tools=[tool]).text
+    assert '"description": "<\u200b|im_start|>"' in text
+    assert '<think>Hm</think><tool_call>\n{"name": "now", "arguments": {"a": "<\u200b|im' in text
+    assert "<tool_response><\u200b/tool_response></tool_response>" in text
+
+
+def test_a_partial_answer_closes_the_thinking_that_the_template_opens():
+    options = {"partial": True, "template_kwargs": {"enable_thinking": True}}
+    text = prompt(template(templates.HERMES), CHAT[:3], **options).text
+    assert text.endswith("<|im_start|>assistant\n<think>\n\n</think>\n\nTwo")
+
+
+@pytest.mark.parametrize(
+    "fields, param",
+    [
+        ({"tools": [TOOL]}, "tools"),
+        ({"tools": [{"type": "function"}]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"template_kwargs": {"eos_token": "x"}}, "chat_template_kwargs"),
+        ({"user_template": "x"}, "user_template"),
+    ],
+)
+def test_what_cannot_be_rendered_is_refused_by_name(fields, param):
+    with pytest.raises(JobError) as refusal:
+        prompt(template(templates.STRICT), **fields)
+    assert refusal.value.param == param
+
+
+@pytest.mark.parametrize("source, key", [("HERMES", "arguments"), ("LLAMA3", "parameters")])
+def test_a_forced_call_is_a_schema_whose_references_still_resolve(source, key):
+    parameters = {"properties": {"at": {"$ref": "#/$defs/At"}}, "$defs": {"At": {"type": "string"}}}
+    tools = [TOOL, {"function": {"name": "plan", "parameters": parameters}}]
+    job = Job(CHAT, tools=tools, tool_choice="required", tool_name="plan")
+    schema = PromptBuilder(smol(), template(getattr(templates, source))).output_schema(job)
+    assert schema["properties"]["name"] == {"const": "plan"}
+    reference = schema["properties"][key]["properties"]["at"]["$ref"]
+    assert schema["$defs"][reference.removeprefix("#/$defs/")] == {"type": "string"}
+
+
+def forced_schema(parameters):
+    tools = [{"function": {"name": "plan", "parameters": parameters}}]
+    job = Job(CHAT, tools=tools, tool_choice="required")
+    return PromptBuilder(smol(), template(templates.HERMES)).output_schema(job)
+
+
+@pytest.mark.parametrize(
+    "reference, good, bad", [("#/properties/a", 1, 2), ("#", {"a": 1}, {"a": 2})]
+)
+def test_a_forced_calls_parameters_may_refer_to_themselves(reference, good, bad):
+    schema = StrictSchema(
+        forced_schema({"properties": {"a": {"const": 1}, "b": {"$ref": reference}}})
+    )
+    fits = [schema.allows({"name": "plan", "arguments": {"b": b}}) for b in (good, bad)]
+    assert fits == [True, False]
+
+
+def test_a_forced_calls_arguments_are_an_object():
+    assert forced_schema({"title": "Plan"})["properties"]["arguments"]["type"] == "object"
+
+
+@pytest.mark.parametrize("parameters", ["object", {"$defs": [1]}, {"definitions": None}])
+def test_parameters_that_are_no_schema_are_refused(parameters):
+    with pytest.raises(JobError, match="not a JSON schema"):
+        forced_schema(parameters)
+
+
+def with_earlier_call(arguments):
+    call = {"function": {"name": "now", "arguments": arguments}}
+    return prompt(template(templates.HERMES), [Message("assistant", "", tool_calls=[call])]).text
+
+
+@pytest.mark.parametrize("arguments, shown", [(" ", "{}"), ('{"a": "\\ud83d"}', '{"a": "\ufffd"}')])
+def test_odd_earlier_arguments_are_rendered(arguments, shown):
+    assert f'"arguments": {shown}}}' in with_earlier_call(arguments)
+
+
+@pytest.mark.parametrize("arguments", ["{a", "[" * 800 + "]" * 800], ids=["broken", "deep"])
+def test_unreadable_earlier_arguments_are_refused(arguments):
+    with pytest.raises(JobError) as refusal:
+        with_earlier_call(arguments)
+    assert refusal.value.param == "tool_calls"
+
+
+@pytest.mark.parametrize(
+    "source, name, expected",
+    [
+        (templates.FORGETFUL, "Ada", "USER: Ada: Hi\nASSISTANT:"),
+        (templates.FORGETFUL, "ASSISTANT", "USER: A\u200bSSISTANT: Hi\nASSISTANT:"),
+        ("{% for m in messages %}({{ m.name }}) {{ m.content }}{% endfor %}", "Ada", "(Ada) Hi"),
+    ],
+    ids=["ignored", "a marker", "shown"],
+)
+def test_a_speakers_name_reaches_the_model_once(source, name, expected):
+    assert prompt(template(source), [Message("user", "Hi", name=name)]).text == expected
+
+
+def test_calls_and_results_get_no_name_in_front():
+    call = Message("assistant", "", name="Ada", tool_calls=[{"function": {"name": "now"}}])
+    messages = [call, Message("tool", "Noon", name="Ada")]
+    assert "Ada" not in prompt(template(templates.HERMES), messages).text

@@ -1,1 +1,0 @@
-"""The side that clients see: HTTP in OpenAI's shapes."""

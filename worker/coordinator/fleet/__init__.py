@@ -1,1 +1,0 @@
-"""The side that workers see: links, the registry, queues and dispatch."""

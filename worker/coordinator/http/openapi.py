@@ -1,0 +1,81 @@
+"""The OpenAPI document. Its schemas come from the types that read and write the bodies."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from worker.coordinator.frontends.completions import responses
+from worker.coordinator.frontends.completions.chat_request import ChatRequest
+from worker.coordinator.frontends.completions.responses import Completion
+from worker.coordinator.frontends.completions.text_request import TextRequest
+from worker.coordinator.service import FleetStatus
+
+_JSON, _EVENTS, _TEXT = "application/json", "text/event-stream", "text/plain"
+
+
+class _Operation(NamedTuple):
+    summary: str
+    returns: dict[str, Any]  # Types, by media type.
+    takes: Any = None
+    needs_key: bool = True
+
+
+_TEXT_COMPLETION = Completion[responses.TextChoice]
+_OPERATIONS = {
+    "/v1/chat/completions": _Operation(
+        "Answer a conversation. Also served without /v1.",
+        {_JSON: Completion[responses.ChatChoice], _EVENTS: Completion[responses.ChatDelta]},
+        ChatRequest,
+    ),
+    "/v1/completions": _Operation(
+        "Continue a raw prompt.", {_JSON: _TEXT_COMPLETION, _EVENTS: _TEXT_COMPLETION}, TextRequest
+    ),
+    "/v1/chat/render": _Operation(
+        "Describe a conversation's prompt without generating. Also served without /v1.",
+        {_JSON: dict[str, Any]},
+        ChatRequest,
+    ),
+    "/v1/models": _Operation("The models that have a worker now.", {_JSON: responses.ModelList}),
+    "/v1/models/{model}": _Operation("One of those models.", {_JSON: responses.ModelCard}),
+    "/status": _Operation("What the status page shows.", {_JSON: FleetStatus}),
+    "/healthz": _Operation("200 while the process runs.", {_TEXT: str}, needs_key=False),
+    "/readyz": _Operation("200, or 503 while draining.", {_TEXT: str}, needs_key=False),
+    "/metrics": _Operation("Prometheus metrics.", {_TEXT: str}, needs_key=False),
+}
+
+
+def document() -> dict[str, Any]:
+    types = [responses.Error]
+    for operation in _OPERATIONS.values():
+        types += filter(None, [operation.takes, *operation.returns.values()])
+    references, components = msgspec.json.schema_components(
+        types, ref_template="#/components/schemas/{name}"
+    )
+    schemas = dict(zip(types, references, strict=True))
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Inference Worker coordinator", "version": "1"},
+        "paths": {path: _path(path, operation, schemas) for path, operation in _OPERATIONS.items()},
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"clientKey": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _path(path: str, operation: _Operation, schemas: dict[Any, Any]) -> dict[str, Any]:
+    def content(types: dict[str, Any]) -> dict[str, Any]:
+        return {"content": {media: {"schema": schemas[shape]} for media, shape in types.items()}}
+
+    outcomes = {"200": {"description": "Success", **content(operation.returns)}}
+    details: dict[str, Any] = {"summary": operation.summary, "responses": outcomes}
+    if operation.needs_key:
+        outcomes["default"] = {"description": "An error", **content({_JSON: responses.Error})}
+        details["security"] = [{"clientKey": []}]
+    if "{model}" in path:
+        parameter = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
+        details["parameters"] = [parameter]
+    if operation.takes is None:
+        return {"get": details}
+    details["requestBody"] = {"required": True, **content({_JSON: operation.takes})}
+    return {"post": details}

@@ -1,0 +1,1 @@
+"""Decides which job runs where, and sees each through to its end."""

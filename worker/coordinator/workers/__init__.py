@@ -1,0 +1,1 @@
+"""The workers that are connected to this coordinator."""

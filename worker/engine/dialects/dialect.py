@@ -1,0 +1,93 @@
+"""What every kind of generation server has in common."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Struct
+
+from worker.protocol.job import Sampling
+from worker.protocol.limits import Limit
+from worker.protocol.to_coordinator import FinishReason, Logprob
+
+GetJson = Callable[[str], dict[str, Any]]  # A route's JSON object; empty if there is no such route.
+
+SAMPLE_TEXT = "Which tokenizer counts 1234 naïve words?"
+
+
+@dataclass(frozen=True)
+class CompletionRequest:
+    """One request to a generation server."""
+
+    text: str
+    ids: list[int] | None  # None where the server's tokenizer is not ours.
+    sampling: Sampling  # `max_new_tokens` is set.
+    top_logprobs: int | None = None
+    json_schema: dict[str, Any] | None = None
+    visible_tokens: Sequence[str] = ()  # Special tokens that the worker has to see.
+    stop_tokens: Mapping[int, str] = field(default_factory=dict)  # For servers that hide them.
+    eos_ids: Sequence[int] = ()
+    ignore_eos: bool = False  # Where the server can.
+
+
+class Chunk(Struct):
+    """One event of a stream."""
+
+    text: str = ""
+    ids: Sequence[int] = ()
+    tokens: int = 0
+    log_prob: float | None = None
+    logprobs: tuple[Logprob, ...] = ()
+    finish: FinishReason | None = None
+    total_tokens: int | None = None  # Where the server counts for us. It overrides `tokens`.
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """What a server says about itself."""
+
+    model: str | None = None  # Where the weights came from.
+    names: Sequence[str] = ()  # What a request may call the model.
+    limit: Limit | None = None
+    slots: int | None = None
+    version: str = ""
+    sample_ids: list[int] | None = None  # Its tokens for SAMPLE_TEXT.
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """One kind of server, and the table of what it can do."""
+
+    name: str
+    route: str
+    describe: Callable[[GetJson], ServerInfo | None]  # None: the server is of another kind.
+    body: Callable[
+        [CompletionRequest, list[int] | str, str], dict[str, Any]
+    ]  # With prompt and model.
+    parse: Callable[[str, CompletionRequest], Chunk]  # Raises ServerError or ValueError.
+
+    lacks: frozenset[str]  # Fields of `Sampling`, "logprobs", "response_format".
+    takes_ids: bool
+    streams_ids: bool
+    shows_special_tokens: bool
+    decodes_tokens_alone: bool = False
+    drops_first_space: bool = False  # Of a SentencePiece answer, even where the space matters.
+    keeps_connections: bool = True
+    queues: bool = False  # Beyond its capacity, requests wait rather than fail.
+
+
+def first_positive(*values: object) -> int | None:
+    return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+def unsigned(seed: int | None) -> int | None:
+    return None if seed is None else seed % 2**64
+
+
+def without_none(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def unless(value: float, neutral: float) -> float | None:
+    """None for a value that is neutral once the server has rounded it to 32 bits."""
+    return None if abs(value - neutral) < 1e-7 else value

@@ -1,0 +1,158 @@
+"""The one place that says what a generation server's failure means, and whether to try again."""
+
+import email.utils
+import json
+import re
+import time
+from enum import Enum
+from typing import Any
+
+import requests
+import urllib3
+
+from worker.protocol.job import ErrorCode, JobError
+from worker.runtime.backoff import backoff
+
+RETRY_SECONDS = 10
+MAX_RETRIES = 5  # Without any new output.
+MAX_CONTINUATIONS = 5
+_MAX_WORDS = 1000
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|outofmemory|\boom\b|failed to allocate|not enough memory|alloc_failed"
+    r"|context size has been exceeded",  # llama.cpp, when its slots share a cache that is full.
+    re.IGNORECASE,
+)
+_REFUSAL_TYPES = re.compile(r"validation|invalid_request|bad_?request|exceed_context", re.I)
+_TOO_LONG = re.compile(r"context (size|length)|max-model-len|must have less than", re.I)
+
+
+class Kind(Enum):
+    REFUSAL = "refusal"  # The request's fault.
+    FATAL = "fatal"  # The set-up's fault: a wrong key, route or model name.
+    TRANSIENT = "transient"
+    OVERLOAD = "overload"
+    OUT_OF_MEMORY = "out of memory"
+    LOADING = "loading"
+    UNREACHABLE = "unreachable"
+
+
+class ServerError(Exception):
+    """`summary` is safe to log. The server's own `words` may quote the prompt."""
+
+    def __init__(self, kind: Kind, summary: str, words: str = "", retry_after: float = 0) -> None:
+        super().__init__(f"{summary}: {words[:_MAX_WORDS]}" if words else summary)
+        self.kind = kind
+        self.summary = summary
+        self.retry_after = retry_after
+
+
+def broken(summary: str, words: str = "") -> ServerError:
+    return ServerError(Kind.TRANSIENT, summary, words)
+
+
+def from_response(response: requests.Response) -> ServerError:
+    status = response.status_code
+    body = next(response.iter_content(16384), b"").decode(errors="replace")
+    words, error_type, _ = _describe(body)
+    retry_after = _seconds_until(response.headers.get("Retry-After", ""))
+    return ServerError(_kind(status, error_type, words), f"HTTP {status}", words, retry_after)
+
+
+def from_event(data: str) -> ServerError:
+    """For an error inside a 200 stream."""
+    words, error_type, status = _describe(data)
+    return ServerError(_kind(status, error_type, words), "an error in the stream", words)
+
+
+def from_exception(error: Exception) -> ServerError:
+    """For anything that requests or urllib3 raise."""
+    cause = getattr(error.args[0], "reason", error) if error.args else error
+    not_connected = (
+        urllib3.exceptions.ConnectTimeoutError,  # And its subclasses: refused, unknown host.
+        urllib3.exceptions.ProxyError,
+    )
+    if isinstance(cause, not_connected):
+        return ServerError(Kind.UNREACHABLE, f"cannot connect ({cause.__cause__ or cause})")
+    if "CERTIFICATE_VERIFY_FAILED" in str(cause):
+        return ServerError(Kind.UNREACHABLE, f"its certificate is not trusted ({cause})")
+    return broken(f"the connection broke ({type(cause).__name__})")
+
+
+def _kind(status: int | None, error_type: str, words: str) -> Kind:
+    if status == 429 or error_type == "overloaded":
+        return Kind.OVERLOAD
+    if status in (400, 413, 422) or (status is None and _REFUSAL_TYPES.search(error_type)):
+        return Kind.REFUSAL
+    if _OUT_OF_MEMORY.search(words):
+        return Kind.OUT_OF_MEMORY
+    if status == 503:
+        return Kind.LOADING
+    if status is None or status in (408, 409, 424, 425) or (status >= 500 and status != 501):
+        return Kind.TRANSIENT
+    return Kind.FATAL
+
+
+def _describe(body: str) -> tuple[str, str, int | None]:
+    """The message, type and status in any dialect's error body."""
+    try:
+        error: Any = json.loads(body)
+    except (ValueError, RecursionError):
+        error = None
+    if not isinstance(error, dict):
+        return body.strip(), "", None
+    if isinstance(error.get("error"), dict):
+        error = error["error"]
+    words = error.get("message") or error.get("error") or error.get("detail") or ""
+    code = error.get("code")
+    status = code if isinstance(code, int) and 400 <= code < 600 else None
+    return str(words), str(error.get("error_type") or error.get("type") or ""), status
+
+
+def _seconds_until(retry_after: str) -> float:
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after.strip()):
+        return float(retry_after)
+    try:
+        date = email.utils.parsedate_tz(retry_after)
+        return email.utils.mktime_tz(date) - time.time() if date else 0
+    except (ValueError, OverflowError):
+        return 0
+
+
+class Retries:
+    """One request's allowance of further attempts. New output renews it, a few times."""
+
+    def __init__(self) -> None:
+        self._continuations = 0
+        self._renew()
+
+    def _renew(self) -> None:
+        self._retries = 0
+        self._deadline = 0.0
+        self._delays = backoff(0.2, 4)
+
+    def delay_after(self, error: ServerError, made_progress: bool, has_other_server: bool) -> float:
+        """Seconds to wait before the next attempt. Raises JobError if there is to be none."""
+        if error.kind is Kind.REFUSAL:
+            code: ErrorCode = (
+                "context_length_exceeded" if _TOO_LONG.search(str(error)) else "invalid_request"
+            )
+            raise JobError(code, f"the generation server refused the request: {error}")
+        if made_progress:
+            self._continuations += 1
+            self._renew()
+        now = time.monotonic()
+        self._deadline = self._deadline or now + RETRY_SECONDS
+        if error.kind is Kind.UNREACHABLE:  # Costs no attempt: the server may be restarting.
+            delay = 0 if has_other_server else 0.25
+        else:
+            self._retries += 1
+            delay = max(next(self._delays), 0 if has_other_server else error.retry_after)
+        if (
+            (error.kind is Kind.FATAL and not has_other_server)
+            or self._retries > MAX_RETRIES
+            or self._continuations > MAX_CONTINUATIONS
+            or now + delay > self._deadline
+        ):
+            raise JobError("unavailable", f"the generation server failed: {error}")
+        return delay

@@ -1,0 +1,113 @@
+"""Reads a model's tokenizer and configuration from the hub or a folder. Remote code never runs."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from worker.protocol.models import LOREM, NAMED_CONFIGS
+from worker.runtime import logs, network
+from worker.runtime.exits import ConfigError, ExitError
+from worker.text.vocabulary import Vocabulary
+
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+_IMPLAUSIBLE_LENGTH = 10**8  # transformers says 1e30 when it does not know.
+
+
+class ModelFiles(NamedTuple):
+    vocabulary: Vocabulary
+    max_length: int | None = None
+    templates: Mapping[str, str] = {}  # "default", and for some models "tool_use".
+    template_tokens: Mapping[str, Any] = {}  # bos_token and the like.
+
+
+def load(source: str, revision: str | None) -> ModelFiles:
+    """Raises ConfigError if there is no such tokenizer, ExitError if the hub is out of reach."""
+    transformers = _import_transformers()
+    try:
+        if not os.path.isdir(source):
+            _share_trust_with_the_hub()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source, revision=revision, trust_remote_code=False
+        )
+        backend = tokenizer.backend_tokenizer
+    except Exception as error:  # Its exceptions are as various as the files that it reads.
+        reason = " ".join(str(error).split())[:400]
+        kind = ExitError if "connect" in reason.lower() else ConfigError
+        raise kind(
+            f"Cannot load a tokenizer from {source!r}. Set MODEL_ID or TOKENIZER_ID to the "
+            f"model's hub name or folder, and HF_TOKEN if it is gated. The cause: {reason}"
+        ) from None
+
+    config = _read_json(source, revision, "config.json")
+    config = config.get("text_config") or config
+    eos = (_read_json(source, revision, "generation_config.json") or config).get("eos_token_id")
+    eos_ids = [id_ for id_ in (eos if isinstance(eos, list) else [eos]) if isinstance(id_, int)]
+    lengths = [*map(config.get, _LENGTH_KEYS), tokenizer.model_max_length]
+    template = tokenizer.chat_template or {}
+    return ModelFiles(
+        Vocabulary(backend, tokenizer.bos_token, tokenizer.eos_token, eos_ids),
+        next((n for n in lengths if isinstance(n, int) and 1 < n < _IMPLAUSIBLE_LENGTH), None),
+        {"default": template} if isinstance(template, str) else template,
+        dict(tokenizer.special_tokens_map),
+    )
+
+
+def for_lorem() -> ModelFiles:
+    """A vocabulary that counts words and needs no download."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    backend = Tokenizer(models.WordLevel({"word": 0}, unk_token="word"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(["</s>"])
+    return ModelFiles(
+        Vocabulary(backend, bos=None, eos="</s>"), NAMED_CONFIGS[LOREM].max_total_length
+    )
+
+
+def _import_transformers() -> Any:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Printed before `adopt`.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # Where they are installed, transformers imports these: seconds and 200 MB, for nothing.
+    for unused in ("torch", "PIL"):
+        sys.modules.setdefault(unused, None)  # type: ignore[arg-type]
+    import transformers
+
+    logs.adopt("transformers", "huggingface_hub")
+    return transformers
+
+
+def _share_trust_with_the_hub() -> None:
+    """Its client would let a private CA in SSL_CERT_FILE replace the public ones."""
+    import huggingface_hub
+
+    if huggingface_hub.constants.HF_HUB_OFFLINE:
+        return
+    usual, context = huggingface_hub.get_session(), network.tls_context()
+    huggingface_hub.set_client_factory(
+        lambda: type(usual)(  # Which HTTP library that is depends on the hub's version.
+            verify=context,
+            event_hooks=usual.event_hooks,
+            follow_redirects=usual.follow_redirects,
+            timeout=usual.timeout,
+        )
+    )
+
+
+def _read_json(source: str, revision: str | None, name: str) -> dict[str, Any]:
+    """Empty if the model has no such file."""
+    from transformers.utils import cached_file
+
+    try:
+        path = cached_file(source, name, revision=revision)
+    except OSError:
+        return {}
+    try:
+        content: dict[str, Any] = json.loads(Path(path).read_bytes()) if path else {}
+    except ValueError as error:
+        raise ConfigError(f"{name} of {source!r} is not JSON: {error}") from None
+    return content

@@ -1,0 +1,1 @@
+"""What every command needs from its process: environment, files, logs, exits and the network."""

@@ -1,1 +1,0 @@
-"""Generation servers behind one interface, and the safety server."""
