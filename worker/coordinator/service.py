@@ -46,16 +46,20 @@ class Finished(Struct, frozen=True):
 Event = Begun | Token | Finished
 
 
-class Model(Struct, frozen=True):
+class ServedModel(Struct, frozen=True):
     name: str
     created: int  # When its first worker joined, in Unix time.
 
 
-class Conversation(Struct, frozen=True):
+class AffinityKey(Struct, frozen=True):
     """Jobs with one key share a prefix, which the worker that served the last may have cached."""
 
     key: str
     is_under_way: bool  # Otherwise the key may be a coincidence, such as a common greeting.
+
+
+Conversation = AffinityKey
+Model = ServedModel
 
 
 class WorkerStatus(Struct, frozen=True):
@@ -84,7 +88,7 @@ class Service(Protocol):
     async def is_ready(self) -> bool:
         """Whether new jobs are welcome, even if they have to wait for a worker."""
 
-    async def models(self) -> list[Model]:
+    async def models(self) -> list[ServedModel]:
         """Those that have a worker now."""
 
     def knows(self, model: str) -> bool:
@@ -97,7 +101,7 @@ class Service(Protocol):
         """This coordinator's own clients and workers, so that metrics add up over a fleet."""
 
     def run(
-        self, model: str, job: Job, conversation: Conversation
+        self, model: str, job: Job, affinity: AffinityKey, /
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """Gives one Begun, any number of Tokens and one Finished, however many workers it takes.
 
