@@ -33,10 +33,10 @@ class WrongKeyError(LinkError):
         super().__init__("the coordinator rejected the key; check API_KEY")
 
 
-def raise_if_refusal(frame: to_worker.Request) -> None:
+def raise_if_refusal(frame: to_worker.Command) -> None:
     """For the frames with which a coordinator turns a worker away."""
     match frame:
-        case to_worker.Error():
+        case to_worker.Rejection():
             logger.debug("The coordinator's error: {}", frame.error)
             raise LinkError("the coordinator reported an error")
         case to_worker.WrongApiKey():

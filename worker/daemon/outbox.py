@@ -6,7 +6,7 @@ from gevent.event import Event
 from websocket import ABNF
 
 from worker.protocol import codec
-from worker.protocol.to_coordinator import Frame, Token, WorkerInfo
+from worker.protocol.to_coordinator import Token, WorkerFrame, WorkerInfo
 
 _MAX_WAITING_BYTES = 2**20
 _FRAME_BYTES = 100  # Besides its text.
@@ -20,7 +20,7 @@ class Outbox:
         """`try_write` never waits, and returns how many bytes it wrote."""
         self._try_write = try_write
         self._unwritten = b""
-        self._frames: list[Frame | WorkerInfo | ABNF] = []
+        self._frames: list[WorkerFrame | WorkerInfo | ABNF] = []
         self._mergeable: dict[str, Token] = {}
         self._bytes = 0
         self._is_writing = False
@@ -28,7 +28,7 @@ class Outbox:
         self._has_frames = Event()
         self._has_room = Event()
 
-    def put(self, frame: Frame | WorkerInfo | ABNF) -> None:
+    def put(self, frame: WorkerFrame | WorkerInfo | ABNF) -> None:
         """Never waits. Whatever follows a closing frame is dropped."""
         self._frames.append(frame)
         if self._cutoff is None and isinstance(frame, ABNF) and frame.opcode == ABNF.OPCODE_CLOSE:
@@ -90,7 +90,7 @@ def _raw(token: Token) -> str:
     return token.text if token.raw is None else token.raw
 
 
-def _on_the_wire(frame: Frame | WorkerInfo | ABNF) -> bytes:
+def _on_the_wire(frame: WorkerFrame | WorkerInfo | ABNF) -> bytes:
     if not isinstance(frame, ABNF):
         frame = ABNF.create_frame(codec.encode(frame), ABNF.OPCODE_TEXT)
     return frame.format()

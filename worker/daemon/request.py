@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 
 from worker.daemon.hardware import Hardware
 from worker.daemon.metrics import WorkerMetrics
+from worker.daemon.open_assistant import to_job
 from worker.daemon.outbox import Outbox
 from worker.engine.generation import JobStats
 from worker.engine.pipeline import Pipeline
@@ -84,7 +85,7 @@ class Request:
         self._end("aborted" if self._first_token_at else "returned")
 
     def _relay(self, work: Work | JobFrame) -> None:
-        job = work.job if isinstance(work, JobFrame) else work.to_job()
+        job = work.job if isinstance(work, JobFrame) else to_job(work)
         outbox = self._channel.outbox
         is_plain = isinstance(work, Work) and Capability.RESUME not in self._channel.capabilities
         with contextlib.closing(self._channel.pipeline.run(self.id, job, self._stats)) as frames:

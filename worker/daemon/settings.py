@@ -15,8 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from worker.daemon.open_assistant import NAMED_CONFIGS
 from worker.protocol import to_worker
-from worker.protocol.models import NAMED_CONFIGS
 from worker.runtime.environment import Address, BaseEnvironment, Count, Seconds
 
 SafetyLevel = Annotated[int, Field(ge=0, le=9)]

@@ -10,6 +10,7 @@ from loguru import logger
 from worker.daemon import advice, self_test
 from worker.daemon.hardware import Hardware
 from worker.daemon.metrics import WorkerMetrics
+from worker.daemon.open_assistant import LOREM
 from worker.daemon.probe import sizing
 from worker.daemon.settings import Settings
 from worker.engine.dialects.lorem import LoremServer
@@ -19,7 +20,6 @@ from worker.engine.replicas import ReplicaPool
 from worker.engine.safety import Safety
 from worker.engine.server import HttpServer, Server
 from worker.engine.threads import in_thread
-from worker.protocol.models import LOREM
 from worker.protocol.to_coordinator import Capability, WorkerConfig, WorkerInfo
 from worker.runtime import golden
 from worker.runtime.exits import ExitError

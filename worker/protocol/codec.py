@@ -33,7 +33,7 @@ def decode(data: bytes | str, decoder: msgspec.json.Decoder[T]) -> T:
 
 
 def storable(text: str) -> str:
-    """Remove what Open-Assistant's database cannot store."""
+    """Text that any peer can encode and store: without lone surrogates and NUL."""
     return _SURROGATE.sub("\ufffd", text).replace("\0", "")
 
 

@@ -13,7 +13,6 @@ from msgspec import Struct
 from worker.protocol import codec
 from worker.protocol.job import ErrorCode
 from worker.protocol.job import FinishReason as FinishReason
-from worker.protocol.models import ModelConfig
 from worker.protocol.to_worker import SafetyParameters
 
 
@@ -23,6 +22,15 @@ class Capability(StrEnum):
     CAPACITY = "capacity"  # `capacity` frames and returned work: drain and pause.
     USAGE = "usage"  # `usage` and `timings` in `generated_text`.
     RESUME = "resume"  # `Job.resume`, and `raw` and `tokens` in `token`.
+
+
+class ModelConfig(Struct, frozen=True):
+    """What a worker advertises. Open-Assistant's coordinator keys its queues by all four fields."""
+
+    model_id: str
+    max_input_length: int = 512
+    max_total_length: int = 1024
+    quantized: bool = False
 
 
 class WorkerConfig(Struct):
@@ -39,23 +47,23 @@ class WorkerInfo(Struct, omit_defaults=True):
     capabilities: list[str] = []
 
 
-class Frame(Struct, tag_field="response_type", omit_defaults=True):
+class WorkerFrame(Struct, tag_field="response_type", omit_defaults=True):
     pass
 
 
-class Pong(Frame, tag="pong"):
+class Pong(WorkerFrame, tag="pong"):
     request_id: str | None = None
     metrics: dict[str, Any] | None = None
 
 
-class Capacity(Frame, tag="capacity"):
+class Capacity(WorkerFrame, tag="capacity"):
     """How many requests the worker wants at once from now on. 0 pauses it."""
 
     slots: int
     draining: bool = False
 
 
-class Started(Frame, tag="started"):
+class Started(WorkerFrame, tag="started"):
     """The job is valid and its prompt is built."""
 
     request_id: str
@@ -64,7 +72,7 @@ class Started(Frame, tag="started"):
     debug: dict[str, Any] | None = None
 
 
-class SafePrompt(Frame, tag="safe_prompt"):
+class SafePrompt(WorkerFrame, tag="safe_prompt"):
     request_id: str
     safe_prompt: str
     safety_parameters: SafetyParameters
@@ -86,7 +94,7 @@ class Logprob(Struct, frozen=True, omit_defaults=True):
     top: list[tuple[str, float]] = []
 
 
-class Token(Frame, tag="token"):
+class Token(WorkerFrame, tag="token"):
     """More of the answer: from one token, or from several (then `token_id` is -1)."""
 
     request_id: str
@@ -114,7 +122,7 @@ class Timings(Struct, frozen=True):
     total_ms: float
 
 
-class GeneratedText(Frame, tag="generated_text"):
+class GeneratedText(WorkerFrame, tag="generated_text"):
     """Terminal. `text` is the `text` of this request's token frames, joined."""
 
     request_id: str
@@ -126,7 +134,7 @@ class GeneratedText(Frame, tag="generated_text"):
     timings: Timings | None = None
 
 
-class Error(Frame, tag="error"):
+class Error(WorkerFrame, tag="error"):
     """Terminal. Work that ended as `unavailable` or `returned` may go to another worker."""
 
     request_id: str

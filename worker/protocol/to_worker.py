@@ -6,34 +6,39 @@ import msgspec
 from msgspec import Struct
 
 from worker.protocol import codec
-from worker.protocol.job import Job, Message, Sampling
+from worker.protocol.job import Job
 
 PATH = "/workers/work"
 VERSION = "1"
 MAX_FRAME_BYTES = 32 * 2**20
 
 
-class Frame(Struct, tag_field="request_type"):
+class CoordinatorFrame(Struct, tag_field="request_type"):
     id: str
 
 
-class Ping(Frame, tag="ping"):
+Frame = CoordinatorFrame
+
+
+class Ping(CoordinatorFrame, tag="ping"):
     pass
 
 
-class Terminate(Frame, tag="terminate"):
+class Terminate(CoordinatorFrame, tag="terminate"):
     pass
 
 
-class UpgradeProtocol(Frame, tag="upgrade_protocol"):
+class UpgradeProtocol(CoordinatorFrame, tag="upgrade_protocol"):
     pass
 
 
-class WrongApiKey(Frame, tag="wrong_api_key"):
+class WrongApiKey(CoordinatorFrame, tag="wrong_api_key"):
     pass
 
 
-class Error(Frame, tag="error"):
+class Rejection(CoordinatorFrame, tag="error"):
+    """The coordinator will not keep this link."""
+
     error: str = ""
 
 
@@ -75,63 +80,30 @@ class SafetyParameters(Struct, frozen=True):
     level: int = 0
 
 
-class Work(Frame, tag="work"):
+class Work(CoordinatorFrame, tag="work"):
+    """A request in Open-Assistant's shape. `JobFrame` is ours."""
+
     thread: Thread
     parameters: WorkParameters = msgspec.field(default_factory=WorkParameters)
     safety_parameters: SafetyParameters = SafetyParameters()
 
-    def to_job(self) -> Job:
-        """Raises JobError for an impossible sampling value."""
-        messages = [
-            Message("user" if message.role == "prompter" else "assistant", message.content)
-            for message in self.thread.messages
-            if message.content is not None
-        ]
-        if messages and (system := self._system_text()):
-            messages.insert(0, Message("system", system))
-        return Job(
-            messages,
-            sampling=self._sampling(),
-            safety_level=self.safety_parameters.level,
-            best_effort=True,
-            split_reasoning=False,
-        )
 
-    def _system_text(self) -> str:
-        parameters = self.parameters
-        sections = {
-            "": parameters.system_prompt,
-            "About the user (use this only where it is relevant):\n": parameters.user_profile,
-            "How the user wants to be answered:\n": parameters.user_response_instructions,
-        }
-        return "\n\n".join(heading + text for heading, text in sections.items() if text)
-
-    def _sampling(self) -> Sampling:
-        given = msgspec.structs.asdict(self.parameters.sampling_parameters)
-        values = {name: value for name, value in given.items() if value is not None}
-        sampling = Sampling(seed=self.parameters.seed, **values)
-        sampling.validate()  # Before do_sample hides an impossible temperature.
-        if self.parameters.do_sample:
-            return sampling
-        return msgspec.structs.replace(sampling, temperature=0.0)
-
-
-class Accept(Frame, tag="accept"):
+class Accept(CoordinatorFrame, tag="accept"):
     """Answers an info frame that offered capabilities, before any work."""
 
     capabilities: list[str]
 
 
-class JobFrame(Frame, tag="job"):
+class JobFrame(CoordinatorFrame, tag="job"):
     job: Job
 
 
-class Cancel(Frame, tag="cancel"):
+class Cancel(CoordinatorFrame, tag="cancel"):
     """`id` is the request's. It still ends in one terminal frame."""
 
 
-Request = (
-    Ping | Terminate | UpgradeProtocol | WrongApiKey | Error | Work | Accept | JobFrame | Cancel
+Command = (
+    Ping | Terminate | UpgradeProtocol | WrongApiKey | Rejection | Work | Accept | JobFrame | Cancel
 )
 
 
@@ -148,16 +120,16 @@ class _Envelope(Struct):
     id: Any = None
 
 
-_REQUEST: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request)
+_COMMAND: msgspec.json.Decoder[Command] = msgspec.json.Decoder(Command)
 _ENVELOPE = msgspec.json.Decoder(_Envelope)
 
 
-def parse(data: bytes) -> Request:
+def parse(data: bytes) -> Command:
     """Raises UnreadableError."""
     problem = f"the request is larger than the limit of {MAX_FRAME_BYTES // 2**20} MiB"
     if len(data) <= MAX_FRAME_BYTES:
         try:
-            return codec.decode(data, _REQUEST)
+            return codec.decode(data, _COMMAND)
         except ValueError as error:
             problem = f"malformed request: {error}"
     try:

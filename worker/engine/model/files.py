@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from worker.protocol.models import LOREM, NAMED_CONFIGS
+from worker.daemon.open_assistant import LOREM, NAMED_CONFIGS
 from worker.runtime import logs, network
 from worker.runtime.exits import ConfigError, ExitError
 from worker.text.vocabulary import Vocabulary

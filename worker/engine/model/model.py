@@ -5,12 +5,13 @@ from typing import Any
 
 from loguru import logger
 
+from worker.daemon.open_assistant import LOREM, NAMED_CONFIGS
 from worker.daemon.settings import Settings
 from worker.engine.dialects.dialect import SAMPLE_TEXT, ServerInfo
 from worker.engine.model import files, stops, templates
 from worker.protocol.job import JobError
 from worker.protocol.limits import Context, Limit
-from worker.protocol.models import LOREM, NAMED_CONFIGS, ModelConfig
+from worker.protocol.to_coordinator import ModelConfig
 from worker.runtime.exits import ConfigError
 from worker.text.prompt import formats
 from worker.text.prompt.builder import PromptBuilder
