@@ -1,15 +1,17 @@
 """Reads a request's fields strictly: what could change the answer is honoured or refused."""
 
 import re
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from worker.protocol import codec
 from worker.protocol.job import JobError, invalid
 
 S = TypeVar("S", bound=Struct)
+Positive = Annotated[int, Meta(gt=0)]
+NonNegative = Annotated[int, Meta(ge=0)]
 
 _OBJECT = msgspec.json.Decoder(dict[str, Any])
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
@@ -42,6 +44,11 @@ _NEUTRAL: dict[str, Any] = {
     "suffix": "",
     "verbosity": "medium",
 }
+
+
+def note(description: str) -> Meta:
+    """For the OpenAPI document."""
+    return Meta(description=description)
 
 
 def decode(body: bytes) -> dict[str, Any]:

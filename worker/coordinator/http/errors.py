@@ -1,10 +1,10 @@
-"""Every failure, in the shape that OpenAI's clients read."""
-
-from typing import NamedTuple
+"""Every failure as a Problem, and that as a response in the shape of the API that was called."""
 
 from aiohttp import web
 
-from worker.coordinator.frontends.completions.responses import Error, ErrorDetails
+from worker.coordinator.frontends import openai_common
+from worker.coordinator.frontends.endpoints import ENDPOINTS
+from worker.coordinator.frontends.frontend import Problem
 from worker.coordinator.service import FailureCode, ServiceError
 from worker.protocol import codec
 from worker.protocol.job import JobError
@@ -21,42 +21,32 @@ _STATUS: dict[FailureCode, int] = {
     "generation_failed": 502,
     "unavailable": 503,
 }
-_TYPE = {401: "authentication_error", 429: "rate_limit_error"}
+_ERROR_BODY = {path: each.frontend.error_body for each in ENDPOINTS for path in each.paths}
 
 
 class HangUpError(Exception):
     """The client left or stopped reading, so there is nobody to tell."""
 
 
-class Problem(NamedTuple):
-    status: int
-    code: str
-    message: str
-    param: str | None = None
+def problem_of(error: Exception) -> Problem:
+    """Logs the error if it is a bug."""
+    match error:
+        case ServiceError():
+            return Problem(_STATUS[error.code], error.code, str(error), error.param)
+        case JobError():
+            return Problem(400, error.code, str(error), error.param)
+        case web.HTTPException():
+            code = error.reason.lower().replace(" ", "_")
+            return Problem(error.status, code, error.text or error.reason)
+    log_bug("A request failed", error)
+    return Problem(500, "internal_error", "The coordinator failed. Its log has the details.")
 
-    @classmethod
-    def of(cls, error: Exception) -> "Problem":
-        """Logs the error if it is a bug."""
-        match error:
-            case ServiceError():
-                return cls(_STATUS[error.code], error.code, str(error), error.param)
-            case JobError():
-                return cls(400, error.code, str(error), error.param)
-            case web.HTTPException():
-                code = error.reason.lower().replace(" ", "_")
-                return cls(error.status, code, error.text or error.reason)
-        log_bug("A request failed", error)
-        return cls(500, "internal_error", "The coordinator failed. Its log has the details.")
 
-    def body(self) -> Error:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        details = ErrorDetails(self.message, _TYPE.get(self.status, kind), self.param, self.code)
-        return Error(details)
-
-    def response(self) -> web.Response:
-        response = web.json_response(body=codec.encode(self.body()), status=self.status)
-        if self.status in (429, 503):
-            response.headers["Retry-After"] = str(RETRY_AFTER)
-        if self.status == 401:
-            response.headers["WWW-Authenticate"] = "Bearer"
-        return response
+def error_response(request: web.Request, problem: Problem) -> web.Response:
+    body = _ERROR_BODY.get(request.path, openai_common.error_body)(problem)
+    response = web.json_response(body=codec.encode(body), status=problem.status)
+    if problem.status in (429, 503):
+        response.headers["Retry-After"] = str(RETRY_AFTER)
+    if problem.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response

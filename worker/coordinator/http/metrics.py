@@ -1,16 +1,14 @@
 """What /metrics shows. A label holds a model's name only if a worker has offered that model."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.exposition import generate_latest
 
-from worker.coordinator.frontends.completions.responses import Usage
+from worker.coordinator.frontends.frontend import RequestStats
 from worker.coordinator.http.errors import HangUpError
 from worker.coordinator.service import ModelStatus, Service, ServiceError
 from worker.protocol.job import JobError
@@ -26,20 +24,9 @@ _GAUGES: dict[str, tuple[str, Callable[[ModelStatus], int]]] = {
 }
 
 
-@dataclass
-class RequestStats:
-    """What is known of one request so far."""
-
-    model: str = ""
-    first_token_ms: float | None = None
-    usage: Usage | None = None
-    arrived_at: float = field(default_factory=time.monotonic)
-
-    def elapsed_ms(self) -> float:
-        return round(1000 * (time.monotonic() - self.arrived_at), 1)
-
-
 class CoordinatorMetrics:
+    """Counts requests as they end, and reads the gauges from the service at each scrape."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
         self._registry = registry = CollectorRegistry()
@@ -63,15 +50,15 @@ class CoordinatorMetrics:
         }
 
     @contextmanager
-    def tally(self) -> Iterator[RequestStats]:
+    def count_request(self) -> Iterator[RequestStats]:
         """Counts one request, by the way in which the block ends."""
-        tally = RequestStats()
+        stats = RequestStats()
         try:
-            yield tally
+            yield stats
         except BaseException as error:
-            self._count(tally, _outcome(error))
+            self._count(stats, _outcome(error))
             raise
-        self._count(tally, "ok")
+        self._count(stats, "ok")
 
     def render(self) -> bytes:
         models = self._service.share()
@@ -85,12 +72,12 @@ class CoordinatorMetrics:
                 self._requests.labels(model.name, outcome)
         return generate_latest(self._registry)
 
-    def _count(self, tally: RequestStats, outcome: str) -> None:
-        model = tally.model if self._service.knows(tally.model) else ""
+    def _count(self, stats: RequestStats, outcome: str) -> None:
+        model = stats.model if self._service.knows(stats.model) else ""
         self._requests.labels(model, outcome).inc()
-        if tally.first_token_ms is not None:
-            self._first_token.labels(model).observe(tally.first_token_ms / 1000)
-        if usage := tally.usage:
+        if stats.first_token_ms is not None:
+            self._first_token.labels(model).observe(stats.first_token_ms / 1000)
+        if usage := stats.usage:
             self._tokens.labels(model, "prompt").inc(max(usage.prompt_tokens, 0))
             self._tokens.labels(model, "completion").inc(max(usage.completion_tokens, 0))
 

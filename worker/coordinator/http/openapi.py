@@ -4,10 +4,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from worker.coordinator.frontends.completions import responses
-from worker.coordinator.frontends.completions.chat_request import ChatRequest
-from worker.coordinator.frontends.completions.responses import Completion
-from worker.coordinator.frontends.completions.text_request import TextRequest
+from worker.coordinator.frontends.endpoints import ENDPOINTS, Endpoint
+from worker.coordinator.frontends.openai_common import ErrorResponse, ModelCard, ModelCardList
 from worker.coordinator.service import FleetStatus
 
 _JSON, _EVENTS, _TEXT = "application/json", "text/event-stream", "text/plain"
@@ -17,26 +15,18 @@ class _Operation(NamedTuple):
     summary: str
     returns: dict[str, Any]  # Types, by media type.
     takes: Any = None
+    error: Any = ErrorResponse
     needs_key: bool = True
 
 
-_TEXT_COMPLETION = Completion[responses.TextChoice]
-_OPERATIONS = {
-    "/v1/chat/completions": _Operation(
-        "Answer a conversation. Also served without /v1.",
-        {_JSON: Completion[responses.ChatChoice], _EVENTS: Completion[responses.ChatDelta]},
-        ChatRequest,
-    ),
-    "/v1/completions": _Operation(
-        "Continue a raw prompt.", {_JSON: _TEXT_COMPLETION, _EVENTS: _TEXT_COMPLETION}, TextRequest
-    ),
-    "/v1/chat/render": _Operation(
-        "Describe a conversation's prompt without generating. Also served without /v1.",
-        {_JSON: dict[str, Any]},
-        ChatRequest,
-    ),
-    "/v1/models": _Operation("The models that have a worker now.", {_JSON: responses.ModelList}),
-    "/v1/models/{model}": _Operation("One of those models.", {_JSON: responses.ModelCard}),
+def _operation(endpoint: Endpoint) -> _Operation:
+    returns = {_JSON: endpoint.returns} | ({_EVENTS: endpoint.streams} if endpoint.streams else {})
+    return _Operation(endpoint.summary, returns, endpoint.takes, endpoint.frontend.error_type)
+
+
+_OPERATIONS = {endpoint.paths[0]: _operation(endpoint) for endpoint in ENDPOINTS} | {
+    "/v1/models": _Operation("The models that have a worker now.", {_JSON: ModelCardList}),
+    "/v1/models/{model}": _Operation("One of those models.", {_JSON: ModelCard}),
     "/status": _Operation("What the status page shows.", {_JSON: FleetStatus}),
     "/healthz": _Operation("200 while the process runs.", {_TEXT: str}, needs_key=False),
     "/readyz": _Operation("200, or 503 while draining.", {_TEXT: str}, needs_key=False),
@@ -45,9 +35,9 @@ _OPERATIONS = {
 
 
 def document() -> dict[str, Any]:
-    types = [responses.Error]
+    types: list[Any] = []
     for operation in _OPERATIONS.values():
-        types += filter(None, [operation.takes, *operation.returns.values()])
+        types += filter(None, [operation.error, operation.takes, *operation.returns.values()])
     references, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
@@ -70,7 +60,7 @@ def _path(path: str, operation: _Operation, schemas: dict[Any, Any]) -> dict[str
     outcomes = {"200": {"description": "Success", **content(operation.returns)}}
     details: dict[str, Any] = {"summary": operation.summary, "responses": outcomes}
     if operation.needs_key:
-        outcomes["default"] = {"description": "An error", **content({_JSON: responses.Error})}
+        outcomes["default"] = {"description": "An error", **content({_JSON: operation.error})}
         details["security"] = [{"clientKey": []}]
     if "{model}" in path:
         parameter = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}

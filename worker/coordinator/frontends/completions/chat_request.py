@@ -1,19 +1,97 @@
-"""The body of a chat completion request, as an order."""
+"""The body of a chat completion request, and the jobs that it becomes."""
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+import msgspec
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from worker.coordinator.frontends import fields
-from worker.coordinator.frontends.completions import chat_messages, extra_configs
-from worker.coordinator.frontends.completions.chat_messages import ChatMessage
-from worker.coordinator.frontends.completions.extra_configs import ExtendFields, ExtraConfigs
-from worker.coordinator.frontends.completions.order import Order, Positive, Request, note
-from worker.coordinator.frontends.completions.writers import CallStyle, ChatWriter
-from worker.protocol.job import Job, Message, invalid, require_shallow
+from worker.coordinator.frontends.completions.completion_request import (
+    MAX_CHOICES,
+    CompletionFields,
+)
+from worker.coordinator.frontends.completions.completion_types import FunctionCall
+from worker.coordinator.frontends.completions.completion_writer import (
+    CallStyle,
+    ChatChoiceWriter,
+    RenderWriter,
+)
+from worker.coordinator.frontends.fields import NonNegative, Positive, note
+from worker.coordinator.frontends.frontend import ParsedRequest
+from worker.protocol.job import Job, Message, Role, invalid, require_shallow
 
 Object = dict[str, Any]
+
+MAX_MESSAGES = 16_384
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+_RTP_LLM_NAMES = {
+    "max_new_tokens": "max_tokens",
+    "num_return_sequences": "n",
+    "random_seed": "seed",
+    "stop_words_str": "stop",
+}
+
+
+class TextPart(Struct, tag="text"):
+    text: str
+
+
+class RefusalPart(Struct, tag="refusal"):
+    text: str = field(name="refusal")
+
+
+class EarlierToolCall(Struct, kw_only=True):
+    id: str
+    type: Literal["function"] | None = None  # Null where a client joined a stream's deltas.
+    function: FunctionCall
+
+
+class ChatMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[
+        str | list[TextPart | RefusalPart] | None, note("Parts are joined by newlines.")
+    ] = None
+    refusal: Annotated[str | None, note("Read as more content.")] = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[EarlierToolCall] = []
+    tool_call_id: str | None = None
+    function_call: Annotated[FunctionCall | None, note("The older form of `tool_calls`.")] = None
+    partial: Annotated[bool, note("On a last assistant message: continue its content.")] = False
+
+
+class ExtraConfigs(Struct, omit_defaults=True):
+    """rtp-llm's defaults, which the request's own fields override."""
+
+    max_new_tokens: Positive | None = None
+    max_thinking_tokens: NonNegative | None = None
+    num_return_sequences: Annotated[int, Meta(ge=0, le=MAX_CHOICES)] = 0
+    do_sample: Annotated[bool, note("false is temperature 0.")] = True
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    random_seed: int | None = None
+    stop_words_str: list[str] | None = None
+    chat_id: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class ExtendFields(Struct):
+    """Any other field is only a note for rtp-llm's log, and is ignored."""
+
+    max_thinking_tokens: NonNegative | None = None
 
 
 class FunctionName(Struct):
@@ -35,7 +113,7 @@ class ResponseFormat(Struct, frozen=True):
     schema: Annotated[Object | None, note("Where llama.cpp's clients put it.")] = None
 
 
-class ChatRequest(Request, kw_only=True):
+class ChatRequest(CompletionFields, kw_only=True):
     messages: list[ChatMessage]
     max_completion_tokens: Annotated[Positive | None, note("Overrides `max_tokens`.")] = None
     logprobs: bool = False
@@ -55,14 +133,14 @@ class ChatRequest(Request, kw_only=True):
     extend_fields: ExtendFields | None = None
 
 
-def parse(body: bytes, truncate_by_default: bool) -> Order:
+def parse_chat(body: bytes, truncate_by_default: bool) -> ParsedRequest:
     """Raises JobError."""
     given = fields.supported(fields.decode(body), ChatRequest)
-    given = extra_configs.defaults(given) | given
+    given = _rtp_llm_defaults(given) | given
     if isinstance(given.get("extra_configs"), dict):
         del given["extra_configs"]
     if "messages" in given:
-        given["messages"] = chat_messages.supported(given["messages"])
+        given["messages"] = _supported_messages(given["messages"])
     if isinstance(wanted := given.get("response_format"), dict):
         given["response_format"] = fields.supported(wanted, ResponseFormat, "response_format.")
     for name in ("tools", "functions", "response_format", "chat_template_kwargs"):
@@ -72,7 +150,7 @@ def parse(body: bytes, truncate_by_default: bool) -> Order:
 
     job = replace(
         _with_tools(request.base_job(truncate_by_default), request),
-        messages=chat_messages.for_job(request.messages),
+        messages=_job_messages(request.messages),
         partial=any(message.partial for message in request.messages),
         top_logprobs=_top_logprobs(request),
         json_schema=_json_schema(request.response_format),
@@ -82,12 +160,16 @@ def parse(body: bytes, truncate_by_default: bool) -> Order:
         debug=request.debug_info,
     )
     opening = _opening(job.messages)
-    return Order(
-        request,
-        request.fan_out(job),
-        [ChatWriter(index, _call_style(request), request.logprobs) for index in range(request.n)],
-        request.conversation(opening, has_history=len(job.messages) > len(opening)),
-    )
+    style = _call_style(request)
+    choices = [ChatChoiceWriter(index, style, request.logprobs) for index in range(request.n)]
+    return request.parsed(request.fan_out(job), choices, opening, len(job.messages) > len(opening))
+
+
+def parse_render(body: bytes, truncate_by_default: bool) -> ParsedRequest:
+    """The same body, as one job that ends when its prompt is built. Raises JobError."""
+    chat = parse_chat(body, truncate_by_default)
+    job = replace(chat.jobs[0], render_only=True)
+    return ParsedRequest(chat.model, [job], chat.affinity, RenderWriter())
 
 
 def _with_tools(job: Job, request: ChatRequest) -> Job:
@@ -132,3 +214,77 @@ def _opening(messages: list[Message]) -> list[Message]:
     """Up to the first question, as a system prompt alone is common to many conversations."""
     questions = (index for index, message in enumerate(messages) if message.role == "user")
     return messages[: next(questions, 0) + 1]
+
+
+def _supported_messages(messages: Any) -> Any:
+    """`fields.supported` for each message. A wrong type is left for `fields.convert` to name."""
+    if not isinstance(messages, list):
+        return messages
+    if len(messages) > MAX_MESSAGES:
+        raise invalid("messages", f"takes at most {MAX_MESSAGES} messages")
+    return [
+        fields.supported(message, ChatMessage, f"messages[{index}].")
+        if isinstance(message, dict)
+        else message
+        for index, message in enumerate(messages)
+    ]
+
+
+def _job_messages(messages: list[ChatMessage]) -> list[Message]:
+    """Raises JobError."""
+    converted = []
+    older_call_id = None  # The older calls have no ids, but templates pair results with calls.
+    for index, message in enumerate(messages):
+        _validate_message(message, f"messages[{index}].", is_last=index == len(messages) - 1)
+        calls = message.tool_calls
+        if message.function_call:
+            older_call_id = f"call{index:05}"
+            calls = [*calls, EarlierToolCall(id=older_call_id, function=message.function_call)]
+        converted.append(
+            Message(
+                _ROLES[message.role],
+                _text(message),
+                name=message.name or None,
+                reasoning_content=message.reasoning_content or None,
+                tool_calls=[msgspec.to_builtins(call) | {"type": "function"} for call in calls]
+                or None,
+                tool_call_id=older_call_id if message.role == "function" else message.tool_call_id,
+            )
+        )
+    return converted
+
+
+def _text(message: ChatMessage) -> str:
+    content = message.content or []
+    texts = [content] if isinstance(content, str) else [part.text for part in content]
+    return "\n".join([*texts, message.refusal] if message.refusal else texts)
+
+
+def _validate_message(message: ChatMessage, prefix: str, is_last: bool) -> None:
+    if message.partial and not (is_last and message.role == "assistant"):
+        raise invalid(prefix + "partial", "is only for a last message by the assistant")
+    if message.role == "assistant":
+        return
+    if message.content is None and message.role != "function":
+        raise invalid(prefix + "content", "is required")
+    for name in ("tool_calls", "function_call", "reasoning_content", "refusal"):
+        if getattr(message, name):
+            raise invalid(prefix + name, "is only for the assistant's messages")
+
+
+def _rtp_llm_defaults(request: dict[str, Any]) -> dict[str, Any]:
+    """Raises JobError. A wrong type is left for the request's own conversion to name."""
+    values: dict[str, Any] = {}
+    if isinstance(extra := request.get("extra_configs"), dict):
+        prefix = "extra_configs."
+        given = fields.supported(extra, ExtraConfigs, prefix)
+        require_shallow("extra_configs", given)
+        configs = msgspec.to_builtins(fields.convert(given, ExtraConfigs, prefix))
+        if not configs.pop("do_sample", True):
+            configs["temperature"] = 0
+        values = {_RTP_LLM_NAMES.get(name, name): value for name, value in configs.items()}
+    if isinstance(extended := request.get("extend_fields"), dict):
+        budget = fields.convert(extended, ExtendFields, "extend_fields.").max_thinking_tokens
+        if budget is not None:
+            values["max_thinking_tokens"] = budget
+    return values

@@ -1,11 +1,11 @@
-"""The shapes of answers. A field that has its default value is left out of the JSON."""
+"""The shapes of chat and text completions, whole and streamed."""
 
 from typing import Any, Generic, Literal, TypeVar
 
-from msgspec import UNSET, Struct, UnsetType, field
+from msgspec import UNSET, Struct, UnsetType
 
-Choice = TypeVar("Choice")
-FinishReason = Literal["stop", "length", "tool_calls", "function_call"]
+ChoiceT = TypeVar("ChoiceT")
+ChoiceFinishReason = Literal["stop", "length", "tool_calls", "function_call"]
 
 
 class FunctionCall(Struct):
@@ -13,7 +13,7 @@ class FunctionCall(Struct):
     arguments: str
 
 
-class ToolCall(Struct, omit_defaults=True):
+class ChatToolCall(Struct, omit_defaults=True):
     id: str
     type: Literal["function"]
     function: FunctionCall
@@ -26,18 +26,18 @@ class AssistantMessage(Struct, omit_defaults=True):
     role: Literal["assistant"] | None = None
     content: str | UnsetType | None = UNSET
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: list[ChatToolCall] | None = None
     function_call: FunctionCall | None = None
 
 
-class Alternative(Struct):
+class TopLogprob(Struct):
     token: str
     logprob: float
     bytes: list[int]
 
 
-class TokenLogprob(Alternative):
-    top_logprobs: list[Alternative]
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(Struct):
@@ -48,14 +48,14 @@ class ChatDelta(Struct):
     index: int
     delta: AssistantMessage
     logprobs: ChatLogprobs | None = None
-    finish_reason: FinishReason | None = None
+    finish_reason: ChoiceFinishReason | None = None
 
 
 class ChatChoice(Struct):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: ChoiceFinishReason | None
 
 
 class TextLogprobs(Struct):
@@ -69,10 +69,10 @@ class TextChoice(Struct):
     index: int
     text: str
     logprobs: TextLogprobs | None = None
-    finish_reason: FinishReason | None = None
+    finish_reason: ChoiceFinishReason | None = None
 
 
-class Usage(Struct):
+class CompletionUsage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -88,40 +88,15 @@ class AuxInfo(Struct):
     output_len: int | None
 
 
-class Completion(Struct, Generic[Choice], omit_defaults=True):
-    """A whole answer, or one chunk of a stream."""
+class CompletionBody(Struct, Generic[ChoiceT], omit_defaults=True):
+    """A whole completion, or one chunk of a stream. Fields at their defaults are left out."""
 
     id: str
     object: str
     created: int
     model: str
-    choices: list[Choice]
-    usage: Usage | None = None
+    choices: list[ChoiceT]
+    usage: CompletionUsage | None = None
     truncated: bool | UnsetType | None = UNSET  # None: the worker does not say.
     debug_info: dict[str, Any] | None = None
     aux_info: AuxInfo | None = None
-
-
-class ModelCard(Struct):
-    id: str
-    created: int
-    object: Literal["model"] = "model"
-    owned_by: str = "workers"
-
-
-class ModelList(Struct):
-    data: list[ModelCard]
-    object: Literal["list"] = "list"
-    # Other servers refuse unknown fields, so a client needs to know before it sends ours.
-    extensions: list[str] = field(default_factory=lambda: ["truncate"])
-
-
-class ErrorDetails(Struct):
-    message: str
-    type: str
-    param: str | None
-    code: str
-
-
-class Error(Struct):
-    error: ErrorDetails

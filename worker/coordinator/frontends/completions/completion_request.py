@@ -1,43 +1,32 @@
-"""What chat and text requests share: most fields, and the order that each becomes."""
+"""The fields of both completion routes, and the text request, which adds little to them."""
 
-import hashlib
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from worker.coordinator.frontends.completions.writers import Writer
-from worker.coordinator.service import Conversation
-from worker.protocol import codec
-from worker.protocol.job import Job, Sampling
+from worker.coordinator.frontends import fields
+from worker.coordinator.frontends.completions.completion_writer import (
+    ChoiceWriter,
+    CompletionWriter,
+    TextChoiceWriter,
+)
+from worker.coordinator.frontends.fields import Positive, note
+from worker.coordinator.frontends.frontend import SAFETY_LEVEL, ParsedRequest, affinity_key
+from worker.protocol.job import MAX_TOP_LOGPROBS, Job, Sampling, invalid
 
 MAX_CHOICES = 32
-SAFETY_LEVEL = 1
-
-Positive = Annotated[int, Meta(gt=0)]
-
-
-def note(description: str) -> Meta:
-    """For the OpenAPI document."""
-    return Meta(description=description)
-
-
-@dataclass(frozen=True)
-class Order:
-    """A valid request. `jobs` and `writers` have one entry for each choice."""
-
-    request: "Request"
-    jobs: list[Job]
-    writers: list[Writer[Any]]
-    conversation: Conversation
+OPENING_CHARACTERS = 1024
 
 
 class StreamOptions(Struct, frozen=True):
     include_usage: Annotated[bool | None, note("Adds a last chunk with the usage.")] = False
 
 
-class Request(Struct, kw_only=True):
+class CompletionFields(Struct, kw_only=True):
+    """What a chat request and a text request both take."""
+
     model: Annotated[str, note("A name from /v1/models.")]
     stream: Annotated[bool, note("Answer with server-sent events.")] = False
     stream_options: StreamOptions = StreamOptions()
@@ -90,7 +79,36 @@ class Request(Struct, kw_only=True):
             jobs.append(replace(job, sampling=replace(job.sampling, seed=seed), debug=False))
         return jobs
 
-    def conversation(self, opening: object, has_history: bool) -> Conversation:
+    def parsed(
+        self,
+        jobs: list[Job],
+        choices: Sequence[ChoiceWriter[Any]],
+        opening: object,
+        has_history: bool,
+    ) -> ParsedRequest:
         name = self.chat_id or self.prompt_cache_key
-        key = hashlib.blake2b(codec.encode(name or opening), digest_size=16).hexdigest()
-        return Conversation(key, is_under_way=bool(name) or has_history)
+        affinity = affinity_key(name or opening, is_under_way=bool(name) or has_history)
+        usage = self.stream_options.include_usage or not self.stream
+        writer = CompletionWriter(self.model, choices, self.n, usage, self.aux_info)
+        return ParsedRequest(self.model, jobs, affinity, writer, self.stream, self.n)
+
+
+class TextRequest(CompletionFields, kw_only=True):
+    prompt: Annotated[str | list[str], note("Reaches the model as it is. Each gets `n` choices.")]
+    max_tokens: Positive | None = 16  # As at OpenAI.
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+
+
+def parse_text(body: bytes, truncate_by_default: bool) -> ParsedRequest:
+    """Raises JobError."""
+    request = fields.convert(fields.supported(fields.decode(body), TextRequest), TextRequest)
+    prompts = [request.prompt] if isinstance(request.prompt, str) else request.prompt
+    if not 0 < len(prompts) * request.n <= MAX_CHOICES:
+        raise invalid("prompt", f"times n must make between 1 and {MAX_CHOICES} choices")
+    base = replace(request.base_job(truncate_by_default), top_logprobs=request.logprobs)
+    jobs = [job for prompt in prompts for job in request.fan_out(replace(base, prompt=prompt))]
+    choices = [
+        TextChoiceWriter(index, len(job.prompt or ""), request.logprobs is not None)
+        for index, job in enumerate(jobs)
+    ]
+    return request.parsed(jobs, choices, prompts[0][:OPENING_CHARACTERS], has_history=False)

@@ -1,0 +1,83 @@
+"""What the HTTP server needs from a client API. A frontend does no I/O and never waits."""
+
+import hashlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from worker.coordinator.service import AffinityKey, Event
+from worker.protocol import codec
+from worker.protocol.job import Job
+from worker.protocol.to_coordinator import Usage
+
+SAFETY_LEVEL = 1  # Of every client's jobs.
+
+ChunkT = TypeVar("ChunkT")
+
+
+class Problem(NamedTuple):
+    """Why a request failed, in no API's shape yet."""
+
+    status: int
+    code: str
+    message: str
+    param: str | None = None
+
+
+@dataclass
+class RequestStats:
+    """What is known of one request so far. The HTTP server fills it in, and a writer reads it."""
+
+    model: str = ""
+    wait_ms: float = 0.0  # Until a worker took the first job.
+    first_token_ms: float | None = None
+    is_finished: bool = False  # Every job is.
+    usage: Usage | None = None  # Of all jobs, once they are finished, if every worker reports it.
+    arrived_at: float = field(default_factory=time.monotonic)
+
+    def elapsed_ms(self) -> float:
+        return round(1000 * (time.monotonic() - self.arrived_at), 1)
+
+
+class ResponseWriter(Protocol[ChunkT]):
+    """Turns the events of one request's jobs into the chunks of its API's stream."""
+
+    def write(self, index: int, event: Event, stats: RequestStats) -> list[ChunkT]:
+        """The first event is job 0's Begun. `stats` already includes `event`."""
+
+    def fail(self, problem: Problem) -> object:
+        """The last chunk of a stream that broke off."""
+
+    def fold(self, chunks: list[ChunkT]) -> object:
+        """The whole response. It is made of the stream's chunks, so the two cannot differ."""
+
+
+@dataclass(frozen=True)
+class ParsedRequest:
+    """A valid request: the jobs to run side by side, and the writer of their response."""
+
+    model: str
+    jobs: list[Job]
+    affinity: AffinityKey
+    writer: ResponseWriter[Any]
+    stream: bool = False
+    jobs_per_prompt: int = 1  # So many jobs in a row share a prompt, which usage counts once.
+
+
+@dataclass(frozen=True)
+class Frontend:
+    """How one kind of request is read, and how its API frames streams and errors."""
+
+    parse: Callable[[bytes, bool], ParsedRequest]  # Body, truncate by default. Raises JobError.
+    encode_event: Callable[[Any], bytes]  # A chunk as a server-sent event.
+    keep_alive: bytes
+    end_of_stream: bytes  # Left out after an error.
+    error_body: Callable[[Problem], object]
+    error_type: type  # What `error_body` gives.
+
+
+def affinity_key(identity: object, is_under_way: bool) -> AffinityKey:
+    """`identity` is the client's name for the conversation, or else its opening."""
+    digest = hashlib.blake2b(codec.encode(identity), digest_size=16)
+    return AffinityKey(digest.hexdigest(), is_under_way)
