@@ -1,5 +1,6 @@
 """What `batch` asks, writes and counts as a failure."""
 
+import gzip
 import json
 import threading
 from pathlib import Path
@@ -75,6 +76,60 @@ def test_a_system_prompt_overrides_with_one_warning(batch, server):
     write_jsonl("in.jsonl", [{"messages": turns(system="old", user="A")}] * 2 + [asking("A")])
     assert batch("--system_prompt", "Be", "brief.").err.count("Warning") == 1
     assert [body["messages"] for body in server.bodies] == [turns(system="Be brief.", user="A")] * 3
+
+
+@pytest.mark.parametrize(
+    ("column", "message", "flags", "sent"),
+    [
+        ("S", {}, [], {"system": "S"}),
+        ("S", {"system": "S"}, [], {"system": "S"}),
+        ("S", {"system": "T"}, [], {"system": "S\n\nT"}),
+        ("S", {"system": "T"}, ["--system_prompt", "U"], {"system": "U"}),
+        ("", {"system": "T"}, [], {"system": "T"}),
+        (None, {}, [], {}),
+    ],
+)
+def test_a_system_column_is_the_system_message(batch, server, column, message, flags, sent):
+    write_jsonl("in.jsonl", [{"system": column, "messages": turns(**message, user="A")}])
+    batch(*flags)
+    assert server.bodies[0]["messages"] == turns(**sent, user="A")
+    assert read_jsonl("out.jsonl")[0]["conversations"][:-1] == turns(**sent, user="A")
+
+
+def test_a_rows_id_is_carried_into_an_output_that_resumes(batch, server):
+    server.script(B=[Say("so so", "length")])
+    rows = [asking("A") | {"id": 0}, asking("B") | {"id": "b"}, asking() | {"id": "b"}, asking("C")]
+    write_jsonl("in.jsonl", rows)
+    for _ in range(2):
+        assert batch("--log_empty_conversations").code == 0
+        assert [line.get("id", "none") for line in read_jsonl("out.jsonl")[:-1]] == [
+            0,
+            "b",
+            "b",
+            "none",
+        ]
+    assert server.questions == ["A", "B", "C"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [
+        (["--chat", "false", "--max_tokens", 0], True),
+        (["--chat", "false", "--max_tokens", 0, "--extra_body", '{"max_tokens": 99}'], False),
+        (["--chat", "false"], False),
+        (["--max_tokens", 0], False),
+    ],
+)
+def test_a_raw_completion_without_a_limit_gets_a_warning(batch, monkeypatch, flags, warns):
+    monkeypatch.setattr("worker.clients.batch.template.ChatTemplate", lambda *_: None)
+    write_jsonl("in.jsonl", [asking("A")])
+    assert ("16 tokens" in batch(*flags).err) == warns
+
+
+def test_a_compressed_input_is_refused(batch):
+    Path("in.jsonl").write_bytes(gzip.compress(json.dumps(asking("A")).encode()))
+    code, _, said = batch()
+    assert (code, "not compressed" in said, Path("out.jsonl").exists()) == (2, True, False)
 
 
 @pytest.mark.parametrize("name", ["reasoning_content", "reasoning"])

@@ -110,8 +110,20 @@ def test_a_broken_line_is_an_error_only_if_it_is_ours(line):
     assert "hunter" not in str(bad.value)
 
 
+def test_a_dotenv_that_is_not_unicode_is_refused_with_its_line():
+    Path(".env").write_bytes("API_KEY=a\nWORKER_NAME=café".encode("cp1252"))
+    with pytest.raises(ConfigError, match=r"\.env: line 2 is not valid Unicode"):
+        Settings.load()
+
+
+def test_space_around_a_value_is_dropped(environment):
+    environment |= {"API_KEY": "key\n", "API_KEY_FILE": "unused", "TOKEN_TIMEOUT": " "}
+    settings = Settings.load()
+    assert (settings.api_key.get_secret_value(), settings.token_timeout) == ("key", 30)
+
+
 def test_secrets_come_from_files_and_systemd_credentials(environment, tmp_path):
-    Path("key").write_text("from a file\n")
+    Path("key").write_text("from a file\n", encoding="utf-16")
     Path("BEARER_TOKEN").write_text("from systemd")
     environment |= {"API_KEY_FILE": "key", "CREDENTIALS_DIRECTORY": str(tmp_path)}
     settings = Settings.load()

@@ -14,7 +14,8 @@ LAYOUTS = {
     "lines": f"{FIRST}\n{SECOND}\n",
     "no last line feed": f"{FIRST}\n{SECOND}",
     "blank lines": f"\n \n{FIRST}\n\n\t\n{SECOND}\n\n",
-    "joined files": f"{FIRST}\n\ufeff{SECOND}\n\x1a",
+    "joined files": f"{FIRST}\n\ufeff{SECOND}\n",
+    "joined arrays": f"[{FIRST}]\n[{SECOND}]\n",
     "array": f"[{FIRST}, {SECOND}]",
     "indented array": "\n" + json.dumps(VALUES, indent=2, ensure_ascii=False),
     "indented objects": "\n".join(json.dumps(value, indent=2) for value in VALUES),
@@ -75,9 +76,18 @@ def test_numbers_read_the_same_in_every_layout(saved, layout):
     assert json.dumps(value) == f'{{"a": [0.1, {2**70}]}}'
 
 
-@pytest.mark.parametrize("entry", ["1e999", "[" * 5000 + "]" * 5000], ids=len)
-def test_an_entry_beyond_all_bounds_costs_only_itself(saved, entry):
-    assert [bool(row.problem) for row in read_rows(saved(f"[{entry}, 1]"))] == [True, False]
+@pytest.mark.parametrize("entry", [b"1e999", b'"\xe9"'])
+def test_an_entry_that_cannot_be_read_costs_only_itself(saved, entry):
+    assert [bool(row.problem) for row in read_rows(saved(b"[%b, 1]" % entry))] == [True, False]
+
+
+def test_an_array_reads_the_same_wherever_it_is_split(saved, monkeypatch):
+    for block in range(1, 30):
+        monkeypatch.setattr(inputs, "_BLOCK", block)
+        assert read_all(saved("[12.5e+1 ,\n 300,4 ] "), float) == [125, 300, 4]
+        assert read_all(saved("[\n ]\n"), float) == []
+        with pytest.raises(ConfigError, match="line 4 is not JSON"):
+            read_all(saved("[\n1,\n2,\n]"), float)
 
 
 @pytest.mark.parametrize(
@@ -85,10 +95,13 @@ def test_an_entry_beyond_all_bounds_costs_only_itself(saved, entry):
     [
         ("[\n{},\n{oops}\n]", "line 3 is not JSON"),
         ("[\n{},\n{}", "line 3 is not JSON"),
-        (b'[\n{"a": "\xe9"}]', "line 2 is not valid Unicode"),
+        (b'[\n{"a": "\xe9"}]', "entry 1 is not valid Unicode"),
+        ("[{}] and more", "line 1 is not JSON"),
+        pytest.param("[" * 50_000, "nested too deeply", id="deep"),
+        ("{}\n{}".encode("utf-16")[:-1], "is not valid Unicode"),
         ("[{}, 7]", "entry 2: Expected `object`"),
         ("{}\n7", "line 2: Expected `object`"),
-        (gzip.compress(b"{}", mtime=0), "is a gzip file"),
+        (gzip.compress(b"{}", mtime=0), "not compressed"),
     ],
 )
 def test_a_fault_is_named_with_its_place(saved, content, complaint):
@@ -110,6 +123,8 @@ def test_lines_keep_their_endings_as_line_feeds(saved):
     ]
     with pytest.raises(ConfigError, match="line 2 is not valid Unicode"):
         read_lines(saved("a\né".encode("latin-1")))
+    with pytest.raises(ConfigError, match="is not valid Unicode"):
+        read_lines(saved("你好\n".encode("utf-16-le")))  # Nothing tells it from ASCII but a NUL.
 
 
 @pytest.mark.parametrize("layout", ["{}", "[{}]"])

@@ -1,7 +1,7 @@
 """Reads settings from the environment and `.env`, for the daemon and the coordinator alike."""
 
-import codecs
 import io
+import json
 import os
 import re
 import socket
@@ -10,16 +10,13 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import dotenv
 import dotenv.parser
-from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
-from pydantic_settings import (
-    BaseSettings,
-    NoDecode,
-    PydanticBaseSettingsSource,
-    SettingsConfigDict,
-)
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from worker.runtime.exits import ConfigError
+from worker.runtime.inputs import read_lines
 
+_DOTENV = Path(".env")
 # Libraries read these from the process environment, so `.env` has to put them there.
 _LIBRARY_PREFIXES = ("HF_", "SSL_CERT_", "XDG_CACHE_HOME")
 _LIBRARY_SUFFIXES = ("_PROXY", "_CA_BUNDLE")
@@ -46,30 +43,35 @@ def _parse_address(value: object) -> object:
     return HostPort(host.strip("[]") or "0.0.0.0", int(port))
 
 
-Address = Annotated[HostPort, NoDecode, BeforeValidator(_parse_address)]
+Address = Annotated[HostPort, BeforeValidator(_parse_address)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(gt=0)]
+_LogLevel = Literal["TRACE", "DEBUG", "INFO", "SUCCESS", "WARNING", "ERROR", "CRITICAL"]
 
 
 class BaseEnvironment(BaseSettings):
-    """A secret NAME can also come from the file that NAME_FILE names, or a systemd credential."""
+    """What the daemon's and the coordinator's settings share, and how both are loaded.
 
-    model_config = SettingsConfigDict(frozen=True, protected_namespaces=())
+    A secret NAME can also come from the file that NAME_FILE names, or a systemd credential.
+    """
 
-    loguru_level: Literal["TRACE", "DEBUG", "INFO", "SUCCESS", "WARNING", "ERROR", "CRITICAL"] = (
-        "INFO"
+    model_config = SettingsConfigDict(
+        frozen=True,
+        protected_namespaces=(),
+        env_ignore_empty=True,
+        enable_decoding=False,  # Lists are not always JSON: each has its own validator.
+        extra="ignore",  # Other programs may share the .env.
     )
-    log_format: Literal["text", "json"] = "text"
 
-    @field_validator("loguru_level", mode="before")
-    @classmethod
-    def _any_case(cls, value: str) -> str:
-        return value.upper()
+    loguru_level: Annotated[_LogLevel, BeforeValidator(str.upper)] = "INFO"
+    log_format: Annotated[Literal["text", "json"], BeforeValidator(str.lower)] = "text"
 
-    @field_validator("log_format", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _lower_case(cls, value: str) -> str:
-        return value.lower()
+    def _trimmed(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """A Kubernetes secret, for one, often ends with a line feed."""
+        values = {name: v.strip() if isinstance(v, str) else v for name, v in values.items()}
+        return {name: value for name, value in values.items() if value != ""}
 
     @classmethod
     def load(cls) -> Self:
@@ -78,17 +80,17 @@ class BaseEnvironment(BaseSettings):
             if {name.lower(), name.lower().removesuffix("_file")} & cls.model_fields.keys():
                 raise ConfigError(f"Bad setting. {name}: its line in .env is not NAME=value")
         variables = read_variables()
-        values: dict[str, Any] = {}
-        for name, field in cls.model_fields.items():
-            variable = name.upper()
-            if variable in variables:
-                values[name] = variables[variable]
-            elif field.annotation in (SecretStr, SecretStr | None) and (
-                secret := _read_secret(variable, variables)
-            ):
-                values[name] = secret
+        given: dict[str, Any] = {
+            name: secret
+            for name, field in cls.model_fields.items()
+            if field.annotation in (SecretStr, SecretStr | None)
+            and (secret := _read_secret(name.upper(), variables))
+        }
+        if _DOTENV.is_file():
+            encoding = json.detect_encoding(_DOTENV.read_bytes())
+            given |= {"_env_file": _DOTENV, "_env_file_encoding": encoding}
         try:
-            return cls(**values)
+            return cls(**given)
         except ValidationError as error:
             problems = (
                 ": ".join([*(str(name).upper() for name in problem["loc"][:1]), problem["msg"]])
@@ -96,18 +98,6 @@ class BaseEnvironment(BaseSettings):
             )
             message = "; ".join(problems).replace("Value error, ", "")
             raise ConfigError(f"Bad setting. {message}") from None
-
-    @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        # The stock sources stumble over UTF-16, blank values and NAME_FILE.
-        return (init_settings,)
 
 
 def read_variables() -> dict[str, str]:
@@ -131,16 +121,7 @@ def _names_on_broken_lines() -> list[str]:
 
 
 def _open_dotenv() -> io.StringIO:
-    path = Path(".env")
-    if not path.is_file():
-        return io.StringIO()
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}") from None
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-    return io.StringIO(text, newline=None)
+    return io.StringIO("".join(read_lines(_DOTENV)) if _DOTENV.is_file() else "")
 
 
 def _read_secret(variable: str, variables: dict[str, str]) -> str | None:
@@ -148,10 +129,11 @@ def _read_secret(variable: str, variables: dict[str, str]) -> str | None:
     if path is None and (credentials := variables.get("CREDENTIALS_DIRECTORY")):
         credential = Path(credentials, variable)
         path = str(credential) if credential.exists() else None
-    if path is None:
+    if path is None or variable in variables:
         return None
     try:
-        secret = Path(path).read_text(encoding="utf-8-sig").strip()
+        data = Path(path).read_bytes()
+        secret = data.decode(json.detect_encoding(data)).strip()
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"Bad setting. {variable}_FILE: {error}") from None
     if not secret:

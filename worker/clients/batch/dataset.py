@@ -31,18 +31,22 @@ class _Message(Struct):
 
 
 class _Conversation(Struct):
+    system: str | list[_TextPart] | None = None
     conversations: list[_Message] | None = None
     messages: list[_Message] | None = None
 
 
 class Dataset:
+    """The input file, streamed row by row. It must not change while a run reads it."""
+
     def __init__(self, path: Path) -> None:
         """Reads the file through, so that a fault of the whole file shows before any request."""
         self.path = path
         self._stamp = self._current_stamp()
         self.size = sum(1 for _ in read_rows(path))
-        if not self.size:
-            raise ConfigError(f"{path} holds no conversations.")
+        if not any(isinstance(row.value, dict) for row in read_rows(path)):
+            causes = (f": {row.place} {row.problem}" for row in read_rows(path) if row.problem)
+            raise ConfigError(f"{path} holds no conversations{next(causes, '.')}")
         with path.open("rb") as file:
             self.sha256 = hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -85,6 +89,13 @@ def prompts_of(row: Row) -> list[Turn]:
             raise Rejected("malformed_row", f"{place} needs from and value, or role and content")
         if role not in _ROLES:
             raise Rejected("unknown_role", f"{place} has the unknown role {role[:40]!r}")
-        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-        turns.append(Turn(_ROLES[role], text))
+        turns.append(Turn(_ROLES[role], _text(content)))
+    if (system := _text(given.system or "")).strip():
+        # Many templates take only one system message, so a row that has both gets them joined.
+        opening = [turns.pop(0).content] if turns and turns[0].role == "system" else []
+        turns.insert(0, Turn("system", "\n\n".join(dict.fromkeys([system, *opening]))))
     return turns
+
+
+def _text(content: str | list[_TextPart]) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)

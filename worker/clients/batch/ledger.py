@@ -46,6 +46,8 @@ def open_ledger(
 
 
 class Ledger:
+    """The state of every row, restored from the output and its failures file, and kept there."""
+
     def __init__(
         self, output: Journal[OutputLine], failures: Journal[Failure], size: int, logs_empty: bool
     ) -> None:

@@ -101,6 +101,11 @@ def _regenerator(client: Client, options: argparse.Namespace) -> Regenerator:
     fields = {"model": model, "temperature": options.temperature} | limit | options.extra_body
     render = None
     if not options.chat:
+        if fields.get("max_tokens") is None:
+            remark(
+                "Warning: without --max_tokens, many servers, ours included, "
+                "stop a raw completion at 16 tokens."
+            )
         from worker.clients.batch.template import ChatTemplate
 
         render = ChatTemplate(options.tokenizer or model, fields.pop("chat_template_kwargs", {}))

@@ -1,6 +1,6 @@
 """The lines of the output and of its failures file. Every later release must read them."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -14,9 +14,10 @@ class Turn(Struct, omit_defaults=True):
 
 
 class Answered(Struct, omit_defaults=True):
-    """With its id alone, a conversation that asks nothing."""
+    """A line of the output. With its ids alone, a conversation that asks nothing."""
 
     conversation_id: Id
+    id: Any = None  # The input row's own.
     conversations: list[Turn] | None = None
     text: str | None = None
 

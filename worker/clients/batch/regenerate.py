@@ -37,6 +37,8 @@ _ERROR_TYPES = {
 
 @dataclass(frozen=True)
 class Regenerator:
+    """Called with a row, asks the server each of its user turns. Threads share one."""
+
     client: Client
     fields: dict[str, Any]  # Of every request.
     retries: int
@@ -47,7 +49,7 @@ class Regenerator:
     def __call__(self, row: Row) -> Answered | Failure:
         """Raises ApiError for a failure that every other row would meet too."""
         try:
-            return self._answer(row.position, self._with_system_prompt(prompts_of(row)))
+            return self._answer(row, self._with_system_prompt(prompts_of(row)))
         except Rejected as error:
             return Failure(row.position, False, error.error_type, str(error))
         except ApiError as error:
@@ -65,14 +67,14 @@ class Regenerator:
             remark("Warning: --system_prompt overrides the system messages of the input.")
         return [Turn("system", self.system_prompt), *others]
 
-    def _answer(self, conversation_id: int, turns: list[Turn]) -> Answered:
+    def _answer(self, row: Row, turns: list[Turn]) -> Answered:
         questions = [index for index, turn in enumerate(turns) if turn.role == "user"]
         if not questions:
-            return Answered(conversation_id)
+            return Answered(row.position, row.value.get("id"))
         if self.render:
             prompt = self.render(turns[: questions[0] + 1])
             choice = self._ask(prompt=prompt.to_send)
-            return _record(conversation_id, choice, text=prompt.text + choice.content.strip())
+            return _record(row, choice, text=prompt.text + choice.content.strip())
         history: list[Turn] = []
         for turn in turns:
             history.append(turn)
@@ -82,7 +84,7 @@ class Regenerator:
                 history.append(Turn("assistant", choice.content.strip(), reasoning))
                 if _is_cut_short(choice):
                     break
-        return _record(conversation_id, choice, conversations=history)
+        return _record(row, choice, conversations=history)
 
     def _ask(self, **question: Any) -> Choice:
         body = self.fields | question
@@ -105,13 +107,10 @@ def _is_cut_short(choice: Choice) -> bool:
     return is_looping or choice.finish_reason in ("length", "repetition")
 
 
-def _record(conversation_id: int, last: Choice, **content: Any) -> Answered:
+def _record(row: Row, last: Choice, **content: Any) -> Answered:
+    content |= {"conversation_id": row.position, "id": row.value.get("id")}
     if not _is_cut_short(last):
-        return Answered(conversation_id, **content)
+        return Answered(**content)
     return Truncated(
-        conversation_id,
-        **content,
-        truncated=True,
-        finish_reason=last.finish_reason,
-        stop_reason=last.stop_reason,
+        **content, truncated=True, finish_reason=last.finish_reason, stop_reason=last.stop_reason
     )

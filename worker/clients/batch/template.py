@@ -18,7 +18,8 @@ class ChatTemplate:
         try:
             model = files.load(tokenizer, None)
         except ExitError as error:
-            cause = printable(str(error).rpartition("The cause: ")[2])
+            # The loader's own advice names the daemon's settings, so only its cause is shown.
+            cause = printable(" ".join(str(error.__context__ or error).split())[:400])
             raise type(error)(
                 f"Cannot load a tokenizer from {tokenizer!r}. {advice} The cause: {cause}"
             ) from None
