@@ -58,7 +58,14 @@ class Rig(contextlib.AsyncExitStack):
     async def server(self, name="server", dialect="tgi", slots=10_000):
         """A scripted generation server. Calls beyond its slots wait."""
         port = self._reserve_port()
-        command = [*_PYTHON, "benchmarks.server", port, dialect, f"{MODEL}/tokenizer.json", slots]
+        command = [
+            *_PYTHON,
+            "benchmarks.stub_server",
+            port,
+            dialect,
+            f"{MODEL}/tokenizer.json",
+            slots,
+        ]
         return await self._start(name, command, "listening", {}, f"http://127.0.0.1:{port}")
 
     async def _start(self, name, command, ready, settings, url=None):

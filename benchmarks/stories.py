@@ -19,7 +19,7 @@ _HELD_BACK = ["<", "<<The", "<<The End>", "<<<The En", "</thin", "<tool_c", "<|i
 
 
 @dataclass
-class Answer:
+class ExpectedAnswer:
     content: str = ""
     reasoning: str = ""
     tool_calls: list = field(default_factory=list)  # Of [name, arguments].
@@ -31,13 +31,15 @@ class Answer:
 class Story:
     tokens: list  # The model's whole output, as (id, text). Text waits for a whole character.
     request: dict  # Fields of the chat request.
-    expected: Answer
+    expected: ExpectedAnswer
 
 
 def compose(seed, tokenizer):
     rng = random.Random(seed)
     ending = rng.choice(ENDINGS)
-    expected = Answer(_prose(rng), _prose(rng) if rng.random() < 0.3 else "", finish_reason="stop")
+    expected = ExpectedAnswer(
+        _prose(rng), _prose(rng) if rng.random() < 0.3 else "", finish_reason="stop"
+    )
     thinking = f"<think>\n{expected.reasoning}\n</think>\n\n" if expected.reasoning else ""
     raw = thinking + expected.content
     request = {"stop": [STOP]}

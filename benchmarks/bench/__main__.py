@@ -6,7 +6,17 @@ import json
 import pytest
 
 from benchmarks import command
-from benchmarks.bench import api, cache, cancel, capacity, idle, llama, prompt, relay, replicas
+from benchmarks.bench import (
+    api,
+    cancel,
+    capacity,
+    idle,
+    llama,
+    prefix_cache,
+    prompt,
+    relay,
+    scale_out,
+)
 from benchmarks.rig import Rig
 
 # Each has `measure(rig, options)`, which returns tables by their titles.
@@ -16,8 +26,8 @@ BENCHMARKS = {
     "api": api,
     "cancel": cancel,
     "llama": llama,
-    "cache": cache,
-    "replicas": replicas,
+    "cache": prefix_cache,
+    "replicas": scale_out,
     "capacity": capacity,
     "idle": idle,
 }

@@ -4,7 +4,7 @@ import asyncio
 
 from benchmarks.bench.figures import INTERVAL, RATE, stream_figures
 from benchmarks.bench.simulated import simulated_workers
-from benchmarks.client import Client
+from benchmarks.load_client import LoadClient
 from benchmarks.orders import Order
 from benchmarks.rig import joined
 
@@ -38,7 +38,7 @@ async def measure(rig, options):
             (await client.chat(front.url, _BACKGROUND + Order().messages, max_tokens=1)).checked()
 
     workers = max(options.streams) // _SLOTS + 1
-    async with Client() as client, simulated_workers(back.url, workers, _SLOTS):
+    async with LoadClient() as client, simulated_workers(back.url, workers, _SLOTS):
         await joined([back], workers)
         requests = _REQUEST_STREAMS * _REQUESTS_EACH
         costs, _ = await cost(requests, (ask_in_turn() for _ in range(_REQUEST_STREAMS)))

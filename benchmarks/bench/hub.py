@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import msgspec
 from aiohttp import web
 
-from benchmarks.client import Reply
+from benchmarks.load_client import TimedReply
 from benchmarks.process import PATIENCE, until
 from worker.protocol import to_worker
 
@@ -16,7 +16,7 @@ from worker.protocol import to_worker
 @dataclass
 class Pending:
     id: str
-    reply: Reply = field(default_factory=Reply)
+    reply: TimedReply = field(default_factory=TimedReply)
     started_at: float | None = None
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 

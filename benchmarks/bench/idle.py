@@ -5,7 +5,7 @@ import resource
 import time
 
 from benchmarks.bench.simulated import simulated_workers
-from benchmarks.client import Client
+from benchmarks.load_client import LoadClient
 from benchmarks.orders import Order
 from benchmarks.process import until
 
@@ -16,7 +16,10 @@ async def measure(rig, options):
     coordinators = await rig.service(await rig.redis() if options.redis else None)
     front, back = coordinators[0], coordinators[-1]
     empty_megabytes = back.megabytes
-    async with Client() as client, simulated_workers(back.url, options.idle, slots=8) as workers:
+    async with (
+        LoadClient() as client,
+        simulated_workers(back.url, options.idle, slots=8) as workers,
+    ):
 
         async def seconds_until_serving():
             began_at = time.monotonic()

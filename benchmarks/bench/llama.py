@@ -3,7 +3,7 @@
 import statistics
 
 from benchmarks.bench.setups import behind_coordinator
-from benchmarks.client import Client
+from benchmarks.load_client import LoadClient
 from tests.support.real_servers import llama_server
 from tests.support.vocabularies import smol_folder
 
@@ -15,7 +15,7 @@ async def measure(rig, options):
     server = rig.enter_context(llama_server("--ctx-size", "1024", "--parallel", "1"))
     _, url = await behind_coordinator(rig, server, TOKENIZER_ID=smol_folder())
     # llama-server closes a connection after a stream, without saying so.
-    client = await rig.enter_async_context(Client(reuses_connections=False))
+    client = await rig.enter_async_context(LoadClient(reuses_connections=False))
 
     async def rate(url):
         reply = (await client.chat(url, _MESSAGES, temperature=0, max_tokens=_TOKENS)).checked()

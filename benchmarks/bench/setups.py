@@ -1,7 +1,7 @@
 """The two ways to put a real worker in front of a generation server."""
 
 from benchmarks.bench.hub import Hub
-from benchmarks.client import Client
+from benchmarks.load_client import LoadClient
 from benchmarks.rig import joined
 
 
@@ -18,4 +18,4 @@ async def behind_coordinator(rig, server, redis=None, **settings):
     coordinators = await rig.service(redis)
     await rig.worker(coordinators[-1:], [server], **settings)
     await joined(coordinators)
-    return await rig.enter_async_context(Client()), coordinators[0].url
+    return await rig.enter_async_context(LoadClient()), coordinators[0].url

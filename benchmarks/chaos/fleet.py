@@ -29,7 +29,7 @@ _IMPATIENT = {
 
 
 @dataclass(frozen=True)
-class Worker:
+class WiredWorker:
     name: str
     process: Process
     link: Wire
@@ -40,8 +40,8 @@ class Fleet:
     redis: Process | None
     coordinators: list[Process]
     balancer: Balancer
-    veteran: Worker
-    mortals: list[Worker]
+    veteran: WiredWorker
+    mortals: list[WiredWorker]
     servers: list[Process]
     server_wires: list[Wire]
 
@@ -66,7 +66,7 @@ async def assemble(rig, workers, with_redis):
 
     async def worker(name, replicas):
         link = await wire(f"{name}'s link", *reversed(coordinators))
-        return Worker(name, await rig.worker([link], replicas, name, **_IMPATIENT), link)
+        return WiredWorker(name, await rig.worker([link], replicas, name, **_IMPATIENT), link)
 
     wires = [await wire(f"the wire to {server.name}", server) for server in servers[:2]]
     choices = [servers[2:], servers[:2]]  # With one server, a worker has none to fail over to.

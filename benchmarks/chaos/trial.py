@@ -11,7 +11,7 @@ from benchmarks.chaos import faults, verdict
 from benchmarks.chaos.fleet import SLOTS, assemble
 from benchmarks.chaos.growth import Growth
 from benchmarks.chaos.pacing import Pacing
-from benchmarks.client import Client
+from benchmarks.load_client import LoadClient
 from benchmarks.orders import Order
 from benchmarks.process import until
 from benchmarks.rig import Rig
@@ -53,7 +53,7 @@ class Trial:
         self._is_over = False
 
     async def run(self):
-        async with Rig(self._folder) as rig, Client() as client:
+        async with Rig(self._folder) as rig, LoadClient() as client:
             fleet = await assemble(rig, self._plan.workers, self._plan.redis)
             growth = Growth([fleet.coordinators[0], fleet.veteran.process])
             try:

@@ -5,7 +5,7 @@ from collections import Counter
 from benchmarks import stories
 from benchmarks.balancer import Balancer
 from benchmarks.chaos import verdict
-from benchmarks.client import Client
+from benchmarks.load_client import LoadClient
 from benchmarks.orders import Order
 from benchmarks.process import until
 from benchmarks.rig import Rig, joined
@@ -28,7 +28,7 @@ async def restart_everything_under_load():
         enough = verdicts.total() + WORKERS * SLOTS
         await until(lambda: verdicts.total() > enough, "answers")
 
-    async with Rig() as rig, Client() as client:
+    async with Rig() as rig, LoadClient() as client:
         server, coordinators = await rig.server(), await rig.service(await rig.redis())
         balancer = Balancer(coordinators)
         workers = await asyncio.gather(

@@ -3,14 +3,14 @@ import dataclasses
 import pytest
 
 from benchmarks.chaos.verdict import is_a_beginning, judge
-from benchmarks.client import Reply
-from benchmarks.stories import Answer
+from benchmarks.load_client import TimedReply
+from benchmarks.stories import ExpectedAnswer
 
-EXPECTED = Answer("one two 🦙 three", "let me see", [["note", '{"a": 1}']], "stop", 20)
+EXPECTED = ExpectedAnswer("one two 🦙 three", "let me see", [["note", '{"a": 1}']], "stop", 20)
 
 
 def received(**changes):
-    return Reply(dataclasses.replace(EXPECTED, **changes))
+    return TimedReply(dataclasses.replace(EXPECTED, **changes))
 
 
 def test_an_exact_answer_passes():
@@ -18,7 +18,7 @@ def test_an_exact_answer_passes():
 
 
 def test_an_error_is_a_loss_even_after_the_whole_text():
-    assert judge(EXPECTED, Reply(EXPECTED, error="the stream ended")) == "lost"
+    assert judge(EXPECTED, TimedReply(EXPECTED, error="the stream ended")) == "lost"
 
 
 def test_only_an_undamaged_beginning_can_be_excused():

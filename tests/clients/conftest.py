@@ -1,3 +1,4 @@
+import time
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -5,7 +6,7 @@ import pytest
 
 from tests.clients.fake_server import fake_server
 from worker import cli
-from worker.clients import retries
+from worker.clients import client
 
 
 class Outcome(NamedTuple):
@@ -24,7 +25,8 @@ def server():
 def waits(monkeypatch):
     """The pauses between tries, noted instead of slept."""
     waits = []
-    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append))
+    clock = SimpleNamespace(sleep=waits.append, monotonic=time.monotonic)
+    monkeypatch.setattr(client, "time", clock)
     return waits
 
 

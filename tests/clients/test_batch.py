@@ -121,7 +121,7 @@ def test_a_rows_id_is_carried_into_an_output_that_resumes(batch, server):
     ],
 )
 def test_a_raw_completion_without_a_limit_gets_a_warning(batch, monkeypatch, flags, warns):
-    monkeypatch.setattr("worker.clients.batch.template.ChatTemplate", lambda *_: None)
+    monkeypatch.setattr("worker.clients.batch.raw_prompts.RawPromptRenderer", lambda *_: None)
     write_jsonl("in.jsonl", [asking("A")])
     assert ("16 tokens" in batch(*flags).err) == warns
 

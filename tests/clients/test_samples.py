@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.clients.commands import ids_in, read_jsonl
-from worker.clients.bench.rows import read_measurements
+from worker.clients.bench.measurements import read_measurements
 from worker.runtime import golden
 from worker.runtime.golden import Case
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from worker.clients import flags
 from worker.clients.client import ApiError, Client
-from worker.clients.replies import ModelList
+from worker.clients.response_bodies import ModelListing
 from worker.clients.terminal import remark, show
 
 
@@ -40,7 +40,7 @@ def converse(
     """Answer `prompt`, or without one every line of input. Returns the exit code."""
     try:
         sampling = {} if temperature is None else {"temperature": temperature}
-        conversation = Conversation(client, _request_fields(client, model) | sampling, system)
+        conversation = ChatSession(client, _request_fields(client, model) | sampling, system)
         if prompt is not None:
             conversation.ask(prompt)
         elif sys.stdin.isatty():
@@ -58,7 +58,9 @@ def converse(
     return 0
 
 
-class Conversation:
+class ChatSession:
+    """The history of one chat in the terminal, which each question is sent with."""
+
     def __init__(self, client: Client, fields: dict[str, Any], system: str | None) -> None:
         self.model: str = fields["model"]
         self._client = client
@@ -99,14 +101,14 @@ def _request_fields(client: Client, model: str | None) -> dict[str, Any]:
     except ApiError as error:
         if model is None or error.status is None:
             raise
-        listing = ModelList([])  # Not every server has the route.
+        listing = ModelListing([])  # Not every server has the route.
     if model is None and not listing.data:
         raise ApiError("The server lists no model. Is a worker connected?")
     truncation = {"truncate": True} if "truncate" in listing.extensions else {}
     return {"model": model or listing.data[0].id} | truncation
 
 
-def _interact(conversation: Conversation) -> None:
+def _interact(conversation: ChatSession) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives input() editing and history)
 

@@ -1,13 +1,14 @@
-"""A client for any OpenAI-compatible server."""
+"""A client for any OpenAI-compatible server, and which of its failures are worth a retry."""
 
 import ipaddress
 import json
 import math
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -16,9 +17,10 @@ import requests
 import sseclient
 import urllib3
 
-from worker.clients.replies import Choice, ModelList, Reply
+from worker.clients.response_bodies import ModelListing, ReceivedChoice, ResponseBody
 from worker.clients.terminal import printable
 from worker.protocol import codec
+from worker.runtime.backoff import backoff
 from worker.runtime.exits import ConfigError, ExitError
 from worker.runtime.network import http_session
 
@@ -26,12 +28,15 @@ T = TypeVar("T")
 
 CONNECT_TIMEOUT = 10
 READ_TIMEOUT = 600  # Of silence. Covers a wait in the queue and a long prompt.
+DEFAULT_RETRIES = 4
 
+_FIRST_WAIT = 0.5
+_LONGEST_WAIT = 60
 _LONGEST_EXPLANATION = 1000  # Some servers repeat the whole request in an error.
 
 _ANY = msgspec.json.Decoder()
-_MODELS = msgspec.json.Decoder(ModelList)
-_REPLY = msgspec.json.Decoder(Reply)
+_MODELS = msgspec.json.Decoder(ModelListing)
+_BODY = msgspec.json.Decoder(ResponseBody)
 
 
 class ApiError(ExitError):
@@ -56,8 +61,9 @@ class GenerationFailed(ApiError):
 
 
 class Client:
-    """Calls raise ApiError. Threads may share a client: each gets its own connection.
+    """How every client command talks to an OpenAI-compatible server. Calls raise ApiError.
 
+    Threads may share a client: each gets its own connection.
     A body with a `prompt` is a raw completion, and any other a chat.
     """
 
@@ -70,7 +76,7 @@ class Client:
         self._timeout = timeout
         self._per_thread = threading.local()
 
-    def models(self) -> ModelList:
+    def models(self) -> ModelListing:
         with self._request("GET", "/models") as blocks:
             return _decode(b"".join(blocks), _MODELS)
 
@@ -85,7 +91,7 @@ class Client:
             raise ApiError("The server lists no model. Is a worker connected?")
         return listed[0].id
 
-    def ask(self, body: dict[str, Any]) -> Choice:
+    def ask(self, body: dict[str, Any]) -> ReceivedChoice:
         """One whole answer."""
         with self._request("POST", _route(body), body) as blocks:
             data = b"".join(blocks)
@@ -96,7 +102,7 @@ class Client:
             raise GenerationFailed("The server's reply holds no answer.")
         return reply.choices[0]
 
-    def stream(self, body: dict[str, Any]) -> Generator[Reply, None, None]:
+    def stream(self, body: dict[str, Any]) -> Generator[ResponseBody, None, None]:
         """Stream one answer, and raise unless it is whole. Closing the generator hangs up."""
         is_whole = False
         with self._request("POST", _route(body), body | {"stream": True}) as blocks:
@@ -174,8 +180,8 @@ def _is_cut_off(data: bytes) -> bool:
     return False
 
 
-def _reply(data: bytes | str) -> Reply:
-    reply = _decode(data, _REPLY)
+def _reply(data: bytes | str) -> ResponseBody:
+    reply = _decode(data, _BODY)
     if reply.error:
         raise GenerationFailed(_explanation(reply.error))
     if any(choice.finish_reason in ("abort", "error") for choice in reply.choices):
@@ -241,3 +247,21 @@ def _is_loopback(url: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def is_transient(error: ApiError) -> bool:
+    if error.status is None:
+        return isinstance(error, ConnectionFailed | GenerationFailed | TimedOut)
+    return error.status in (408, 409, 429) or error.status >= 500
+
+
+def with_retries(request: Callable[[], T], retries: int) -> T:
+    """Raises the first ApiError that is not transient, or the last."""
+    for wait in islice(backoff(_FIRST_WAIT, _LONGEST_WAIT), retries):
+        try:
+            return request()
+        except ApiError as error:
+            if not is_transient(error):
+                raise
+            time.sleep(wait + min(error.retry_after, _LONGEST_WAIT))
+    return request()

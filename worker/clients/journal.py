@@ -16,13 +16,17 @@ from typing import Any, Generic, TypeVar
 
 import filelock
 import msgspec
+from msgspec import Struct
 
 from worker.clients.storage import beside, replace, writing
 from worker.protocol import codec
 from worker.runtime.exits import ConfigError, ExitError
+from worker.runtime.inputs import read_all
 
 T = TypeVar("T")
 
+_ORIGIN_VERSION = 1
+_CHANGES_SHOWN = 3
 _START_OF_A_RECORD = re.compile(rb'(\{("[^\0\n]*)?)?\0*')  # A power cut can leave zeros.
 
 
@@ -42,7 +46,7 @@ def exclusive(path: Path) -> Iterator[None]:
 
 
 class Journal(Generic[T]):
-    """Hold `exclusive` while using one. A missing file is an empty journal."""
+    """The records of one file, to read and append to while holding `exclusive`."""
 
     def __init__(self, path: Path, shape: type[T]) -> None:
         self.path = path
@@ -125,3 +129,47 @@ def _is_torn(line: bytes) -> bool:
     except (ValueError, RecursionError):
         return True
     return line.endswith(b"\0")  # Otherwise a whole object is someone's data.
+
+
+class _StoredOrigin(Struct):
+    version: int
+    made_from: dict[str, Any] = {}
+
+
+class Origin:
+    """`OUTPUT.origin`: what a journal was made from, so that a resume cannot mix two runs."""
+
+    def __init__(self, output: Path, made_from: dict[str, Any]) -> None:
+        """The keys name things for the user, such as "--model". They never change meaning."""
+        self._output = output
+        self._path = beside(output, ".origin")
+        self._made_from = made_from
+
+    @property
+    def is_stored(self) -> bool:
+        return self._path.exists()
+
+    def changes(self) -> list[str]:
+        """An output without the file, such as another program's, is taken on trust."""
+        if not self.is_stored:
+            return []
+        stored = read_all(self._path, _StoredOrigin)
+        if len(stored) != 1 or stored[0].version != _ORIGIN_VERSION:
+            raise ConfigError(
+                f"{self._path} is damaged or from a newer release. Delete it to resume unchecked."
+            )
+        before = stored[0].made_from
+        return [name for name, now in self._made_from.items() if before.get(name, now) != now]
+
+    def refuse_changes(self) -> None:
+        if changes := self.changes()[:_CHANGES_SHOWN]:
+            raise ConfigError(
+                f"Cannot resume {self._output}: {' and '.join(changes)} changed since it was "
+                f"begun. Write to another file or, if its rows still apply, delete {self._path}."
+            )
+
+    def store(self) -> None:
+        replace(
+            self._path,
+            [msgspec.json.encode(_StoredOrigin(_ORIGIN_VERSION, self._made_from)), b"\n"],
+        )

@@ -6,11 +6,9 @@ from pathlib import Path
 from statistics import fmean
 
 from worker.clients import flags, storage
-from worker.clients.client import ApiError, Client
+from worker.clients.client import DEFAULT_RETRIES, ApiError, Client, with_retries
 from worker.clients.concurrency import run_concurrently
-from worker.clients.progress import progress
-from worker.clients.retries import DEFAULT_RETRIES, with_retries
-from worker.clients.terminal import remark, show
+from worker.clients.terminal import progress, remark, show
 from worker.runtime import golden
 from worker.runtime.exits import ConfigError
 from worker.runtime.golden import Case

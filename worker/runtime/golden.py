@@ -21,7 +21,7 @@ class Case(NamedTuple):
     max_tokens: int  # 0 is all that the context leaves.
 
 
-class Entry(Struct, kw_only=True):
+class GoldenEntry(Struct, kw_only=True):
     """As stored. Files from other tools have only `output_prompt`, with the answer first."""
 
     prompt: str | None = None
@@ -39,9 +39,9 @@ def similarity(a: str, b: str) -> float:
     return (words_a & words_b).total() / union if union else 1.0
 
 
-def read_entries(path: Path) -> list[Entry]:
+def read_entries(path: Path) -> list[GoldenEntry]:
     """Raises ConfigError if the file is missing, broken or empty."""
-    entries = read_all(path, Entry)
+    entries = read_all(path, GoldenEntry)
     if not entries:
         raise ConfigError(f"{path} holds no golden answers.")
     return entries
@@ -62,7 +62,7 @@ def read_recorded(path: Path) -> list[Case]:
 
 def encode(cases: Iterable[Case]) -> bytes:
     entries = [
-        Entry(prompt=case.prompt, output_prompt=[case.answer], max_tokens=case.max_tokens)
+        GoldenEntry(prompt=case.prompt, output_prompt=[case.answer], max_tokens=case.max_tokens)
         for case in cases
     ]
     return msgspec.json.format(msgspec.json.encode(entries)) + b"\n"

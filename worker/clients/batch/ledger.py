@@ -10,9 +10,8 @@ from pathlib import Path
 
 from worker.clients import storage
 from worker.clients.batch.dataset import Dataset
-from worker.clients.batch.records import Answered, Failure, OutputLine
-from worker.clients.journal import Journal, exclusive
-from worker.clients.origin import Origin
+from worker.clients.batch.records import Answered, FailedRow, OutputLine
+from worker.clients.journal import Journal, Origin, exclusive
 from worker.runtime.exits import ConfigError
 
 
@@ -30,7 +29,7 @@ def open_ledger(
 ) -> Iterator["Ledger"]:
     """Raises ExitError, before it changes a file, if `path` cannot be resumed."""
     storage.prepare(path, dataset.path)
-    failures = Journal(storage.beside(path, ".failures"), Failure)
+    failures = Journal(storage.beside(path, ".failures"), FailedRow)
     storage.prepare(failures.path, dataset.path)
     with exclusive(path), closing(Journal(path, OutputLine)) as output, closing(failures):
         origin = Origin(path, {"the input": dataset.sha256, "--chat": is_chat})
@@ -49,7 +48,7 @@ class Ledger:
     """The state of every row, restored from the output and its failures file, and kept there."""
 
     def __init__(
-        self, output: Journal[OutputLine], failures: Journal[Failure], size: int, logs_empty: bool
+        self, output: Journal[OutputLine], failures: Journal[FailedRow], size: int, logs_empty: bool
     ) -> None:
         self.failures_path = failures.path
         self._output = output
@@ -84,7 +83,7 @@ class Ledger:
             self._is_finished = False
         unlisted = self._states.copy()
 
-        def stays(failure: Failure) -> bool:
+        def stays(failure: FailedRow) -> bool:
             if failure.retryable or unlisted[failure.conversation_id] != State.REJECTED:
                 return False
             unlisted[failure.conversation_id] = State.DONE
@@ -94,8 +93,8 @@ class Ledger:
         if not self.count(State.REJECTED):
             self.failures_path.unlink(missing_ok=True)
 
-    def record(self, result: Answered | Failure) -> None:
-        if isinstance(result, Failure):
+    def record(self, result: Answered | FailedRow) -> None:
+        if isinstance(result, FailedRow):
             self._failures.append(result)
             state = _state_of(result)
         elif result.is_empty and not self._logs_empty:
@@ -119,5 +118,5 @@ class Ledger:
         self._states[conversation_id] = state
 
 
-def _state_of(failure: Failure) -> State:
+def _state_of(failure: FailedRow) -> State:
     return State.RETRYABLE if failure.retryable else State.REJECTED

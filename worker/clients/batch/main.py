@@ -9,13 +9,11 @@ import msgspec
 from worker.clients import flags
 from worker.clients.batch.dataset import Dataset
 from worker.clients.batch.ledger import Ledger, State, open_ledger
-from worker.clients.batch.records import Answered, Failure
+from worker.clients.batch.records import Answered, FailedRow
 from worker.clients.batch.regenerate import CONNECTION_ERROR, Regenerator
-from worker.clients.client import Client
+from worker.clients.client import DEFAULT_RETRIES, Client
 from worker.clients.concurrency import run_concurrently
-from worker.clients.progress import progress
-from worker.clients.retries import DEFAULT_RETRIES
-from worker.clients.terminal import remark
+from worker.clients.terminal import progress, remark
 from worker.runtime.exits import ExitError
 
 _FAILURES_SHOWN = 5
@@ -106,9 +104,11 @@ def _regenerator(client: Client, options: argparse.Namespace) -> Regenerator:
                 "Warning: without --max_tokens, many servers, ours included, "
                 "stop a raw completion at 16 tokens."
             )
-        from worker.clients.batch.template import ChatTemplate
+        from worker.clients.batch.raw_prompts import RawPromptRenderer
 
-        render = ChatTemplate(options.tokenizer or model, fields.pop("chat_template_kwargs", {}))
+        render = RawPromptRenderer(
+            options.tokenizer or model, fields.pop("chat_template_kwargs", {})
+        )
     return Regenerator(client, fields, options.retries, " ".join(options.system_prompt), render)
 
 
@@ -119,14 +119,16 @@ def _run(dataset: Dataset, ledger: Ledger, regenerate: Regenerator, threads: int
         run_concurrently(pending, regenerate, _recorder(ledger, advance), threads)
 
 
-def _recorder(ledger: Ledger, advance: Callable[[], None]) -> Callable[[Answered | Failure], None]:
+def _recorder(
+    ledger: Ledger, advance: Callable[[], None]
+) -> Callable[[Answered | FailedRow], None]:
     failed = unreached = 0
 
-    def record(result: Answered | Failure) -> None:
+    def record(result: Answered | FailedRow) -> None:
         nonlocal failed, unreached
         ledger.record(result)
         advance()
-        if not isinstance(result, Failure):
+        if not isinstance(result, FailedRow):
             unreached = 0
             return
         failed += 1

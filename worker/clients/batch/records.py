@@ -43,7 +43,7 @@ class OutputLine(Struct, omit_defaults=True):
             raise ValueError("it has no conversation_id")
 
 
-class Failure(Struct):
+class FailedRow(Struct):
     conversation_id: Id
     retryable: bool
     error_type: str = ""

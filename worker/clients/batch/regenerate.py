@@ -8,10 +8,17 @@ from typing import Any, NamedTuple
 import msgspec
 
 from worker.clients.batch.dataset import prompts_of
-from worker.clients.batch.records import Answered, Failure, Rejected, Truncated, Turn
-from worker.clients.client import ApiError, Client, ConnectionFailed, GenerationFailed, TimedOut
-from worker.clients.replies import Choice
-from worker.clients.retries import is_transient, with_retries
+from worker.clients.batch.records import Answered, FailedRow, Rejected, Truncated, Turn
+from worker.clients.client import (
+    ApiError,
+    Client,
+    ConnectionFailed,
+    GenerationFailed,
+    TimedOut,
+    is_transient,
+    with_retries,
+)
+from worker.clients.response_bodies import ReceivedChoice
 from worker.clients.terminal import remark
 from worker.runtime.inputs import Row
 
@@ -46,18 +53,18 @@ class Regenerator:
     render: Callable[[list[Turn]], RawPrompt] | None  # None asks for chats.
     _warned: Lock = field(default_factory=Lock)
 
-    def __call__(self, row: Row) -> Answered | Failure:
+    def __call__(self, row: Row) -> Answered | FailedRow:
         """Raises ApiError for a failure that every other row would meet too."""
         try:
             return self._answer(row, self._with_system_prompt(prompts_of(row)))
         except Rejected as error:
-            return Failure(row.position, False, error.error_type, str(error))
+            return FailedRow(row.position, False, error.error_type, str(error))
         except ApiError as error:
             if not (is_transient(error) or error.status in (400, 422)):
                 # The id tells which row to mend if, as with 413, it is the cause after all.
                 raise ApiError(f"Conversation {row.position} stopped the run: {error}") from None
             error_type = _ERROR_TYPES.get(type(error), f"http_{error.status}")
-            return Failure(row.position, is_transient(error), error_type, str(error))
+            return FailedRow(row.position, is_transient(error), error_type, str(error))
 
     def _with_system_prompt(self, turns: list[Turn]) -> list[Turn]:
         if not self.system_prompt:
@@ -86,11 +93,11 @@ class Regenerator:
                     break
         return _record(row, choice, conversations=history)
 
-    def _ask(self, **question: Any) -> Choice:
+    def _ask(self, **question: Any) -> ReceivedChoice:
         body = self.fields | question
         return with_retries(lambda: self._checked(self.client.ask(body)), self.retries)
 
-    def _checked(self, choice: Choice) -> Choice:
+    def _checked(self, choice: ReceivedChoice) -> ReceivedChoice:
         if choice.calls_tools or choice.finish_reason in ("tool_calls", "function_call"):
             raise Rejected("tool_call", "The model answered with a tool call.")
         if choice.finish_reason == "content_filter":
@@ -102,12 +109,12 @@ class Regenerator:
         raise _EmptySample("The answer is empty.")
 
 
-def _is_cut_short(choice: Choice) -> bool:
+def _is_cut_short(choice: ReceivedChoice) -> bool:
     is_looping = choice.stop_reason == "repetition_detected"
     return is_looping or choice.finish_reason in ("length", "repetition")
 
 
-def _record(row: Row, last: Choice, **content: Any) -> Answered:
+def _record(row: Row, last: ReceivedChoice, **content: Any) -> Answered:
     content |= {"conversation_id": row.position, "id": row.value.get("id")}
     if not _is_cut_short(last):
         return Answered(**content)

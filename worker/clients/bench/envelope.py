@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from worker.clients import flags
-from worker.clients.bench.rows import Measurement
+from worker.clients.bench.measurements import Measurement
 
 
 class Limits(NamedTuple):
@@ -74,12 +74,12 @@ class Figures(Struct):
     errors: int
 
 
-class Verdict(NamedTuple):
+class EnvelopeResult(NamedTuple):
     figures: Figures
     complaint: str | None  # None if the rows pass.
 
 
-def judge(rows: list[Measurement], limits: Limits) -> Verdict:
+def judge(rows: list[Measurement], limits: Limits) -> EnvelopeResult:
     answered = [row for row in rows if row.is_answered]
     long = [row for row in answered if limits.is_long(row)]
     over = sum(map(limits.is_over, answered))
@@ -99,12 +99,12 @@ def judge(rows: list[Measurement], limits: Limits) -> Verdict:
         errors=sum(row.is_error for row in rows),
     )
     if not answered:
-        return Verdict(figures, "nothing was answered")
+        return EnvelopeResult(figures, "nothing was answered")
     if figures.errors / len(rows) > limits.max_error_share:
-        return Verdict(figures, f"{figures.errors} of {len(rows)} requests were errors")
+        return EnvelopeResult(figures, f"{figures.errors} of {len(rows)} requests were errors")
     if not figures.envelope_pass:
-        return Verdict(figures, f"{over} of {len(answered)} items are over a limit")
-    return Verdict(figures, None)
+        return EnvelopeResult(figures, f"{over} of {len(answered)} items are over a limit")
+    return EnvelopeResult(figures, None)
 
 
 def p95(values: Iterable[float | None]) -> float:

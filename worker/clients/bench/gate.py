@@ -6,7 +6,7 @@ import msgspec
 
 from worker.clients import flags, storage
 from worker.clients.bench.envelope import Limits, judge
-from worker.clients.bench.rows import Measurement, read_measurements
+from worker.clients.bench.measurements import Measurement, read_measurements
 from worker.clients.terminal import remark
 from worker.runtime.exits import ConfigError
 

@@ -10,13 +10,12 @@ from worker.clients import flags, storage
 from worker.clients.bench import gate, report
 from worker.clients.bench.envelope import Limits
 from worker.clients.bench.items import Item, read_items, synthetic_items
-from worker.clients.bench.measure import measure
+from worker.clients.bench.measurements import Measurement, measure
 from worker.clients.bench.report import Step
 from worker.clients.bench.results import Results, open_results, resume
-from worker.clients.bench.rows import Measurement
 from worker.clients.client import Client
 from worker.clients.concurrency import run_concurrently
-from worker.clients.progress import progress
+from worker.clients.terminal import progress
 
 _LEAST_SYNTHETIC_ITEMS = 20
 _SYNTHETIC_ITEMS_PER_STREAM = 4

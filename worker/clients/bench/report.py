@@ -11,7 +11,7 @@ from rich.table import Table
 
 from worker.clients import storage
 from worker.clients.bench.envelope import Limits, judge, p95
-from worker.clients.bench.rows import Measurement
+from worker.clients.bench.measurements import Measurement
 from worker.clients.terminal import remark, show
 from worker.runtime.exits import ConfigError
 

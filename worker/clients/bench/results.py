@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from worker.clients.bench.items import Item
-from worker.clients.bench.rows import Measurement
-from worker.clients.journal import Journal, exclusive
-from worker.clients.origin import Origin
+from worker.clients.bench.measurements import Measurement
+from worker.clients.journal import Journal, Origin, exclusive
 from worker.clients.terminal import remark
 
 Results = Journal[Measurement]

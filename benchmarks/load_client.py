@@ -10,14 +10,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.process import PATIENCE
 from benchmarks.rig import MODEL
-from benchmarks.stories import Answer
+from benchmarks.stories import ExpectedAnswer
 
 
 @dataclass
-class Reply:
+class TimedReply:
     """One request, as its asker saw it."""
 
-    answer: Answer = field(default_factory=Answer)
+    answer: ExpectedAnswer = field(default_factory=ExpectedAnswer)
     error: str | None = None
     prompt_tokens: int | None = None
     worker: str | None = None
@@ -39,7 +39,7 @@ class Reply:
         return self
 
 
-class Client(contextlib.AsyncExitStack):
+class LoadClient(contextlib.AsyncExitStack):
     def __init__(self, reuses_connections=True):
         super().__init__()
         self.http = aiohttp.ClientSession(
@@ -52,7 +52,7 @@ class Client(contextlib.AsyncExitStack):
         """Ask an OpenAI-compatible endpoint. A failure is the reply's `error`."""
         body = {"model": MODEL, "messages": messages, "stream": True}
         body |= {"stream_options": {"include_usage": True}} | fields
-        reply, last = Reply(), None
+        reply, last = TimedReply(), None
         async for last in self._events(f"{url}/v1/chat/completions", body, reply):
             if last != b"[DONE]":
                 _fold(msgspec.json.decode(last), reply)
@@ -64,7 +64,7 @@ class Client(contextlib.AsyncExitStack):
     async def generate(self, url, order, tokens):
         """Ask a scripted TGI server itself."""
         body = {"inputs": order.prompt, "parameters": {"max_new_tokens": tokens}}
-        reply = Reply()
+        reply = TimedReply()
         async for data in self._events(f"{url}/generate_stream", body, reply):
             reply.add_text(msgspec.json.decode(data).get("token", {}).get("text"))
         return reply

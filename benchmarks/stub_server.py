@@ -1,6 +1,6 @@
 """A fast generation server whose answer is a function of the prompt: see `orders`.
 
-Usage: python -m benchmarks.server PORT DIALECT TOKENIZER_FILE SLOTS
+Usage: python -m benchmarks.stub_server PORT DIALECT TOKENIZER_FILE SLOTS
 
 It logs `began`, `continued` and `aborted`, each with the time.
 """
@@ -22,7 +22,7 @@ _ANY_WORD = 1000  # The id of an ordinary token.
 _DERAILED = [(_ANY_WORD, "[the prompt does not hold this answer's beginning]")]
 
 
-class Server:
+class StubServer:
     def __init__(self, dialect, tokenizer, slots):
         self._slots = asyncio.Semaphore(slots)
         self._dialect = dialect
@@ -80,7 +80,7 @@ def _log(event):
 
 def main(port, dialect_name, tokenizer_file, slots):
     dialect = dialects.ALL[dialect_name]
-    server = Server(dialect, Tokenizer.from_file(tokenizer_file), int(slots))
+    server = StubServer(dialect, Tokenizer.from_file(tokenizer_file), int(slots))
     app = web.Application()
     app.router.add_post(dialect.route, server.generate)
     app.router.add_route("*", "/{page:.*}", server.describe)

@@ -7,16 +7,16 @@ from msgspec import Meta, Struct, field
 Count = Annotated[int, Meta(ge=0)]
 
 
-class Model(Struct):
+class ListedModel(Struct):
     id: str
 
 
-class ModelList(Struct):
-    data: list[Model]
+class ModelListing(Struct):
+    data: list[ListedModel]
     extensions: list[str] = []  # Request fields beyond OpenAI's. Our coordinator lists its own.
 
 
-class Message(Struct, frozen=True):
+class ReceivedMessage(Struct, frozen=True):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -24,11 +24,11 @@ class Message(Struct, frozen=True):
     function_call: Any = None
 
 
-class Choice(Struct):
+class ReceivedChoice(Struct):
     """A whole chat has `message`, a streamed one `delta`, and a raw completion `text`."""
 
-    message: Message | None = None
-    delta: Message | None = None
+    message: ReceivedMessage | None = None
+    delta: ReceivedMessage | None = None
     text: str | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
@@ -46,23 +46,23 @@ class Choice(Struct):
         return bool(self._said.tool_calls or self._said.function_call)
 
     @property
-    def _said(self) -> Message:
-        return self.message or self.delta or Message()
+    def _said(self) -> ReceivedMessage:
+        return self.message or self.delta or ReceivedMessage()
 
 
-class Usage(Struct):
+class ReportedUsage(Struct):
     prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
 
 
-class Reply(Struct):
+class ResponseBody(Struct):
     """A whole response, or one event of a stream."""
 
-    _choices: list[Choice] | None = field(default=None, name="choices")
-    usage: Usage | None = None
+    _choices: list[ReceivedChoice] | None = field(default=None, name="choices")
+    usage: ReportedUsage | None = None
     truncated: bool | None = None
     error: Any = None
 
     @property
-    def choices(self) -> list[Choice]:
+    def choices(self) -> list[ReceivedChoice]:
         return self._choices or []  # Some servers write null beside the usage.

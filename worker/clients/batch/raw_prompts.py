@@ -12,7 +12,9 @@ from worker.engine.model import files, templates
 from worker.runtime.exits import ConfigError, ExitError
 
 
-class ChatTemplate:
+class RawPromptRenderer:
+    """Renders turns with a tokenizer's chat template, as the server's chat route would."""
+
     def __init__(self, tokenizer: str, variables: Mapping[str, Any]) -> None:
         advice = "Set --tokenizer to the hub name or folder of a chat model."
         try:

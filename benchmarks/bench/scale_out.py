@@ -6,7 +6,7 @@ from collections import Counter
 
 from benchmarks.balancer import Balancer
 from benchmarks.bench.figures import INTERVAL, RATE
-from benchmarks.client import Client
+from benchmarks.load_client import LoadClient
 from benchmarks.orders import Order
 from benchmarks.rig import joined
 
@@ -19,7 +19,7 @@ _ANSWER_TOKENS = 50
 async def measure(rig, options):
     coordinators = await rig.service(await rig.redis() if options.redis else None)
     balancer = Balancer(coordinators)
-    client = await rig.enter_async_context(Client())
+    client = await rig.enter_async_context(LoadClient())
 
     async def add_worker(number):
         server = await rig.server(f"server-{number}", slots=_SLOTS)
