@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from worker.coordinator.settings import CoordinatorSettings
+from worker.daemon.open_assistant import NAMED_CONFIGS
 from worker.daemon.settings import Settings
-from worker.protocol.models import NAMED_CONFIGS
 from worker.runtime.exits import ConfigError
 
 ROOT = Path(__file__).parents[2]
