@@ -34,7 +34,7 @@ def installs(tmp_path):
 
 def test_the_demo_installs_no_test_tools_and_the_tests_add_them(installs):
     assert installs("demo", "demo") == [".[local]"]
-    assert installs("test", "demo", "check") == [".[dev]"]
+    assert installs("test", "demo", "test") == [".[dev]"]
 
 
 def test_changed_constraints_install_again(installs, tmp_path):
