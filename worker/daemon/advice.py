@@ -67,12 +67,12 @@ def _about_server(server: Server, settings: Settings, model: Model) -> list[str]
             f"does not tokenize like {model.tokenizer_id}, so token counts and special tokens "
             "will be off: check MODEL_ID or TOKENIZER_ID"
         )
-    can_batch = info.slots > 1 if info.slots else dialect.name == "vllm"
+    can_batch = info.slots > 1 if info.slots else dialect.always_batches
     if can_batch and settings.max_parallel_requests == 1:
         warnings.append("could batch, but gets one request at a time: raise MAX_PARALLEL_REQUESTS")
     if not dialect.shows_special_tokens:
         unseen = list(model.stops.around_tokens)
-        if dialect.name == "openai":  # It is asked to stop at these, but may not be able to.
+        if dialect.may_ignore_stop_tokens:
             unseen += model.stops.whole_tokens.values()
         if unseen:
             warnings.append(f"may hide special tokens, so these stops may not work: {unseen}")

@@ -10,14 +10,12 @@ from worker.daemon import advice
 from worker.daemon.link import Link, LinkError, WrongKeyError, raise_if_refusal
 from worker.daemon.main import run_with_settings
 from worker.daemon.settings import Settings
-from worker.daemon.worker import load_model, make_pool
-from worker.engine.deadline import Expired
+from worker.daemon.worker import load_model, make_pool, make_safety
 from worker.engine.failures import ServerError
-from worker.engine.generation import JobStats
 from worker.engine.model.model import Model
-from worker.engine.pipeline import Pipeline
+from worker.engine.pipeline import JobStats, Pipeline
 from worker.engine.replicas import Replica, ReplicaPool
-from worker.engine.safety import Safety
+from worker.engine.stream import Expired
 from worker.protocol import to_worker
 from worker.protocol.job import Job, JobError, Message, Sampling
 from worker.runtime import golden, logs
@@ -56,7 +54,7 @@ class _Check:
                 _try_server(replica, pool, model)
         if settings.enable_safety:
             with self._step("safety server", "Check that it runs, and SAFETY_SERVER_URL"):
-                Safety(settings).ask("Hello.", level=1)
+                make_safety(settings).ask("Hello.", level=1)
         if settings.golden_file:
             with self._step("golden file"):
                 golden.read_recorded(settings.golden_file)
@@ -88,7 +86,7 @@ def _try_server(replica: Replica, pool: ReplicaPool, model: Model | None) -> Non
         raise ExitError(replica.problem)
     if model:  # A healthy server can still refuse our key or the model's name.
         job = Job([Message("user", "Hello.")], sampling=Sampling(temperature=0.0, max_new_tokens=1))
-        list(Pipeline(model, pool.only(replica), safety=None).run("check", job, JobStats()))
+        list(Pipeline(model, pool.only(replica)).run("check", job, JobStats()))
 
 
 def _try_coordinator(url: str, settings: Settings) -> None:

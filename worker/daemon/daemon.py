@@ -32,6 +32,8 @@ class _Stopped(BaseException):
 
 
 class Daemon:
+    """The process: it builds one Worker, and runs one Session after another."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._shutdown = Shutdown(settings.drain_timeout)

@@ -1,4 +1,4 @@
-"""This machine's hardware and load, in the shapes that Open-Assistant's coordinator stores."""
+"""This machine's hardware and load, in the shapes that coordinators expect."""
 
 import contextlib
 import datetime

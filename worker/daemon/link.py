@@ -62,6 +62,8 @@ class _Socket(websocket.WebSocket):
 
 
 class Link:
+    """Carries frames both ways, and notices when the coordinator has gone silent."""
+
     def __init__(self, url: str, api_key: str, heartbeat_timeout: float) -> None:
         """Connects. Raises LinkError."""
         self.outbox = Outbox(self._try_write)

@@ -1,20 +1,30 @@
-"""All that the worker does only for Open-Assistant's coordinator."""
+"""All that the worker does only for Open-Assistant's coordinator. See docs/open-assistant.md."""
 
+import contextlib
+import math
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from loguru import logger
 from msgspec import structs
 
+from worker.daemon.shutdown import Shutdown
+from worker.engine.dialects.lorem import LOREM
+from worker.engine.pipeline import Frames
+from worker.protocol.codec import storable
 from worker.protocol.job import Job, Message, Sampling
-from worker.protocol.to_coordinator import ModelConfig
+from worker.protocol.to_coordinator import GeneratedText, ModelConfig, Started, Token
 from worker.protocol.to_worker import Work, WorkParameters
 
-LOREM = "_lorem"
+_NO_PLUGINS = "Plugins are not supported by this worker, so the answer was made without them."
 
 
-def _theirs(
-    repository: str, max_input: int, max_total: int, quantized: bool = False
-) -> ModelConfig:
-    return ModelConfig(f"OpenAssistant/{repository}", max_input, max_total, quantized)
+def _theirs(name: str, max_input: int, max_total: int, quantized: bool = False) -> ModelConfig:
+    return ModelConfig(f"OpenAssistant/{name}", max_input, max_total, quantized)
 
 
+# The values of MODEL_CONFIG_NAME. That coordinator has a queue for each, and for nothing else.
 NAMED_CONFIGS = {
     LOREM: ModelConfig(LOREM, 128, 256),
     "distilgpt2": ModelConfig("distilgpt2", 512, 1024),
@@ -42,6 +52,50 @@ NAMED_CONFIGS = {
     "OA_SFT_Llama2_70B_10": _theirs("llama2-70b-oasst-sft-v10", 3072, 4096),
     "OA_SFT_CodeLlama_13B_10": _theirs("codellama-13b-oasst-sft-v10", 8192, 12288),
 }
+
+
+def identity(config_name: str | None, model_id: str | None) -> ModelConfig | str:
+    """The named config if there is one, else the model's id, else the old worker's default."""
+    if not (config_name or model_id):
+        logger.warning("No MODEL_ID is set and the server names none: assuming distilgpt2")
+    return model_id if model_id and not config_name else NAMED_CONFIGS[config_name or "distilgpt2"]
+
+
+class NoPause:
+    """When to close the link to a coordinator that cannot be told to stop sending work.
+
+    It only stops while every slot is taken, so the worker holds work that it cannot start.
+    Closing the link requeues that work, but loses one request if a slot was free.
+    """
+
+    def __init__(self, slots: int, server_down_timeout: float) -> None:
+        self._slots = slots
+        self._patience = server_down_timeout
+        self._give_up_at = math.inf
+
+    def has_waited_enough(self, can_stay: bool) -> bool:
+        """Asked all the time. True once `can_stay` has been false for SERVER_DOWN_TIMEOUT."""
+        now = monotonic()
+        self._give_up_at = math.inf if can_stay else min(self._give_up_at, now + self._patience)
+        return now > self._give_up_at
+
+    def must_serve(self, held: int, shutdown: Shutdown) -> bool:
+        """Whether a drain has to answer the held work, because closing now would lose some."""
+        return 0 < held < self._slots and not shutdown.is_half_over
+
+
+def answer(work: Work, run: Callable[[Job], Frames], can_resume: bool) -> Frames:
+    """Run a `work` frame as a job, and leave out of its frames what only a job's sender reads."""
+    with contextlib.closing(run(to_job(work))) as frames:
+        for frame in frames:
+            if type(frame) is Token:
+                if not can_resume:
+                    frame.raw, frame.tokens, frame.finish_reason = None, 1, None
+            elif isinstance(frame, GeneratedText):
+                frame.used_plugin = _declined_plugin(work)
+            elif isinstance(frame, Started):
+                continue
+            yield frame
 
 
 def to_job(work: Work) -> Job:
@@ -77,3 +131,18 @@ def _sampling(parameters: WorkParameters) -> Sampling:
     sampling = Sampling(seed=parameters.seed, **values)
     sampling.validate()  # Before do_sample hides an impossible temperature.
     return sampling if parameters.do_sample else structs.replace(sampling, temperature=0.0)
+
+
+def _declined_plugin(work: Work) -> dict[str, Any] | None:
+    plugin = next((plugin for plugin in work.parameters.plugins or () if plugin.enabled), None)
+    if plugin is None:
+        return None
+    details = {
+        "inner_monologue": [],
+        "final_tool_output": "",
+        "final_prompt": "",
+        "final_generation_assisted": False,
+        "error_message": _NO_PLUGINS,
+        "status": "failure",
+    }
+    return {"url": plugin.url and storable(plugin.url), "execution_details": details}

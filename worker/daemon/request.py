@@ -1,20 +1,18 @@
-"""One request on one link, from its arrival to its terminal frame."""
+"""The requests of one link, each from its arrival to its terminal frame."""
 
 import contextlib
-from collections.abc import Collection
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Collection
 from time import monotonic
-from typing import Any
 
+import gevent
 from loguru import logger
 from msgspec.structs import asdict
 
-from worker.daemon.hardware import Hardware
-from worker.daemon.metrics import WorkerMetrics
-from worker.daemon.open_assistant import to_job
+from worker.daemon import open_assistant
 from worker.daemon.outbox import Outbox
-from worker.engine.generation import JobStats
-from worker.engine.pipeline import Pipeline
+from worker.daemon.worker import Worker
+from worker.engine.pipeline import Frames, JobStats
 from worker.protocol.codec import storable
 from worker.protocol.job import JobError
 from worker.protocol.to_coordinator import (
@@ -34,36 +32,29 @@ _OUTCOMES = {
     "cancelled": "cancelled",
     "returned": "returned",
 }
-_NO_PLUGINS = "Plugins are not supported by this worker, so the answer was made without them."
-
-
-@dataclass(frozen=True)
-class Channel:
-    """What all requests on a link share."""
-
-    pipeline: Pipeline
-    outbox: Outbox
-    capabilities: Collection[str]  # Those that the coordinator has accepted.
-    hardware: Hardware
-    metrics: WorkerMetrics
 
 
 class Request:
-    def __init__(self, request_id: str, channel: Channel) -> None:
-        self.id = request_id
+    """One job on one link. It sends the job's frames, and then exactly one terminal frame."""
+
+    def __init__(
+        self, work: Work | JobFrame, worker: Worker, outbox: Outbox, capabilities: Collection[str]
+    ) -> None:
+        self.id = work.id
         self.is_over = False
-        self._channel = channel
+        self._work, self._worker, self._outbox = work, worker, outbox
+        self._capabilities = capabilities  # Those that the coordinator has accepted.
         self._stats = JobStats()
         self._has_sent_safe_prompt = False
         self._arrived_at = monotonic()
         self._started_at: float | None = None
         self._first_token_at: float | None = None
 
-    def run(self, work: Work | JobFrame) -> None:
+    def run(self) -> None:
         """Returns with the request over, or else untouched because no server could take it."""
         self._started_at = monotonic()
         try:
-            self._relay(work)
+            self._relay()
         except JobError as error:
             if error.code != "returned":
                 self.fail(error)
@@ -73,10 +64,10 @@ class Request:
 
     def fail(self, error: JobError) -> None:
         """The caller has made sure that `run` is not running."""
-        frame = Error(self.id, storable(str(error)), metrics=self._channel.hardware.load())
-        if self._channel.capabilities:
+        frame = Error(self.id, storable(str(error)), metrics=self._worker.hardware.load())
+        if self._capabilities:
             frame.code, frame.param = error.code, error.param
-        self._channel.outbox.put(frame)
+        self._outbox.put(frame)
         logger.debug("Request {} failed: {}", self.id, error)
         self._end(_OUTCOMES.get(error.code, "error"), error=error.code, param=error.param)
 
@@ -84,36 +75,37 @@ class Request:
         """The link is gone, so there is nobody to tell."""
         self._end("aborted" if self._first_token_at else "returned")
 
-    def _relay(self, work: Work | JobFrame) -> None:
-        job = work.job if isinstance(work, JobFrame) else to_job(work)
-        outbox = self._channel.outbox
-        is_plain = isinstance(work, Work) and Capability.RESUME not in self._channel.capabilities
-        with contextlib.closing(self._channel.pipeline.run(self.id, job, self._stats)) as frames:
+    def _frames(self) -> Frames:
+        run = functools.partial(self._worker.pipeline.run, self.id, stats=self._stats)
+        if isinstance(self._work, JobFrame):
+            return run(self._work.job)
+        return open_assistant.answer(self._work, run, Capability.RESUME in self._capabilities)
+
+    def _relay(self) -> None:
+        outbox = self._outbox
+        with contextlib.closing(self._frames()) as frames:
             for frame in frames:
                 if type(frame) is Token:
                     if self._first_token_at is None:
                         self._first_token_at = monotonic()
-                    if is_plain:
-                        frame.raw, frame.tokens, frame.finish_reason = None, 1, None
                     outbox.put_token(frame)
                 elif isinstance(frame, GeneratedText):
-                    self._finish(frame, work)
+                    self._finish(frame)
                 elif isinstance(frame, SafePrompt):
                     if not self._has_sent_safe_prompt:
                         frame.safe_prompt = storable(frame.safe_prompt)
                         outbox.put(frame)
                     self._has_sent_safe_prompt = True
-                elif isinstance(work, JobFrame):
+                else:
                     outbox.put(frame)
 
-    def _finish(self, frame: GeneratedText, work: Work | JobFrame) -> None:
-        frame.metrics = self._channel.hardware.load()
-        frame.used_plugin = _declined_plugin(work) if isinstance(work, Work) else None
-        if Capability.USAGE in self._channel.capabilities:
+    def _finish(self, frame: GeneratedText) -> None:
+        frame.metrics = self._worker.hardware.load()
+        if Capability.USAGE in self._capabilities:
             frame.timings = self._timings()
         else:
             frame.usage = None
-        self._channel.outbox.put(frame)
+        self._outbox.put(frame)
         self._end("ok", finish_reason=frame.finish_reason)
 
     def _timings(self) -> Timings:
@@ -126,7 +118,7 @@ class Request:
 
     def _end(self, outcome: str, **details: str | None) -> None:
         self.is_over = True
-        metrics, stats, timings = self._channel.metrics, self._stats, self._timings()
+        metrics, stats, timings = self._worker.metrics, self._stats, self._timings()
         metrics.count(outcome, stats)
         if self._first_token_at is not None:
             metrics.first_token.observe(self._first_token_at - self._arrived_at)
@@ -143,16 +135,57 @@ class Request:
         logger.bind(**fields | asdict(timings) | notable).info("Request ended")
 
 
-def _declined_plugin(work: Work) -> dict[str, Any] | None:
-    plugin = next((plugin for plugin in work.parameters.plugins or () if plugin.enabled), None)
-    if plugin is None:
-        return None
-    details = {
-        "inner_monologue": [],
-        "final_tool_output": "",
-        "final_prompt": "",
-        "final_generation_assisted": False,
-        "error_message": _NO_PLUGINS,
-        "status": "failure",
-    }
-    return {"url": plugin.url and storable(plugin.url), "execution_details": details}
+class Slots:
+    """The requests that run, each in a greenlet, and those held untouched until a slot is free."""
+
+    def __init__(self, on_free: Callable[[], None]) -> None:
+        self.held: dict[str, Request] = {}
+        self.running: dict[str, tuple[Request, gevent.Greenlet[..., None]]] = {}
+        self._on_free = on_free
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self.held or request_id in self.running
+
+    def fill(self, slots: int) -> None:
+        """Start held requests, oldest first, until `slots` are running."""
+        while self.held and len(self.running) < slots:
+            request = self.held.pop(next(iter(self.held)))
+            self.running[request.id] = (request, gevent.spawn(self._run, request))
+
+    def return_held(self) -> None:
+        held, self.held = self.held, {}
+        for request in held.values():
+            request.fail(JobError("returned", "the worker takes no work just now"))
+
+    def end(self, request_id: str, error: JobError | None) -> None:
+        """Abort a request and report the error, if any. Does nothing if it is over."""
+        if request_id in self.running:
+            request, greenlet = self.running[request_id]
+            greenlet.kill()  # This waits, so that no token can follow the error.
+            self.running.pop(request_id, None)
+            self.held.pop(request_id, None)
+        elif request_id in self.held:
+            request = self.held.pop(request_id)
+        else:
+            return
+        if request.is_over:
+            return
+        if error:
+            request.fail(error)
+        else:
+            request.abandon()
+        self._on_free()
+
+    def end_all(self, request_ids: list[str], error: JobError | None) -> None:
+        for request_id in request_ids:  # At once, rather than one turn of the event loop each.
+            if request_id in self.running:
+                self.running[request_id][1].kill(block=False)
+        for request_id in request_ids:
+            self.end(request_id, error)
+
+    def _run(self, request: Request) -> None:
+        request.run()
+        del self.running[request.id]
+        if not request.is_over:
+            self.held = {request.id: request} | self.held
+        self._on_free()

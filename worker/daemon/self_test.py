@@ -8,9 +8,8 @@ from functools import partial
 import gevent.pool
 from loguru import logger
 
-from worker.engine.generation import JobStats
 from worker.engine.model.model import Model
-from worker.engine.pipeline import Pipeline
+from worker.engine.pipeline import JobStats, Pipeline
 from worker.engine.replicas import Replica, ReplicaPool
 from worker.protocol.job import Job, JobError, Message, Sampling
 from worker.protocol.to_coordinator import Token
@@ -52,7 +51,7 @@ class _LateTest:
 
 
 def _test(cases: Sequence[golden.Case], model: Model, pool: ReplicaPool, replica: Replica) -> None:
-    score = _mean_score(cases, Pipeline(model, pool.only(replica), safety=None), replica)
+    score = _mean_score(cases, Pipeline(model, pool.only(replica)), replica)
     verdict = f"{replica.server.url} scores {score:.3f} against GOLDEN_FILE"
     if score < golden.DEFAULT_THRESHOLD:
         raise ExitError(f"{verdict}, below {golden.DEFAULT_THRESHOLD}")

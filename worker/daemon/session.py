@@ -1,6 +1,5 @@
 """The life of one link: it takes work, holds it while no server is healthy, and drains."""
 
-import math
 from time import monotonic
 
 import gevent
@@ -8,12 +7,12 @@ from gevent.event import Event
 from loguru import logger
 
 from worker.daemon.link import Link, LinkError, raise_if_refusal
-from worker.daemon.request import Channel, Request
+from worker.daemon.open_assistant import NoPause
+from worker.daemon.request import Request, Slots
 from worker.daemon.shutdown import Shutdown
-from worker.daemon.slots import Slots
 from worker.daemon.worker import Worker
 from worker.protocol import to_worker
-from worker.protocol.job import JobError
+from worker.protocol.job import Job, JobError
 from worker.protocol.to_coordinator import Capability, Capacity, Pong
 
 _MAX_HELD = 4096
@@ -24,15 +23,15 @@ _TICK_SECONDS = 0.05
 
 
 class Session:
+    """Reads the coordinator's frames, and starts as many requests as the replicas can carry."""
+
     def __init__(self, link: Link, worker: Worker, shutdown: Shutdown) -> None:
         self._link = link
         self._worker = worker
         self._pool = worker.pool
         self._shutdown = shutdown
         self._capabilities: set[str] = set()
-        self._channel = Channel(
-            worker.pipeline, link.outbox, self._capabilities, worker.hardware, worker.metrics
-        )
+        self._no_pause = NoPause(worker.slots, worker.settings.server_down_timeout)
         self.slots = Slots(on_free=self._schedule)
         self._advertised = worker.slots
         self._announced = Capacity(self._advertised)
@@ -62,13 +61,9 @@ class Session:
 
     def _serve(self) -> None:
         """Until shutdown, or until a coordinator that cannot pause has waited long enough."""
-        give_up_at = math.inf
         while not self._shutdown.is_requested:
-            if self._pool.healthy or self._can_pause:
-                give_up_at = math.inf
-            elif give_up_at == math.inf:
-                give_up_at = monotonic() + self._worker.settings.server_down_timeout
-            elif monotonic() > give_up_at and not self.slots.running:
+            can_stay = self._can_pause or bool(self._pool.healthy)
+            if self._no_pause.has_waited_enough(can_stay) and not self.slots.running:
                 return
             self._wait(_TICK_SECONDS)
 
@@ -84,9 +79,8 @@ class Session:
                 error = JobError("unavailable", "the worker shut down before the answer was done")
                 slots.end_all(list(slots.running), error)
             self._settle()
-            # Open-Assistant's coordinator requeues held work, but loses one if a slot was free.
-            is_safe_to_close = not 0 < len(slots.held) < self._advertised
-            if is_safe_to_close or shutdown.is_half_over or not self._pool.healthy:
+            # Work is only still held if the coordinator cannot pause.
+            if not (self._pool.healthy and self._no_pause.must_serve(len(slots.held), shutdown)):
                 return
             slots.fill(self._advertised)
 
@@ -143,7 +137,8 @@ class Session:
             if error.work_id is None:
                 logger.warning("Ignoring a frame: {}", error)
             elif error.work_id not in self.slots:
-                Request(error.work_id, self._channel).fail(JobError("invalid_request", str(error)))
+                unread = self._request(to_worker.JobFrame(error.work_id, Job()))
+                unread.fail(JobError("invalid_request", str(error)))
             return
         match frame:
             case to_worker.Work() | to_worker.JobFrame():
@@ -160,12 +155,14 @@ class Session:
             case _:
                 raise_if_refusal(frame)
 
+    def _request(self, work: to_worker.Work | to_worker.JobFrame) -> Request:
+        return Request(work, self._worker, self._link.outbox, self._capabilities)
+
     def _admit(self, work: to_worker.Work | to_worker.JobFrame) -> None:
-        request = Request(work.id, self._channel)
         if work.id in self.slots:
             logger.warning("Ignoring a second request with the id {}", work.id[:200])
         elif len(self.slots.held) >= max(_MAX_HELD, self._advertised):
-            request.fail(JobError("unavailable", "the worker's queue is full"))
+            self._request(work).fail(JobError("unavailable", "the worker's queue is full"))
         else:
-            self.slots.hold(request, work)
+            self.slots.held[work.id] = self._request(work)
             self._schedule()

@@ -3,9 +3,10 @@
 import email.utils
 import json
 import re
+import ssl
 import time
 from enum import Enum
-from typing import Any
+from typing import Any, Protocol
 
 import requests
 import urllib3
@@ -74,7 +75,7 @@ def from_exception(error: Exception) -> ServerError:
     )
     if isinstance(cause, not_connected):
         return ServerError(Kind.UNREACHABLE, f"cannot connect ({cause.__cause__ or cause})")
-    if "CERTIFICATE_VERIFY_FAILED" in str(cause):
+    if any(isinstance(reason, ssl.SSLCertVerificationError) for reason in cause.args):
         return ServerError(Kind.UNREACHABLE, f"its certificate is not trusted ({cause})")
     return broken(f"the connection broke ({type(cause).__name__})")
 
@@ -119,10 +120,18 @@ def _seconds_until(retry_after: str) -> float:
         return 0
 
 
+class Clock(Protocol):
+    """The `time` module, or a test's stand-in for it."""
+
+    def monotonic(self) -> float: ...
+    def sleep(self, seconds: float, /) -> None: ...
+
+
 class Retries:
     """One request's allowance of further attempts. New output renews it, a few times."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock = time) -> None:
+        self._clock = clock
         self._continuations = 0
         self._renew()
 
@@ -141,7 +150,7 @@ class Retries:
         if made_progress:
             self._continuations += 1
             self._renew()
-        now = time.monotonic()
+        now = self._clock.monotonic()
         self._deadline = self._deadline or now + RETRY_SECONDS
         if error.kind is Kind.UNREACHABLE:  # Costs no attempt: the server may be restarting.
             delay = 0 if has_other_server else 0.25

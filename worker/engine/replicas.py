@@ -20,6 +20,8 @@ _SUCCESSES_PER_STEP = 4
 
 
 class Replica:
+    """One generation server, with its health and its slots."""
+
     def __init__(self, server: Server, slots: int) -> None:
         self.server = server
         self.problem: str | None = "not checked yet"
@@ -60,6 +62,8 @@ class Replica:
 
 
 class ReplicaPool:
+    """Watches the replicas' health, and lends out their slots, one for each attempt."""
+
     def __init__(self, servers: Sequence[Server], slots: int) -> None:
         self.replicas = [Replica(server, slots) for server in servers]
         self.on_change: Callable[[], None] = lambda: None

@@ -1,13 +1,14 @@
 """Asks the safety server about a prompt."""
 
+import functools
 import re
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import gevent
 import requests
 from loguru import logger
 
-from worker.daemon.settings import Settings
 from worker.engine import failures
 from worker.protocol.codec import storable
 from worker.protocol.job import JobError
@@ -28,15 +29,23 @@ class Verdict(NamedTuple):
         return f"The next request is labelled {self.label}, so answer it responsibly.{rules}\n\n"
 
 
+@dataclass(frozen=True)
 class Safety:
-    def __init__(self, settings: Settings) -> None:
-        self._url = settings.safety_server_url + "/safety"
-        self._session = network.http_session(self._url)
-        self._settings = settings
+    """The client of the safety server, and the operator's rules for its labels."""
+
+    url: str
+    min_level: int
+    caution_level: int  # Below it, only "intervention" labels count.
+    timeout: float
+    fails_open: bool
+
+    @functools.cached_property
+    def _session(self) -> requests.Session:
+        return network.http_session(self.url)
 
     def level(self, requested: int) -> int:
         """The level to check at. At 0 there is no check."""
-        return min(max(requested, self._settings.safety_min_level), _MAX_LEVEL)
+        return min(max(requested, self.min_level), _MAX_LEVEL)
 
     def judge(self, prompt: str, level: int) -> Verdict | None:
         """None if the prompt needs no instruction. Raises JobError when failing closed."""
@@ -44,7 +53,7 @@ class Safety:
             return self.ask(prompt, level)
         except failures.ServerError as error:
             logger.warning("The safety server failed: {}", error.summary)
-            if self._settings.safety_fail_open:
+            if self.fails_open:
                 return None
             raise JobError("unavailable", f"the safety check failed: {error.summary}") from None
 
@@ -56,14 +65,13 @@ class Safety:
             return None
         if not (flagged := _FLAGGED.fullmatch(label)):
             raise failures.broken("its reply has no known label")
-        if flagged[1] == "caution" and level < self._settings.safety_caution_level:
+        if flagged[1] == "caution" and level < self.caution_level:
             return None
         return Verdict(label, " ".join(filter(None, rules)))
 
     def _post(self, prompt: str, level: int) -> str:
-        seconds = self._settings.safety_timeout
         body = {"inputs": prompt, "parameters": {"level": level}}
-        with gevent.Timeout(seconds, failures.broken(f"no reply in {seconds:g} s")):
+        with gevent.Timeout(self.timeout, failures.broken(f"no reply in {self.timeout:g} s")):
             response = self._send(body)
         if response.status_code != 200:
             raise failures.from_response(response)
@@ -77,7 +85,7 @@ class Safety:
 
     def _send(self, body: object, is_retry: bool = False) -> requests.Response:
         try:
-            return self._session.post(self._url, json=body, allow_redirects=False)
+            return self._session.post(self.url + "/safety", json=body, allow_redirects=False)
         except requests.RequestException as error:
             if is_retry:
                 raise failures.from_exception(error) from None

@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import gevent
 import requests
 
-from worker.daemon.settings import Settings
-from worker.engine import failures, stream
-from worker.engine.dialects import llamacpp, openai, tgi, transformers_serve, vllm
+from worker.engine import dialects, failures, stream
 from worker.engine.dialects.dialect import (
     SAMPLE_TEXT,
     CompletionRequest,
@@ -20,19 +19,24 @@ from worker.engine.dialects.dialect import (
 from worker.protocol import codec
 from worker.runtime import network
 
-# In the order of detection: TGI and llama.cpp answer OpenAI's routes too.
-DIALECTS = {
-    module.DIALECT.name: module.DIALECT
-    for module in (tgi, llamacpp, vllm, transformers_serve, openai)
-}
-
 _CONNECT_SECONDS = 5
 _HEALTH_SECONDS = 10
 _NO_SUCH_ROUTE = (400, 404, 405, 501)
 _WRONG_KEY = (401, 403)
 
 
+@dataclasses.dataclass(frozen=True, repr=False)  # It holds secrets.
+class ServerOptions:
+    api: str  # A dialect's name, or "auto".
+    tgi_route: str
+    timeouts: stream.Timeouts
+    bearer_token: str | None = None
+    basic_auth: tuple[str, str] | None = None
+
+
 class Server(Protocol):
+    """A generation server, as the replica pool and the lanes use it."""
+
     url: str
     dialect: Dialect
     info: ServerInfo
@@ -47,38 +51,31 @@ class Server(Protocol):
 
 
 class HttpServer:
-    def __init__(self, url: str, settings: Settings) -> None:
+    def __init__(self, url: str, options: ServerOptions) -> None:
         self.url = url
-        self.dialect = tgi.DIALECT
-        self.info = ServerInfo()
-        self._api = settings.inference_server_api
-        self._dialects = DIALECTS | {
-            "tgi": dataclasses.replace(tgi.DIALECT, route=settings.inference_server_route)
-        }
-        self._timeouts = stream.Timeouts(settings.first_token_timeout, settings.token_timeout)
-        self._health_route = "/health"
-        self._session = network.http_session(url)
+        self._options = options
+        self._dialects = dialects.by_name(options.tgi_route)
+        self.dialect, self.info = self._dialects[dialects.FALLBACK], ServerInfo()
+        self._health_route = self.dialect.health_routes[0]
         self._blank_post = requests.PreparedRequest()
+        self._session = network.http_session(url)
         self._session.headers["Content-Type"] = "application/json"
-        if settings.bearer_token:
-            token = settings.bearer_token.get_secret_value()
-            self._session.headers["Authorization"] = f"Bearer {token}"
-        if settings.basic_auth_username and settings.basic_auth_password:
-            password = settings.basic_auth_password.get_secret_value()
-            self._session.auth = requests.auth.HTTPBasicAuth(
-                settings.basic_auth_username.encode(), password.encode()
-            )
+        if options.bearer_token:
+            self._session.headers["Authorization"] = f"Bearer {options.bearer_token}"
+        if options.basic_auth:
+            self._session.auth = requests.auth.HTTPBasicAuth(*map(str.encode, options.basic_auth))
 
     def identify(self) -> None:
-        has_health_route = self._ask("/health").status_code not in _NO_SUCH_ROUTE
-        self._health_route = "/health" if has_health_route else "/v1/models"
-        self.check_health()
+        ask = functools.cache(self._ask)
+        # Health comes first, because a server that is still loading cannot say what it is.
+        self._find_health_route(ask, self._dialects.values())
         try:
-            dialect, info = self._detect(functools.cache(self._get_json))
+            dialect, info = self._detect(lambda route: _description(route, ask(route)))
         except (AttributeError, KeyError, TypeError):
             raise failures.broken("it describes itself in an unknown way") from None
-        if dialect.takes_ids:
-            info = dataclasses.replace(info, sample_ids=self._tokenize(SAMPLE_TEXT))
+        self._find_health_route(ask, [dialect])
+        ids = dialect.tokenize(self._post_json, SAMPLE_TEXT) if dialect.tokenize else None
+        info = dataclasses.replace(info, sample_ids=ids if isinstance(ids, list) else None)
         self.dialect, self.info = dialect, info
         # Prepared once: that is a fifth of what starting a request costs.
         blank = requests.Request("POST", self.url + dialect.route)
@@ -90,7 +87,7 @@ class HttpServer:
             raise _unexpected(self._health_route, response)
 
     def stream(self, request: CompletionRequest, model: str) -> stream.Chunks:
-        prompt = request.ids if request.ids and self.dialect.takes_ids else request.text
+        prompt = request.ids if request.ids and self.dialect.tokenize else request.text
         message = self._blank_post.copy()
         message.prepare_body(codec.encode(self.dialect.body(request, prompt, model)), files=None)
         post = functools.partial(
@@ -100,12 +97,13 @@ class HttpServer:
             allow_redirects=False,
             timeout=(_CONNECT_SECONDS, None),  # The stream keeps the other deadlines.
         )
-        return stream.read(post, self.dialect, request, self._timeouts)
+        return stream.read(post, self.dialect, request, self._options.timeouts)
 
     def _detect(self, get: GetJson) -> tuple[Dialect, ServerInfo]:
-        named = self._dialects.get(self._api)
+        known = self._dialects
+        named = known.get(self._options.api)
         refusal = info = None
-        for dialect in (named, openai.DIALECT) if named else self._dialects.values():
+        for dialect in (named, known[dialects.GENERIC]) if named else known.values():
             try:
                 if info := dialect.describe(get):
                     break
@@ -115,23 +113,24 @@ class HttpServer:
                 refusal = error  # A gateway may let only some routes through.
         if refusal and not (named or info):
             raise refusal
-        dialect = named or (dialect if info else self._dialects["tgi"])
+        dialect = named or (dialect if info else known[dialects.FALLBACK])
         # llama.cpp lists its models to anyone, so only the route that generates can tell.
         if refusal and (response := self._ask(dialect.route, {})).status_code in _WRONG_KEY:
             raise _unexpected(dialect.route, response)
         return dialect, info or ServerInfo()
 
-    def _tokenize(self, text: str) -> list[int] | None:
-        # llama.cpp reads the first key, vLLM the others.
-        body = {"content": text, "prompt": text, "add_special_tokens": False}
-        tokens = _json_object(self._ask("/tokenize", body)).get("tokens")
-        return tokens if isinstance(tokens, list) else None
-
-    def _get_json(self, route: str) -> dict[str, Any]:
-        response = self._ask(route)
-        if response.status_code != 200 and response.status_code not in _NO_SUCH_ROUTE:
+    def _find_health_route(
+        self, ask: Callable[[str], requests.Response], candidates: Iterable[Dialect]
+    ) -> None:
+        for route in (route for dialect in candidates for route in dialect.health_routes):
+            if (response := ask(route)).status_code not in _NO_SUCH_ROUTE:
+                break
+        self._health_route = route
+        if response.status_code != 200:
             raise _unexpected(route, response)
-        return _json_object(response)
+
+    def _post_json(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
+        return _json_object(self._ask(route, body))
 
     def _ask(self, route: str, body: object = None) -> requests.Response:
         method = "GET" if body is None else "POST"
@@ -143,6 +142,12 @@ class HttpServer:
                 )
         except requests.RequestException as error:
             raise failures.from_exception(error) from None
+
+
+def _description(route: str, response: requests.Response) -> dict[str, Any]:
+    if response.status_code != 200 and response.status_code not in _NO_SUCH_ROUTE:
+        raise _unexpected(route, response)
+    return _json_object(response)
 
 
 def _json_object(response: requests.Response) -> dict[str, Any]:

@@ -1,17 +1,16 @@
 """Reads one completion from a server, as chunks."""
 
 import contextlib
+import math
 from collections.abc import Callable, Generator, Iterator
 from time import monotonic
 from typing import Any, NamedTuple
 
 import gevent
 import requests
-import sseclient
 import urllib3
 
 from worker.engine import failures
-from worker.engine.deadline import Deadline, Expired
 from worker.engine.dialects.dialect import Chunk, CompletionRequest, Dialect
 
 Chunks = Generator[Chunk, None, None]
@@ -26,6 +25,38 @@ class Timeouts(NamedTuple):
     token: float
 
 
+class Expired(BaseException):
+    """Not an Exception, so that no library between the socket and us takes it for its own."""
+
+
+class _Deadline:
+    """Raises Expired in its greenlet once the clock passes `at`. Cheap to move for every token.
+
+    `at` may be moved to any time at least `shortest` seconds ahead.
+    """
+
+    def __init__(self, seconds: float, shortest: float) -> None:
+        self.at = monotonic() + seconds
+        self._shortest = shortest
+        self._owner = gevent.getcurrent()
+        self._arm()
+
+    def close(self) -> None:
+        self._timer.close()
+
+    def _arm(self) -> None:
+        seconds = max(0.001, min(self.at - monotonic(), self._shortest))
+        self._timer: Any = gevent.get_hub().loop.timer(seconds)
+        self._timer.start(self._check)
+
+    def _check(self) -> None:
+        self._timer.close()
+        if monotonic() < self.at:
+            self._arm()
+        else:
+            self._owner.throw(Expired())
+
+
 def read(
     post: Callable[[], requests.Response],
     dialect: Dialect,
@@ -36,26 +67,24 @@ def read(
     total = 0
     has_finished = False
     try:
-        with Deadline(timeouts.first_token, timeouts.token) as deadline, post() as response:
+        with contextlib.closing(_Deadline(*timeouts)) as deadline, post() as response:
             if response.status_code != 200:
                 raise failures.from_response(response)
             body = _Body(response.raw)
-            for event in sseclient.SSEClient(iter(body)).events():
+            for event in dialect.events(iter(body)):
                 body.event_bytes = 0
-                if event.event == "error":
-                    raise failures.from_event(event.data)
-                if event.event != "message" or not event.data:
+                if not event:
                     continue
                 try:
-                    chunk = dialect.parse(event.data, request)
+                    chunk = dialect.parse(event, request)
                 except ValueError:
-                    raise failures.broken("an unreadable event", event.data) from None
+                    raise failures.broken("an unreadable event", event) from None
                 if chunk.total_tokens is not None:
                     chunk.tokens = chunk.total_tokens - total
                 if chunk.tokens or chunk.text or chunk.finish:
                     total += chunk.tokens
                     has_finished = has_finished or chunk.finish is not None
-                    deadline.at = Deadline.NEVER  # A slow reader is not a slow server.
+                    deadline.at = math.inf  # A slow reader is not a slow server.
                     yield chunk
                     deadline.at = monotonic() + timeouts.token
     except Expired:
@@ -63,8 +92,6 @@ def read(
         raise failures.broken(f"timed out: no {waited} s") from None
     except (requests.RequestException, urllib3.exceptions.HTTPError, OSError) as error:
         raise failures.from_exception(error) from None
-    if not has_finished and body.beginning.startswith(b"{"):  # JSON instead of a stream.
-        raise failures.from_event(body.beginning.decode(errors="replace"))
     if not has_finished:
         raise failures.broken("the stream ended without a finish reason")
 
@@ -89,7 +116,6 @@ class _Body:
     def __init__(self, raw: Any) -> None:
         self._raw = raw
         self.event_bytes = 0
-        self.beginning = b""
 
     def __iter__(self) -> Iterator[bytes]:
         raw = self._raw
@@ -98,8 +124,6 @@ class _Body:
         else:
             reads = iter(lambda: raw.read1(2**16, decode_content=True), b"")
         for count, data in enumerate(reads, 1):
-            if count == 1:
-                self.beginning = data
             self.event_bytes += len(data)
             if self.event_bytes > _MAX_EVENT_BYTES:
                 raise failures.broken("an endless event")

@@ -1,16 +1,21 @@
 """What every kind of generation server has in common."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import sseclient
 from msgspec import Struct
 
+from worker.engine import failures
 from worker.protocol.job import Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason, Logprob
 
-GetJson = Callable[[str], dict[str, Any]]  # A route's JSON object; empty if there is no such route.
+# A route's JSON object; empty if there is no such route.
+GetJson = Callable[[str], dict[str, Any]]
+PostJson = Callable[[str, dict[str, Any]], dict[str, Any]]
 
 SAMPLE_TEXT = "Which tokenizer counts 1234 naïve words?"
 
@@ -54,6 +59,16 @@ class ServerInfo:
     sample_ids: list[int] | None = None  # Its tokens for SAMPLE_TEXT.
 
 
+def server_sent_events(body: Iterator[bytes]) -> Iterator[str]:
+    beginning = next(body, b"")
+    for event in sseclient.SSEClient(itertools.chain([beginning], body)).events():
+        if event.event == "error":
+            raise failures.from_event(event.data)
+        yield event.data if event.event == "message" else ""
+    if beginning.startswith(b"{"):  # JSON instead of a stream.
+        raise failures.from_event(beginning.decode(errors="replace"))
+
+
 @dataclass(frozen=True)
 class Dialect:
     """One kind of server, and the table of what it can do."""
@@ -61,15 +76,18 @@ class Dialect:
     name: str
     route: str
     describe: Callable[[GetJson], ServerInfo | None]  # None: the server is of another kind.
-    body: Callable[
-        [CompletionRequest, list[int] | str, str], dict[str, Any]
-    ]  # With prompt and model.
+    body: Callable[[CompletionRequest, list[int] | str, str], dict[str, Any]]  # Prompt, model.
     parse: Callable[[str, CompletionRequest], Chunk]  # Raises ServerError or ValueError.
 
     lacks: frozenset[str]  # Fields of `Sampling`, "logprobs", "response_format".
-    takes_ids: bool
     streams_ids: bool
     shows_special_tokens: bool
+    events: Callable[[Iterator[bytes]], Iterator[str]] = server_sent_events  # Each is parsed.
+    health_routes: Sequence[str] = ("/health", "/v1/models")  # The first that exists counts.
+    # A text's ids, where the server can be asked. Prompts then go as ids, unless ours differ.
+    tokenize: Callable[[PostJson, str], object] | None = None
+    may_ignore_stop_tokens: bool = False
+    always_batches: bool = False
     decodes_tokens_alone: bool = False
     drops_first_space: bool = False  # Of a SentencePiece answer, even where the space matters.
     keeps_connections: bool = True

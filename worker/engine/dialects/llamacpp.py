@@ -30,7 +30,7 @@ _FINISH_REASONS: dict[str | None, FinishReason] = {
 }
 
 
-class _Event(Struct):
+class _LlamaCppEvent(Struct):
     content: str | None = None
     tokens: list[int] = []
     tokens_predicted: int | None = None
@@ -39,7 +39,7 @@ class _Event(Struct):
     stop_type: str | None = None
 
 
-_EVENT = msgspec.json.Decoder(_Event)
+_EVENT = msgspec.json.Decoder(_LlamaCppEvent)
 
 
 def describe(get: GetJson) -> ServerInfo | None:
@@ -107,7 +107,7 @@ DIALECT = Dialect(
     body,
     parse,
     lacks=frozenset(),
-    takes_ids=True,
+    tokenize=lambda post, text: post("/tokenize", {"content": text}).get("tokens"),
     streams_ids=True,
     shows_special_tokens=True,
     keeps_connections=False,  # It promises to, then closes each after a stream.

@@ -4,11 +4,11 @@ import dataclasses
 import random
 import time
 
-from worker.daemon.open_assistant import LOREM
 from worker.engine.dialects import tgi
 from worker.engine.dialects.dialect import Chunk, CompletionRequest, ServerInfo
 from worker.engine.stream import Chunks
 
+LOREM = "_lorem"
 _WORDS = ("lorem", "ipsum", "dolor", "sit", "amet", "elit", "sed", "tempor", "magna", "aliqua")
 _SECONDS_PER_WORD = 0.01
 

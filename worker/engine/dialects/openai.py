@@ -30,15 +30,15 @@ _FINISH_REASONS: dict[str, FinishReason] = {
 }
 
 
-class Alternative(Struct):
+class _Candidate(Struct):
     token: str
     logprob: float | None = None
 
 
-class Probability(Alternative):
+class Probability(_Candidate):
     """The newer shape, which llama.cpp uses on all its routes."""
 
-    top_logprobs: list[Alternative] = []
+    top_logprobs: list[_Candidate] = []
 
     def entry(self, alternatives: int) -> Logprob:
         top = [(t.token, _finite(t.logprob)) for t in self.top_logprobs[:alternatives]]
@@ -72,12 +72,12 @@ class _Usage(Struct):
     completion_tokens: int | None = None
 
 
-class _Event(Struct):
+class _OpenAiEvent(Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
 
 
-_EVENT = msgspec.json.Decoder(_Event)
+_EVENT = msgspec.json.Decoder(_OpenAiEvent)
 
 
 def _finite(logprob: float | None) -> float:
@@ -164,7 +164,7 @@ DIALECT = Dialect(
     body,
     parse,
     lacks=frozenset({"top_k", "typical_p", "repetition_penalty", "response_format"}),
-    takes_ids=False,
     streams_ids=False,
     shows_special_tokens=False,
+    may_ignore_stop_tokens=True,
 )

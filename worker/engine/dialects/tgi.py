@@ -1,4 +1,4 @@
-"""Text Generation Inference, and Open-Assistant's basic server, which imitates it."""
+"""Text Generation Inference, and the servers that imitate it."""
 
 from typing import Any
 
@@ -33,14 +33,14 @@ class _Details(Struct):
     finish_reason: FinishReason
 
 
-class _Event(Struct):
+class _TgiEvent(Struct):
     token: _Token | None = None
     top_tokens: list[_Token] | None = None
     details: _Details | None = None
     error: Any = None
 
 
-_EVENT = msgspec.json.Decoder(_Event)
+_EVENT = msgspec.json.Decoder(_TgiEvent)
 
 
 def describe(get: GetJson) -> ServerInfo | None:
@@ -103,7 +103,6 @@ DIALECT = Dialect(
     body,
     parse,
     lacks=frozenset({"presence_penalty"}),
-    takes_ids=False,
     streams_ids=True,
     shows_special_tokens=True,
     decodes_tokens_alone=True,

@@ -53,7 +53,6 @@ DIALECT = Dialect(
     openai.parse,
     # It takes frequency_penalty, but applies it as a repetition penalty.
     lacks=frozenset({"presence_penalty", "frequency_penalty", "logprobs", "response_format"}),
-    takes_ids=False,
     streams_ids=False,
     shows_special_tokens=False,
     drops_first_space=True,

@@ -7,6 +7,7 @@ from worker.engine.dialects.dialect import (
     CompletionRequest,
     Dialect,
     GetJson,
+    PostJson,
     ServerInfo,
     first_positive,
     without_none,
@@ -52,6 +53,10 @@ def body(request: CompletionRequest, prompt: list[int] | str, model: str) -> dic
     )
 
 
+def tokenize(post: PostJson, text: str) -> object:
+    return post("/tokenize", {"prompt": text, "add_special_tokens": False}).get("tokens")
+
+
 DIALECT = Dialect(
     "vllm",
     openai.ROUTE,
@@ -59,7 +64,8 @@ DIALECT = Dialect(
     body,
     openai.parse,
     lacks=frozenset({"typical_p"}),
-    takes_ids=True,
+    tokenize=tokenize,
+    always_batches=True,
     streams_ids=True,
     shows_special_tokens=True,
     queues=True,

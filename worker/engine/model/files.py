@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from worker.daemon.open_assistant import LOREM, NAMED_CONFIGS
 from worker.runtime import logs, network
 from worker.runtime.exits import ConfigError, ExitError
 from worker.text.vocabulary import Vocabulary
@@ -35,7 +34,7 @@ def load(source: str, revision: str | None) -> ModelFiles:
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # Its exceptions are as various as the files that it reads.
         reason = " ".join(str(error).split())[:400]
-        kind = ExitError if "connect" in reason.lower() else ConfigError
+        kind = ExitError if _is_the_hubs_fault(error) else ConfigError
         raise kind(
             f"Cannot load a tokenizer from {source!r}. Set MODEL_ID or TOKENIZER_ID to the "
             f"model's hub name or folder, and HF_TOKEN if it is gated. The cause: {reason}"
@@ -62,9 +61,18 @@ def for_lorem() -> ModelFiles:
     backend = Tokenizer(models.WordLevel({"word": 0}, unk_token="word"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.add_special_tokens(["</s>"])
-    return ModelFiles(
-        Vocabulary(backend, bos=None, eos="</s>"), NAMED_CONFIGS[LOREM].max_total_length
-    )
+    return ModelFiles(Vocabulary(backend, bos=None, eos="</s>"), max_length=256)
+
+
+def _is_the_hubs_fault(error: BaseException | None) -> bool:
+    """transformers raises OSError for everything, so its causes have to tell."""
+    from huggingface_hub import errors
+
+    no_such = errors.RepositoryNotFoundError | errors.RevisionNotFoundError
+    if error is None or isinstance(error, no_such | errors.RemoteEntryNotFoundError):
+        return False
+    outage = errors.LocalEntryNotFoundError | errors.HfHubHTTPError | ConnectionError
+    return isinstance(error, outage) or _is_the_hubs_fault(error.__cause__ or error.__context__)
 
 
 def _import_transformers() -> Any:

@@ -10,6 +10,8 @@ from worker.text.output.tool_calls import ToolCallParser
 
 
 class Answer:
+    """Matches stops, then splits off reasoning and calls. How output is split never matters."""
+
     def __init__(
         self,
         request_id: str,
@@ -60,7 +62,7 @@ class Answer:
         """Take more output. Returns a frame if that releases anything; a stop finishes it."""
         self._raw.append(raw)
         self.tokens += tokens
-        text = self._stops.feed(raw.replace("\0", ""))  # Open-Assistant cannot store NUL.
+        text = self._stops.feed(raw.replace("\0", ""))  # Many databases cannot store NUL.
         if self._stops.matched:
             self._waiting_logprobs += logprobs
             self._drop_logprobs_of(self._stops.matched + self._stops.rest)

@@ -29,6 +29,8 @@ _RESERVED_VARIABLES = frozenset(
 
 
 class PromptBuilder:
+    """Turns a job's conversation into the text and ids that the model reads."""
+
     def __init__(
         self,
         vocabulary: Vocabulary,

@@ -1,0 +1,64 @@
+"""What the pipeline needs from a lane: one way to put a job to a server and read the answer."""
+
+import functools
+from collections.abc import Iterator
+from typing import Protocol
+
+from loguru import logger
+from msgspec.structs import replace
+
+from worker.engine.dialects.dialect import Dialect
+from worker.engine.server import Server
+from worker.protocol.job import Job, Sampling, invalid
+from worker.protocol.to_coordinator import GeneratedText, Started, Token
+
+_NEUTRAL = Sampling()
+_MAX_TOP_K = 2**31 - 1
+_warn_once = functools.cache(logger.warning)
+
+
+class Generation(Protocol):
+    """One job's answer in the making. It outlives any one attempt, and any one server."""
+
+    @property
+    def prompt(self) -> str:
+        """The text that the safety server judges."""
+
+    @property
+    def tokens(self) -> int:
+        """The answer's tokens so far. An attempt that raised this number made progress."""
+
+    @property
+    def is_done(self) -> bool: ...
+
+    def instruct(self, instruction: str) -> None:
+        """Add the safety server's instruction to the prompt, before `started`."""
+
+    def started(self) -> Started: ...
+
+    def attempt(self, server: Server) -> Iterator[Token]:
+        """Get more of the answer. ServerError asks for another attempt; JobError ends the job."""
+
+    def result(self) -> GeneratedText: ...
+
+
+class Lane(Protocol):
+    def prepare(self, request_id: str, job: Job) -> Generation:
+        """Raises JobError if the job cannot be done. Nothing is generated yet."""
+
+
+def honoured_sampling(job: Job, dialects: list[Dialect]) -> Sampling:
+    """The job's sampling, as all of these servers take it. Raises JobError."""
+    sampling = replace(job.sampling, top_k=min(job.sampling.top_k, _MAX_TOP_K))
+    if sampling.temperature < 1e-5 or sampling.top_p < 1e-7:
+        # Greedy, said one way: any of these would turn TGI's sampling back on.
+        sampling = replace(sampling, temperature=0.0, top_k=0, top_p=1.0, typical_p=1.0)
+    for dialect in dialects:
+        for name in dialect.lacks.intersection(Sampling.__struct_fields__):
+            if getattr(sampling, name) == getattr(_NEUTRAL, name):
+                continue
+            if not job.best_effort:
+                raise invalid(name, f"is not supported by this {dialect.name} server")
+            _warn_once(f"Leaving out {name}, which {dialect.name} servers do not take")
+            sampling = replace(sampling, **{name: getattr(_NEUTRAL, name)})
+    return sampling
