@@ -3,18 +3,7 @@
 from typing import Any, NamedTuple
 
 from worker.coordinator.frontends import openai_common
-from worker.coordinator.frontends.completions.chat_request import (
-    ChatRequest,
-    parse_chat,
-    parse_render,
-)
-from worker.coordinator.frontends.completions.completion_request import TextRequest, parse_text
-from worker.coordinator.frontends.completions.completion_types import (
-    ChatChoice,
-    ChatDelta,
-    CompletionBody,
-    TextChoice,
-)
+from worker.coordinator.frontends.completions import chat_request, text_request, writer
 from worker.coordinator.frontends.frontend import Frontend
 
 
@@ -31,24 +20,24 @@ ENDPOINTS = [
     Endpoint(
         ["/v1/chat/completions", "/chat/completions"],
         "Answer a conversation. Also served without /v1.",
-        openai_common.frontend(parse_chat),
-        takes=ChatRequest,
-        returns=CompletionBody[ChatChoice],
-        streams=CompletionBody[ChatDelta],
+        openai_common.frontend(chat_request.parse),
+        takes=chat_request.ChatRequest,
+        returns=writer.CompletionBody[writer.ChatChoice],
+        streams=writer.CompletionBody[writer.ChatDelta],
     ),
     Endpoint(
         ["/v1/completions"],
         "Continue a raw prompt.",
-        openai_common.frontend(parse_text),
-        takes=TextRequest,
-        returns=CompletionBody[TextChoice],
-        streams=CompletionBody[TextChoice],
+        openai_common.frontend(text_request.parse),
+        takes=text_request.TextRequest,
+        returns=writer.CompletionBody[writer.TextChoice],
+        streams=writer.CompletionBody[writer.TextChoice],
     ),
     Endpoint(
         ["/v1/chat/render", "/chat/render"],
         "Describe a conversation's prompt without generating. Also served without /v1.",
-        openai_common.frontend(parse_render),
-        takes=ChatRequest,
+        openai_common.frontend(chat_request.parse_render),
+        takes=chat_request.ChatRequest,
         returns=dict[str, Any],
     ),
 ]

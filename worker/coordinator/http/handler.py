@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, suppress
 
 from aiohttp import web
 
@@ -46,11 +46,13 @@ class RequestHandler:
                 parsed = frontend.parse(await _read_body(request), truncate)
                 stats.model = parsed.model
                 async with AsyncExitStack() as cleanup:
-                    jobs = JobGroup(parsed, stats)
-                    await jobs.start(self._service, cleanup)
+                    jobs = JobGroup(parsed, stats, cleanup)
+                    await jobs.start(self._service)
                     if not parsed.stream:
                         return await _respond_whole(jobs, parsed)
+                    cleanup.callback(asyncio.create_task(stream.keep_alive()).cancel)
                     await _respond_streaming(jobs, stream)
+                await stream.write(frontend.end_of_stream)
         except Exception as error:
             if not stream.is_open:
                 raise
@@ -63,22 +65,21 @@ class RequestHandler:
 class JobGroup:
     """A request's jobs, run side by side. Each event goes into the stats, then to the writer."""
 
-    def __init__(self, parsed: ParsedRequest, stats: RequestStats) -> None:
+    def __init__(self, parsed: ParsedRequest, stats: RequestStats, cleanup: AsyncExitStack) -> None:
         self.stats = stats
         self.headers: dict[str, str] = {}  # Complete by the first chunk.
         self._parsed = parsed
+        self._cleanup = cleanup  # Cancels every job that still runs.
         self._events: list[AsyncIterator[Event]] = []
         self._usages: dict[int, Usage | None] = {}  # Of the finished jobs.
-        self._pumps: list[asyncio.Task[None]] = []
         # Short, so that a slow client's backlog stays with the service, which bounds it.
         self._merged: asyncio.Queue[tuple[int, Event] | Exception] = asyncio.Queue(len(parsed.jobs))
 
-    async def start(self, service: Service, cleanup: AsyncExitStack) -> None:
-        """Raises ServiceError. `cleanup` cancels every job that still runs."""
+    async def start(self, service: Service) -> None:
+        """Raises ServiceError."""
         for job in self._parsed.jobs:
             run = service.run(self._parsed.model, job, self._parsed.affinity)
-            self._events.append(await cleanup.enter_async_context(run))
-        cleanup.callback(self._stop_pumps)
+            self._events.append(await self._cleanup.enter_async_context(run))
 
     async def first_chunks(self) -> list[object]:
         """Waits until a worker takes the first job. Raises ServiceError."""
@@ -87,12 +88,13 @@ class JobGroup:
         self.headers["X-Worker-Name"] = begun.worker_name
         self.stats.wait_ms = self.stats.elapsed_ms()
         if len(self._events) > 1:  # A single job is spared the detour.
-            self._pumps = [asyncio.create_task(self._pump(i)) for i in range(len(self._events))]
+            for index in range(len(self._events)):
+                self._cleanup.callback(asyncio.create_task(self._pump(index)).cancel)
         return self._write(0, begun)
 
     async def next_chunks(self) -> list[object]:
         """Of any job's next event. Raises ServiceError. Cancelling the wait loses nothing."""
-        if not self._pumps:
+        if len(self._events) == 1:
             return self._write(0, await anext(self._events[0]))
         item = await self._merged.get()
         if isinstance(item, Exception):
@@ -126,10 +128,6 @@ class JobGroup:
         except Exception as error:
             await self._merged.put(error)
 
-    def _stop_pumps(self) -> None:
-        for pump in self._pumps:
-            pump.cancel()
-
 
 class EventStream:
     """Server-sent events to one client. Until the first, an error can still be an HTTP status."""
@@ -142,33 +140,22 @@ class EventStream:
         self._keepalive_interval = keepalive_interval
         self._written_at = 0.0
 
-    @contextmanager
-    def kept_alive(self) -> Iterator[None]:
-        self._written_at = time.monotonic()
-        task = asyncio.create_task(self._keep_alive())
-        try:
-            yield
-        finally:
-            task.cancel()
-
     async def send(self, chunks: list[object]) -> None:
-        """Raises HangUpError."""
         if chunks:
-            await self._write(b"".join(map(self._frontend.encode_event, chunks)))
+            await self.write(b"".join(map(self._frontend.encode_event, chunks)))
 
-    async def end(self) -> None:
-        """Raises HangUpError."""
-        await self._write(self._frontend.end_of_stream)
-
-    async def _keep_alive(self) -> None:
+    async def keep_alive(self) -> None:
+        """Runs until it is cancelled."""
+        self._written_at = time.monotonic()
         with suppress(HangUpError):
             while True:
                 if (wait := self._written_at + self._keepalive_interval - time.monotonic()) > 0:
                     await asyncio.sleep(wait)
                 else:
-                    await self._write(self._frontend.keep_alive)
+                    await self.write(self._frontend.keep_alive)
 
-    async def _write(self, data: bytes) -> None:
+    async def write(self, data: bytes) -> None:
+        """Raises HangUpError."""
         self._written_at = time.monotonic()
         try:
             if not self.is_open:
@@ -190,16 +177,14 @@ async def _respond_whole(jobs: JobGroup, parsed: ParsedRequest) -> web.Response:
 
 
 async def _respond_streaming(jobs: JobGroup, stream: EventStream) -> None:
-    with stream.kept_alive():
-        chunks = await jobs.first_chunks()
-        stream.response.headers.update(jobs.headers)  # Too late if a keep-alive has left.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(REFUSAL_WINDOW):
-                chunks += await jobs.next_chunks()
-        await stream.send(chunks)
-        while not jobs.stats.is_finished:
-            await stream.send(await jobs.next_chunks())
-    await stream.end()
+    chunks = await jobs.first_chunks()
+    stream.response.headers.update(jobs.headers)  # Too late if a keep-alive has left.
+    with suppress(TimeoutError):
+        async with asyncio.timeout(REFUSAL_WINDOW):
+            chunks += await jobs.next_chunks()
+    await stream.send(chunks)
+    while not jobs.stats.is_finished:
+        await stream.send(await jobs.next_chunks())
 
 
 async def _read_body(request: web.Request) -> bytes:

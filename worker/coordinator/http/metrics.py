@@ -52,13 +52,20 @@ class CoordinatorMetrics:
     @contextmanager
     def count_request(self) -> Iterator[RequestStats]:
         """Counts one request, by the way in which the block ends."""
-        stats = RequestStats()
+        stats, outcome = RequestStats(), "ok"
         try:
             yield stats
         except BaseException as error:
-            self._count(stats, _outcome(error))
+            outcome = _outcome(error)
             raise
-        self._count(stats, "ok")
+        finally:
+            model = stats.model if self._service.knows(stats.model) else ""
+            self._requests.labels(model, outcome).inc()
+            if stats.first_token_ms is not None:
+                self._first_token.labels(model).observe(stats.first_token_ms / 1000)
+            if usage := stats.usage:
+                self._tokens.labels(model, "prompt").inc(max(usage.prompt_tokens, 0))
+                self._tokens.labels(model, "completion").inc(max(usage.completion_tokens, 0))
 
     def render(self) -> bytes:
         models = self._service.share()
@@ -71,15 +78,6 @@ class CoordinatorMetrics:
             for outcome in OUTCOMES:
                 self._requests.labels(model.name, outcome)
         return generate_latest(self._registry)
-
-    def _count(self, stats: RequestStats, outcome: str) -> None:
-        model = stats.model if self._service.knows(stats.model) else ""
-        self._requests.labels(model, outcome).inc()
-        if stats.first_token_ms is not None:
-            self._first_token.labels(model).observe(stats.first_token_ms / 1000)
-        if usage := stats.usage:
-            self._tokens.labels(model, "prompt").inc(max(usage.prompt_tokens, 0))
-            self._tokens.labels(model, "completion").inc(max(usage.completion_tokens, 0))
 
 
 def _outcome(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """The HTTP routes, and who may call them."""
 
+from collections.abc import Iterator
 from functools import partial
 from importlib import resources
 
@@ -36,81 +37,57 @@ _PAGE_HEADERS = {
 def build_app(service: Service, settings: CoordinatorSettings, keys: Keys) -> web.Application:
     """All that clients and operators call. `keys` are the clients'."""
     metrics = CoordinatorMetrics(service)
-    handler = RequestHandler(service, metrics, settings)
-    reports = _Reports(service, metrics)
-    public = [
-        web.get("/healthz", reports.health),
-        web.get("/readyz", reports.readiness),
-        web.get("/metrics", reports.metrics),
-        web.get("/openapi.json", reports.openapi),
-        *_pages(),
-    ]
-    for_clients = [
-        web.get("/status", reports.status),
-        web.get("/v1/models", reports.models),
-        web.get("/v1/models/{model:.+}", reports.model),
-    ]
-    for endpoint in ENDPOINTS:
-        serve = partial(handler.serve, endpoint.frontend)
-        for_clients += [web.post(path, serve) for path in endpoint.paths]
     app = web.Application(middlewares=[_shape_errors], client_max_size=MAX_BODY_BYTES)
-    app.add_routes(public)
-    app.add_routes(_guarded(route, keys) for route in for_clients)
+    app.add_routes(_public_routes(service, metrics))
+    for route in _client_routes(service, RequestHandler(service, metrics, settings)):
+        app.add_routes([web.route(route.method, route.path, partial(_guard, keys, route.handler))])
     return app
 
 
-class _Reports:
-    def __init__(self, service: Service, metrics: CoordinatorMetrics) -> None:
-        self._service = service
-        self._metrics = metrics
-        self._openapi = openapi.document()
-
-    async def health(self, request: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
-
-    async def readiness(self, request: web.Request) -> web.Response:
-        if await self._service.is_ready():
+def _public_routes(service: Service, metrics: CoordinatorMetrics) -> Iterator[web.RouteDef]:
+    async def readiness(request: web.Request) -> web.Response:
+        if await service.is_ready():
             return web.Response(text="ready\n")
         return web.Response(text="not ready\n", status=503)
 
-    async def metrics(self, request: web.Request) -> web.Response:
-        body = self._metrics.render()
-        return web.Response(body=body, headers={"Content-Type": _METRICS_TYPE})
+    async def scrape(request: web.Request) -> web.Response:
+        return web.Response(body=metrics.render(), headers={"Content-Type": _METRICS_TYPE})
 
-    async def openapi(self, request: web.Request) -> web.Response:
-        return _json(self._openapi)
+    yield web.get("/readyz", readiness)
+    yield web.get("/metrics", scrape)
+    yield _fixed("/healthz", b"ok\n", "text/plain")
+    yield _fixed("/openapi.json", codec.encode(openapi.document()), "application/json")
+    for file in (resources.files(__package__) / "static").iterdir():
+        if content_type := _PAGE_TYPES.get(file.name.rpartition(".")[2]):
+            path = _PAGE_PATHS.get(file.name, f"/static/{file.name}")
+            yield _fixed(path, file.read_bytes(), content_type)
 
-    async def status(self, request: web.Request) -> web.Response:
-        return _json(await self._service.status())
 
-    async def models(self, request: web.Request) -> web.Response:
-        return _json(ModelCardList(await self._cards()))
+def _client_routes(service: Service, handler: RequestHandler) -> Iterator[web.RouteDef]:
+    async def status(request: web.Request) -> web.Response:
+        return _json(await service.status())
 
-    async def model(self, request: web.Request) -> web.Response:
+    async def models(request: web.Request) -> web.Response:
+        return _json(ModelCardList([ModelCard(m.name, m.created) for m in await service.models()]))
+
+    async def model(request: web.Request) -> web.Response:
         name = request.match_info["model"]
-        for card in await self._cards():
-            if card.id == name:
-                return _json(card)
+        for served in await service.models():
+            if served.name == name:
+                return _json(ModelCard(name, served.created))
         raise ServiceError("model_not_found", f"No worker serves {name[:200]!r}.", "model")
 
-    async def _cards(self) -> list[ModelCard]:
-        return [ModelCard(model.name, model.created) for model in await self._service.models()]
+    yield web.get("/status", status)
+    yield web.get("/v1/models", models)
+    yield web.get("/v1/models/{model:.+}", model)
+    for endpoint in ENDPOINTS:
+        for path in endpoint.paths:
+            yield web.post(path, partial(handler.serve, endpoint.frontend))
 
 
-def _pages() -> list[web.RouteDef]:
-    """The status page and the API's documentation, from `static/`."""
-    return [
-        _page(_PAGE_PATHS.get(file.name, f"/static/{file.name}"), file.read_bytes(), content_type)
-        for file in (resources.files(__package__) / "static").iterdir()
-        if (content_type := _PAGE_TYPES.get(file.name.rpartition(".")[2]))
-    ]
-
-
-def _page(path: str, body: bytes, content_type: str) -> web.RouteDef:
+def _fixed(path: str, body: bytes, media: str) -> web.RouteDef:
     async def serve(request: web.Request) -> web.Response:
-        return web.Response(
-            body=body, content_type=content_type, charset="utf-8", headers=_PAGE_HEADERS
-        )
+        return web.Response(body=body, content_type=media, charset="utf-8", headers=_PAGE_HEADERS)
 
     return web.get(path, serve)
 
@@ -119,15 +96,12 @@ def _json(body: object) -> web.Response:
     return web.json_response(body=codec.encode(body), headers={"Cache-Control": "no-store"})
 
 
-def _guarded(route: web.RouteDef, keys: Keys) -> web.RouteDef:
-    async def guarded(request: web.Request) -> web.StreamResponse:
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        if keys.admit(key if scheme.lower() == "bearer" else ""):
-            return await route.handler(request)
-        problem = Problem(401, "invalid_api_key", "The API key is missing or wrong.")
-        return error_response(request, problem)
-
-    return web.route(route.method, route.path, guarded)
+async def _guard(keys: Keys, handler: Handler, request: web.Request) -> web.StreamResponse:
+    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+    if keys.admit(key if scheme.lower() == "bearer" else ""):
+        return await handler(request)
+    problem = Problem(401, "invalid_api_key", "The API key is missing or wrong.")
+    return error_response(request, problem)
 
 
 @web.middleware

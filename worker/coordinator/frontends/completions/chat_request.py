@@ -7,16 +7,9 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from worker.coordinator.frontends import fields
-from worker.coordinator.frontends.completions.completion_request import (
-    MAX_CHOICES,
-    CompletionFields,
-)
-from worker.coordinator.frontends.completions.completion_types import FunctionCall
-from worker.coordinator.frontends.completions.completion_writer import (
-    CallStyle,
-    ChatChoiceWriter,
-    RenderWriter,
-)
+from worker.coordinator.frontends.completions import writer
+from worker.coordinator.frontends.completions.text_request import MAX_CHOICES, CompletionFields
+from worker.coordinator.frontends.completions.writer import CallStyle, FunctionCall
 from worker.coordinator.frontends.fields import NonNegative, Positive, note
 from worker.coordinator.frontends.frontend import ParsedRequest
 from worker.protocol.job import Job, Message, Role, invalid, require_shallow
@@ -133,7 +126,7 @@ class ChatRequest(CompletionFields, kw_only=True):
     extend_fields: ExtendFields | None = None
 
 
-def parse_chat(body: bytes, truncate_by_default: bool) -> ParsedRequest:
+def parse(body: bytes, truncate_by_default: bool) -> ParsedRequest:
     """Raises JobError."""
     given = fields.supported(fields.decode(body), ChatRequest)
     given = _rtp_llm_defaults(given) | given
@@ -161,15 +154,15 @@ def parse_chat(body: bytes, truncate_by_default: bool) -> ParsedRequest:
     )
     opening = _opening(job.messages)
     style = _call_style(request)
-    choices = [ChatChoiceWriter(index, style, request.logprobs) for index in range(request.n)]
+    choices = [writer.ChatChoiceWriter(i, style, request.logprobs) for i in range(request.n)]
     return request.parsed(request.fan_out(job), choices, opening, len(job.messages) > len(opening))
 
 
 def parse_render(body: bytes, truncate_by_default: bool) -> ParsedRequest:
     """The same body, as one job that ends when its prompt is built. Raises JobError."""
-    chat = parse_chat(body, truncate_by_default)
+    chat = parse(body, truncate_by_default)
     job = replace(chat.jobs[0], render_only=True)
-    return ParsedRequest(chat.model, [job], chat.affinity, RenderWriter())
+    return ParsedRequest(chat.model, [job], chat.affinity, writer.RenderWriter())
 
 
 def _with_tools(job: Job, request: ChatRequest) -> Job:

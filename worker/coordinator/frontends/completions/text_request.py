@@ -1,17 +1,13 @@
-"""The fields of both completion routes, and the text request, which adds little to them."""
+"""The body of a text completion request. A chat request shares most of its fields."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from worker.coordinator.frontends import fields
-from worker.coordinator.frontends.completions.completion_writer import (
-    ChoiceWriter,
-    CompletionWriter,
-    TextChoiceWriter,
-)
+from worker.coordinator.frontends.completions import writer
 from worker.coordinator.frontends.fields import Positive, note
 from worker.coordinator.frontends.frontend import SAFETY_LEVEL, ParsedRequest, affinity_key
 from worker.protocol.job import MAX_TOP_LOGPROBS, Job, Sampling, invalid
@@ -82,15 +78,15 @@ class CompletionFields(Struct, kw_only=True):
     def parsed(
         self,
         jobs: list[Job],
-        choices: Sequence[ChoiceWriter[Any]],
+        choices: Sequence[writer.ChoiceWriter],
         opening: object,
         has_history: bool,
     ) -> ParsedRequest:
         name = self.chat_id or self.prompt_cache_key
         affinity = affinity_key(name or opening, is_under_way=bool(name) or has_history)
         usage = self.stream_options.include_usage or not self.stream
-        writer = CompletionWriter(self.model, choices, self.n, usage, self.aux_info)
-        return ParsedRequest(self.model, jobs, affinity, writer, self.stream, self.n)
+        completion = writer.CompletionWriter(self.model, choices, self.n, usage, self.aux_info)
+        return ParsedRequest(self.model, jobs, affinity, completion, self.stream, self.n)
 
 
 class TextRequest(CompletionFields, kw_only=True):
@@ -99,7 +95,7 @@ class TextRequest(CompletionFields, kw_only=True):
     logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
 
-def parse_text(body: bytes, truncate_by_default: bool) -> ParsedRequest:
+def parse(body: bytes, truncate_by_default: bool) -> ParsedRequest:
     """Raises JobError."""
     request = fields.convert(fields.supported(fields.decode(body), TextRequest), TextRequest)
     prompts = [request.prompt] if isinstance(request.prompt, str) else request.prompt
@@ -108,7 +104,7 @@ def parse_text(body: bytes, truncate_by_default: bool) -> ParsedRequest:
     base = replace(request.base_job(truncate_by_default), top_logprobs=request.logprobs)
     jobs = [job for prompt in prompts for job in request.fan_out(replace(base, prompt=prompt))]
     choices = [
-        TextChoiceWriter(index, len(job.prompt or ""), request.logprobs is not None)
+        writer.TextChoiceWriter(index, len(job.prompt or ""), request.logprobs is not None)
         for index, job in enumerate(jobs)
     ]
     return request.parsed(jobs, choices, prompts[0][:OPENING_CHARACTERS], has_history=False)

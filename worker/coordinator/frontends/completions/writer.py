@@ -1,0 +1,300 @@
+"""The shapes of chat and text completions, and how events become them, whole or streamed."""
+
+import secrets
+import time
+import uuid
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
+
+from worker.coordinator.frontends.frontend import RequestStats
+from worker.coordinator.frontends.openai_common import error_body
+from worker.coordinator.service import Begun, Event
+from worker.protocol.to_coordinator import FinishReason, Logprob, Token, ToolCall
+
+ChoiceT = TypeVar("ChoiceT")
+ChoiceFinishReason = Literal["stop", "length", "tool_calls", "function_call"]
+CallStyle = Literal["tools", "one_tool", "function"]
+
+
+class FunctionCall(Struct):
+    name: str
+    arguments: str
+
+
+class ChatToolCall(Struct, omit_defaults=True):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+    index: int | None = None  # Only in a stream.
+
+
+class AssistantMessage(Struct, omit_defaults=True):
+    """A whole message, or in a stream what is added to it."""
+
+    role: Literal["assistant"] | None = None
+    content: str | UnsetType | None = UNSET
+    reasoning_content: str | None = None
+    tool_calls: list[ChatToolCall] | None = None
+    function_call: FunctionCall | None = None
+
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(Struct):
+    content: list[TokenLogprob]
+
+
+class ChatDelta(Struct):
+    index: int
+    delta: AssistantMessage
+    logprobs: ChatLogprobs | None = None
+    finish_reason: ChoiceFinishReason | None = None
+
+
+class ChatChoice(Struct):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: ChoiceFinishReason | None
+
+
+class TextLogprobs(Struct):
+    tokens: list[str] = []
+    token_logprobs: list[float] = []
+    top_logprobs: list[dict[str, float]] = []
+    text_offset: list[int] = []
+
+
+class TextChoice(Struct):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None = None
+    finish_reason: ChoiceFinishReason | None = None
+
+
+class CompletionUsage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class AuxInfo(Struct):
+    """Times are milliseconds since the request arrived."""
+
+    cost_time: float
+    first_token_cost_time: float | None
+    wait_time: float
+    input_len: int | None
+    output_len: int | None
+
+
+class CompletionBody(Struct, Generic[ChoiceT], omit_defaults=True):
+    """A whole completion, or one chunk of a stream. Fields at their defaults are left out."""
+
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[ChoiceT]
+    usage: CompletionUsage | None = None
+    truncated: bool | UnsetType | None = UNSET  # None: the worker does not say.
+    debug_info: dict[str, Any] | None = None
+    aux_info: AuxInfo | None = None
+
+
+class ChatChoiceWriter:
+    """One choice of a chat completion: piece by piece, and those pieces folded."""
+
+    id_prefix = "chatcmpl"
+    chunk_object = "chat.completion.chunk"
+    whole_object = "chat.completion"
+
+    def __init__(self, index: int, call_style: CallStyle, has_logprobs: bool) -> None:
+        self._index = index
+        self._has_logprobs = has_logprobs
+        self._call_style = call_style
+        self._normal_end: ChoiceFinishReason = "stop"
+
+    def open(self) -> ChatDelta:
+        logprobs = ChatLogprobs([]) if self._has_logprobs else None
+        return ChatDelta(self._index, AssistantMessage("assistant", ""), logprobs)
+
+    def add(self, token: Token) -> ChatDelta | None:
+        calls = token.tool_calls
+        if calls and self._call_style != "tools":
+            calls = tuple(call for call in calls if call.index == 0)
+        if not (token.text or token.reasoning or calls or token.logprobs):
+            return None
+        delta = AssistantMessage(reasoning_content=token.reasoning or None)
+        if token.text:
+            delta.content = token.text
+        if calls and self._call_style == "function":
+            delta.function_call = FunctionCall(calls[0].name, calls[0].arguments)
+            self._normal_end = "function_call"
+        elif calls:
+            delta.tool_calls = [_tool_call(call) for call in calls]
+            self._normal_end = "tool_calls"
+        logprobs = ChatLogprobs([*map(_token_logprob, token.logprobs)]) if token.logprobs else None
+        return ChatDelta(self._index, delta, logprobs)
+
+    def close(self, reason: FinishReason) -> ChatDelta:
+        finish_reason: ChoiceFinishReason = "length" if reason == "length" else self._normal_end
+        return ChatDelta(self._index, AssistantMessage(), finish_reason=finish_reason)
+
+    def fold(self, pieces: list[ChatDelta]) -> ChatChoice:
+        deltas = [piece.delta for piece in pieces]
+        text = "".join(delta.content for delta in deltas if isinstance(delta.content, str))
+        calls = [replace(call, index=None) for delta in deltas for call in delta.tool_calls or ()]
+        function_call = next((delta.function_call for delta in deltas if delta.function_call), None)
+        message = AssistantMessage(
+            role="assistant",
+            content=None if (calls or function_call) and not text else text,
+            reasoning_content="".join(delta.reasoning_content or "" for delta in deltas) or None,
+            tool_calls=calls or None,
+            function_call=function_call,
+        )
+        entries = [entry for piece in pieces if piece.logprobs for entry in piece.logprobs.content]
+        logprobs = ChatLogprobs(entries) if self._has_logprobs else None
+        return ChatChoice(self._index, message, logprobs, pieces[-1].finish_reason)
+
+
+class TextChoiceWriter:
+    id_prefix = "cmpl"
+    chunk_object = whole_object = "text_completion"
+
+    def __init__(self, index: int, offset: int, has_logprobs: bool) -> None:
+        self._index = index
+        self._has_logprobs = has_logprobs
+        self._offset = offset  # Of the next token, from the start of the prompt.
+
+    def open(self) -> TextChoice:
+        return TextChoice(self._index, "")
+
+    def add(self, token: Token) -> TextChoice | None:
+        if not token.logprobs:
+            return TextChoice(self._index, token.text) if token.text else None
+        logprobs = TextLogprobs()
+        for entry in token.logprobs:
+            logprobs.tokens.append(entry.token)
+            logprobs.token_logprobs.append(entry.logprob)
+            logprobs.top_logprobs.append(dict(entry.top) | {entry.token: entry.logprob})
+            logprobs.text_offset.append(self._offset)
+            self._offset += len(entry.token)
+        return TextChoice(self._index, token.text, logprobs)
+
+    def close(self, reason: FinishReason) -> TextChoice:
+        return TextChoice(self._index, "", finish_reason="length" if reason == "length" else "stop")
+
+    def fold(self, pieces: list[TextChoice]) -> TextChoice:
+        logprobs = TextLogprobs()
+        for part in (piece.logprobs for piece in pieces if piece.logprobs):
+            for column in TextLogprobs.__struct_fields__:
+                getattr(logprobs, column).extend(getattr(part, column))
+        text = "".join(piece.text for piece in pieces)
+        return replace(pieces[-1], text=text, logprobs=logprobs if self._has_logprobs else None)
+
+
+ChoiceWriter = ChatChoiceWriter | TextChoiceWriter
+
+
+class CompletionWriter:
+    """The ResponseWriter of both completion routes. Job i is choice i, and `n` share a prompt."""
+
+    fail = staticmethod(error_body)
+
+    def __init__(
+        self, model: str, choices: Sequence[ChoiceWriter], n: int, usage: bool, aux_info: bool
+    ) -> None:
+        self._choices = choices
+        self._n = n
+        self._wants_usage = usage
+        self._wants_aux_info = aux_info
+        own_id = f"{choices[0].id_prefix}-{uuid.uuid4().hex}"
+        self._chunk = partial(
+            CompletionBody, own_id, choices[0].chunk_object, int(time.time()), model
+        )
+
+    def write(self, index: int, event: Event, stats: RequestStats) -> list[CompletionBody[Any]]:
+        if isinstance(event, Token):
+            piece = self._choices[index].add(event)
+            return [] if piece is None else [self._chunk([piece])]
+        if isinstance(event, Begun):
+            return self._open(index, event)
+        chunk = self._chunk([self._choices[index].close(event.reason)])
+        if stats.is_finished and self._wants_aux_info:
+            chunk.aux_info = _aux_info(stats)
+        if stats.usage and self._wants_usage:
+            prompt, completion = stats.usage.prompt_tokens, stats.usage.completion_tokens
+            usage = CompletionUsage(prompt, completion, prompt + completion)
+            return [chunk, self._chunk([], usage=usage)]
+        return [chunk]
+
+    def fold(self, chunks: list[CompletionBody[Any]]) -> CompletionBody[Any]:
+        whole = replace(chunks[0], object=self._choices[0].whole_object)
+        pieces: list[list[Any]] = [[] for _ in self._choices]
+        for chunk in chunks:
+            for piece in chunk.choices:
+                pieces[piece.index].append(piece)
+            whole.truncated = chunk.truncated or whole.truncated
+            whole.usage = chunk.usage or whole.usage
+            whole.aux_info = chunk.aux_info or whole.aux_info
+        whole.choices = [
+            choice.fold(own) for choice, own in zip(self._choices, pieces, strict=True)
+        ]
+        return whole
+
+    def _open(self, index: int, begun: Begun) -> list[CompletionBody[Any]]:
+        if index == 0:  # All at once, as clients list choices in the order of their appearance.
+            chunks = [self._chunk([choice.open()]) for choice in self._choices]
+            chunks[0].truncated, chunks[0].debug_info = begun.truncated, begun.debug
+            return chunks
+        is_another_prompt = index % self._n == 0
+        if is_another_prompt and begun.truncated:
+            return [self._chunk([self._choices[index].open()], truncated=True)]
+        return []
+
+
+class RenderWriter:
+    """The ResponseWriter of /v1/chat/render, whose one chunk describes the prompt."""
+
+    fail = staticmethod(error_body)
+
+    def write(self, index: int, event: Event, stats: RequestStats) -> list[dict[str, Any]]:
+        if isinstance(event, Begun):
+            return [(event.debug or {}) | {"truncated": event.truncated}]
+        return []
+
+    def fold(self, chunks: list[dict[str, Any]]) -> dict[str, Any]:
+        return chunks[0]
+
+
+def _tool_call(call: ToolCall) -> ChatToolCall:
+    function = FunctionCall(call.name, call.arguments)
+    return ChatToolCall(f"call_{secrets.token_hex(12)}", "function", function, call.index)
+
+
+def _token_logprob(entry: Logprob) -> TokenLogprob:
+    top = [TopLogprob(token, logprob, list(token.encode())) for token, logprob in entry.top]
+    return TokenLogprob(entry.token, entry.logprob, list(entry.token.encode()), top)
+
+
+def _aux_info(stats: RequestStats) -> AuxInfo:
+    return AuxInfo(
+        cost_time=stats.elapsed_ms(),
+        first_token_cost_time=stats.first_token_ms,
+        wait_time=stats.wait_ms,
+        input_len=stats.usage.prompt_tokens if stats.usage else None,
+        output_len=stats.usage.completion_tokens if stats.usage else None,
+    )
