@@ -52,7 +52,7 @@ class RequestHandler:
                         return await _respond_whole(jobs, parsed)
                     cleanup.callback(asyncio.create_task(stream.keep_alive()).cancel)
                     await _respond_streaming(jobs, stream)
-                await stream.write(frontend.end_of_stream)
+                    await stream.write(frontend.end_of_stream)
         except Exception as error:
             if not stream.is_open:
                 raise

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from worker.coordinator.frontends import fields
 from worker.coordinator.frontends.completions import writer
+from worker.coordinator.frontends.completions.writer import ChoiceWriter
 from worker.coordinator.frontends.fields import Positive, note
 from worker.coordinator.frontends.frontend import SAFETY_LEVEL, ParsedRequest, affinity_key
 from worker.protocol.job import MAX_TOP_LOGPROBS, Job, Sampling, invalid
@@ -76,11 +77,7 @@ class CompletionFields(Struct, kw_only=True):
         return jobs
 
     def parsed(
-        self,
-        jobs: list[Job],
-        choices: Sequence[writer.ChoiceWriter],
-        opening: object,
-        has_history: bool,
+        self, jobs: list[Job], choices: Sequence[ChoiceWriter], opening: object, has_history: bool
     ) -> ParsedRequest:
         name = self.chat_id or self.prompt_cache_key
         affinity = affinity_key(name or opening, is_under_way=bool(name) or has_history)
