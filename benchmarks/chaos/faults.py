@@ -12,8 +12,7 @@ import time
 from dataclasses import dataclass
 
 from benchmarks.chaos.fleet import TIMEOUT, Fleet
-from worker.coordinator.redis.fleet import REDIS_TIMEOUT
-from worker.coordinator.redis.registry import LEASE_SECONDS
+from worker.coordinator.redis.mailbox import LEASE_SECONDS, REDIS_TIMEOUT
 from worker.engine.failures import RETRY_SECONDS
 
 

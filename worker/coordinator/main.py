@@ -13,13 +13,10 @@ import uvloop
 from aiohttp import web
 from loguru import logger
 
-from worker.coordinator.access import key_files
-from worker.coordinator.access.keys import Keys
-from worker.coordinator.http.answers import Answers
-from worker.coordinator.http.metrics import CoordinatorMetrics
-from worker.coordinator.http.routes import create_app
-from worker.coordinator.redis.fleet import SharedFleet
-from worker.coordinator.scheduler.fleet import Fleet
+from worker.coordinator.access.keys import Keys, follow_key_files
+from worker.coordinator.http.routes import build_app
+from worker.coordinator.redis.peers import RedisPeers
+from worker.coordinator.scheduler.scheduler import NoPeers, Scheduler
 from worker.coordinator.settings import CoordinatorSettings
 from worker.coordinator.workers.links import Links
 from worker.protocol import to_worker
@@ -92,29 +89,31 @@ async def _run(
     settings: CoordinatorSettings, listener: socket.socket, tls: ssl.SSLContext | None
 ) -> None:
     redis_url = settings.redis_url and settings.redis_url.get_secret_value()
-    fleet = SharedFleet(settings, redis_url) if redis_url else Fleet(settings)
-    async with fleet.running():
-        await _serve(settings, fleet, listener, tls)
+    peers = RedisPeers(redis_url) if redis_url else NoPeers()
+    scheduler = Scheduler(settings, peers)
+    async with peers.joined(scheduler):
+        await _serve(settings, scheduler, listener, tls)
 
 
 async def _serve(
-    settings: CoordinatorSettings, fleet: Fleet, listener: socket.socket, tls: ssl.SSLContext | None
+    settings: CoordinatorSettings,
+    scheduler: Scheduler,
+    listener: socket.socket,
+    tls: ssl.SSLContext | None,
 ) -> None:
     worker_keys, client_keys = Keys(settings.worker_api_keys), Keys(settings.client_api_keys)
     links = Links(
-        fleet.pool,
+        scheduler.queue,
         worker_keys,
         settings.coordinator_heartbeat_timeout,
         settings.coordinator_stall_timeout,
     )
-    metrics = CoordinatorMetrics(fleet)
-    answers = Answers(
-        fleet, metrics, settings.coordinator_truncate, settings.coordinator_keepalive_interval
-    )
-    app = create_app(fleet, answers, metrics, client_keys)
+    app = build_app(scheduler, settings, client_keys)
     app.router.add_get(to_worker.PATH, links.serve)
     keys = {"WORKER_API_KEYS": worker_keys, "CLIENT_API_KEYS": client_keys}
-    reloading = asyncio.create_task(key_files.follow(keys, on_change=links.close_revoked))
+    reloading = asyncio.create_task(
+        follow_key_files(keys, CoordinatorSettings.load, on_change=links.close_revoked)
+    )
 
     signals = asyncio.Semaphore(0)
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -132,7 +131,7 @@ async def _serve(
 
     # The port stays open meanwhile: an interrupted answer may need a worker that reconnects.
     logger.info("Draining. A second signal stops at once")
-    drain, second_signal = map(asyncio.create_task, (fleet.drain(), signals.acquire()))
+    drain, second_signal = map(asyncio.create_task, (scheduler.drain(), signals.acquire()))
     await asyncio.wait(
         [drain, second_signal],
         timeout=settings.coordinator_drain_timeout,

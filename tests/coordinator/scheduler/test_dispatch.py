@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from tests.support.coordinator import coordinator, wait_until
-from worker.coordinator.workers.pool import SECOND_OFFER_DELAY
+from worker.coordinator.scheduler.model_queue import SECOND_OFFER_DELAY
 
 
 def text(pending):

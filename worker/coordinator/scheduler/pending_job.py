@@ -3,11 +3,13 @@
 import asyncio
 import math
 import time
-from typing import Literal, Self
+from collections.abc import Callable
+from typing import Self
 
 import msgspec
 
-from worker.coordinator.service import Begun, Conversation, Event, Finished, ServiceError
+from worker.coordinator.service import AffinityKey, Begun, Event, Finished, ServiceError
+from worker.coordinator.workers.executor import Executor, Setback
 from worker.protocol.job import FinishReason, Job, Resume
 from worker.protocol.to_coordinator import Token
 
@@ -16,37 +18,39 @@ MAX_UNREAD_EVENTS = 16_384
 MAX_ANSWER_LENGTH = 8 * 2**20  # Characters.
 
 
-class Setback(msgspec.Struct, frozen=True):
-    """Why a ticket needs a worker again."""
-
-    # Untouched; stopped by a coordinator that shuts down; or broken off, perhaps by its own fault.
-    kind: Literal["returned", "moved", "interrupted"]
-    reason: str = ""
-    worker_id: str | None = None
-    is_output_replayable: bool = True
+def is_constrained(job: Job) -> bool:
+    return job.json_schema is not None or job.tool_choice == "required"
 
 
 class PendingJob:
-    """Workers write to it without ever waiting, so one client cannot hold up another."""
+    """A job of one of this coordinator's clients, who iterates over it for the events.
 
-    def __init__(self, job: Job, conversation: Conversation) -> None:
+    It keeps the output so far, so that another worker can continue where one stopped.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        affinity: AffinityKey,
+        rank: float,
+        requeue: Callable[["PendingJob", Setback], None],
+    ) -> None:
         self.job = job
-        self.conversation = conversation
+        self.affinity = affinity
+        self.rank = rank  # The lowest is served first. It is kept through hand-overs.
+        self.worker: Executor | None = None
         self.arrived_at = time.monotonic()
         self.deadline = math.inf  # For finding a worker, on the event loop's clock.
         self.given_up_at: dict[str, float] = {}  # By the id of the worker that gave it up.
         self.is_over = False
-        self.has_begun = False
+        self._has_begun = False
+        self._requeue = requeue
         self._unread: asyncio.Queue[Event | ServiceError] = asyncio.Queue()
         self._hand_overs = 0
         self._raw: list[str] = []
         self._tokens = 0
         self._finish_reason: FinishReason | None = None
         self._length = 0
-
-    @property
-    def is_constrained(self) -> bool:
-        return self.job.json_schema is not None or self.job.tool_choice == "required"
 
     def __aiter__(self) -> Self:
         return self
@@ -61,12 +65,12 @@ class PendingJob:
 
     def begin(self, begun: Begun) -> None:
         """Only the first call counts: to the client there is one answer."""
-        if not (self.has_begun or self.is_over):
-            self.has_begun = True
+        if not (self._has_begun or self.is_over):
+            self._has_begun = True
             self._unread.put_nowait(begun)
 
     def add(self, token: Token) -> None:
-        """Past a bound, this ends the ticket instead."""
+        """Past a bound, this ends the job instead."""
         raw = token.text if token.raw is None else token.raw
         self._length += max(len(raw), len(token.text) + len(token.reasoning), 1)
         if self._length > MAX_ANSWER_LENGTH:
@@ -85,24 +89,27 @@ class PendingJob:
             self.is_over = True
             self._unread.put_nowait(outcome)
 
-    def suffer(self, setback: Setback) -> None:
-        """Make `job` the rest of the answer, or end the ticket where that would be wrong."""
+    def give_back(self, setback: Setback) -> None:
+        """Queue the rest of the answer, or end the job where continuing would be wrong."""
+        worker, self.worker = self.worker, None
         if setback.worker_id:
             self.given_up_at[setback.worker_id] = time.monotonic()
         self._hand_overs += setback.kind == "interrupted"
-        if obstacle := self._obstacle(setback.is_output_replayable):
+        if obstacle := self._obstacle(worker is None or worker.features.can_resume):
             message = f"The answer was interrupted ({setback.reason}), and {obstacle}."
             self.end(ServiceError("unavailable", message))
-        elif self._raw:
+            return
+        if self._raw:
             resume = Resume("".join(self._raw), self._tokens, self._finish_reason)
             self.job = msgspec.structs.replace(self.job, resume=resume)
+        self._requeue(self, setback)
 
     def _obstacle(self, is_output_replayable: bool) -> str | None:
         if self._hand_overs > MAX_HAND_OVERS:
             return f"it was already handed over {MAX_HAND_OVERS} times"
         if not self._raw:
             return None
-        if self.is_constrained:
+        if is_constrained(self.job):
             return "constrained output cannot be continued"
         if not is_output_replayable:
             return "that worker's output cannot be continued"

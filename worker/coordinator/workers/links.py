@@ -4,13 +4,13 @@ import asyncio
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
 from aiohttp import WSCloseCode, WSMsgType, web
 from loguru import logger
 
 from worker.coordinator.access.keys import Keys
 from worker.coordinator.workers.connected_worker import ConnectedWorker
-from worker.coordinator.workers.pool import WorkerPool
 from worker.protocol import codec, to_coordinator, to_worker
 from worker.runtime.logs import log_bug
 
@@ -20,11 +20,24 @@ CLOSE_TIMEOUT = 2
 _KEY_HEADER = "X-API-Key"
 
 
-class LinkError(Exception):
+class BrokenLinkError(Exception):
     """Ends one link. The message is safe to log."""
 
 
+class WorkerPool(Protocol):
+    """Those who give work to one model's workers."""
+
+    def join(self, worker: ConnectedWorker) -> None: ...
+
+    def update(self, worker: ConnectedWorker) -> None:
+        """Its room may have changed."""
+
+    def leave(self, worker: ConnectedWorker) -> None: ...
+
+
 class Links:
+    """Admits workers, and keeps each in its model's pool for as long as its link is sound."""
+
     def __init__(
         self,
         find_pool: Callable[[str], WorkerPool],
@@ -48,8 +61,8 @@ class Links:
             if refusal := self._refusal(request):
                 await _send(socket, refusal)
             else:
-                await self._employ(socket, await _receive_info(socket))
-        except (LinkError, ConnectionError) as error:
+                await self._run(socket, await _receive_info(socket))
+        except (BrokenLinkError, ConnectionError) as error:
             logger.warning("A worker at {} did not register: {}", request.remote, error)
         finally:
             del self._sockets[socket]
@@ -66,7 +79,7 @@ class Links:
         revoked = [socket for socket, key in self._sockets.items() if not self._keys.admit(key)]
         await asyncio.gather(*(_close(socket, WSCloseCode.POLICY_VIOLATION) for socket in revoked))
 
-    def _refusal(self, request: web.Request) -> to_worker.Frame | None:
+    def _refusal(self, request: web.Request) -> to_worker.CoordinatorFrame | None:
         if request.headers.get("X-Protocol-Version") != to_worker.VERSION:
             logger.warning("Refused a worker at {}: another protocol version", request.remote)
             return to_worker.UpgradeProtocol(str(uuid.uuid4()))
@@ -75,32 +88,33 @@ class Links:
             return to_worker.WrongApiKey(str(uuid.uuid4()))
         return None
 
-    async def _employ(self, socket: web.WebSocketResponse, info: to_coordinator.WorkerInfo) -> None:
-        outbox: asyncio.Queue[object] = asyncio.Queue()  # At most a job and a cancel per slot.
-        member = ConnectedWorker(info, outbox.put_nowait)
-        model = member.config.model_id
+    async def _run(self, socket: web.WebSocketResponse, info: to_coordinator.WorkerInfo) -> None:
+        unsent: asyncio.Queue[object] = asyncio.Queue()  # At most a job and a cancel per slot.
+        worker = ConnectedWorker(info, unsent.put_nowait)
+        model = worker.features.config.model_id
         pool = self._find_pool(model)
-        pool.join(member)
-        logger.info("Worker {} joined: {}, {} at once", member.name, model, member.slots)
+        pool.join(worker)
+        logger.info("Worker {} joined: {}, {} at once", worker.name, model, worker.slots)
         reason = "the link closed"
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(_write(socket, outbox))
-                tasks.create_task(self._watch(member))
-                await _read(socket, member, pool)
-        except* (LinkError, ConnectionError) as errors:
+                tasks.create_task(_write(socket, unsent))
+                tasks.create_task(self._watch(worker))
+                await _read(socket, worker, pool)
+        except* (BrokenLinkError, ConnectionError) as errors:
             reason = str(errors.exceptions[0])
         except* Exception as errors:
             log_bug("A link failed", errors.exceptions[0])
         finally:
-            logger.info("Worker {} left: {}", member.name, reason)
-            pool.leave(member)
+            logger.info("Worker {} left: {}", worker.name, reason)
+            pool.leave(worker)
+            worker.disconnect()
 
-    async def _watch(self, member: ConnectedWorker) -> None:
+    async def _watch(self, worker: ConnectedWorker) -> None:
         """Workers have deadlines of their own, so one that outlasts this has lost track."""
-        while (patience := self._stall_timeout - member.longest_silence()) > 0:
+        while (patience := self._stall_timeout - worker.longest_silence()) > 0:
             await asyncio.sleep(patience)
-        raise LinkError(f"a request made no progress for {self._stall_timeout:g} s")
+        raise BrokenLinkError(f"a request made no progress for {self._stall_timeout:g} s")
 
 
 async def _receive_info(socket: web.WebSocketResponse) -> to_coordinator.WorkerInfo:
@@ -108,20 +122,21 @@ async def _receive_info(socket: web.WebSocketResponse) -> to_coordinator.WorkerI
         async with asyncio.timeout(INFO_TIMEOUT):
             return to_coordinator.parse_info(await _receive(socket))
     except TimeoutError:
-        raise LinkError(f"no info frame within {INFO_TIMEOUT} s") from None
+        raise BrokenLinkError(f"no info frame within {INFO_TIMEOUT} s") from None
     except ValueError as error:
-        raise LinkError(f"unreadable info frame: {error}") from None
+        raise BrokenLinkError(f"unreadable info frame: {error}") from None
 
 
-async def _read(socket: web.WebSocketResponse, member: ConnectedWorker, pool: WorkerPool) -> None:
+async def _read(socket: web.WebSocketResponse, worker: ConnectedWorker, pool: WorkerPool) -> None:
     while True:
         try:
             frame = to_coordinator.parse(await _receive(socket))
         except ValueError as error:
             # It may have been part of an answer, so skipping it could leave a hole.
-            logger.debug("Unreadable frame from worker {}: {}", member.name, error)
-            raise LinkError("it sent an unreadable frame") from None
-        pool.receive(member, frame)
+            logger.debug("Unreadable frame from worker {}: {}", worker.name, error)
+            raise BrokenLinkError("it sent an unreadable frame") from None
+        if worker.receive(frame):
+            pool.update(worker)
 
 
 async def _receive(socket: web.WebSocketResponse) -> str:
@@ -129,13 +144,15 @@ async def _receive(socket: web.WebSocketResponse) -> str:
     if message.type is WSMsgType.TEXT:
         return str(message.data)
     if message.type is WSMsgType.BINARY:
-        raise LinkError("it sent a binary frame")
-    raise LinkError(str(message.data) if message.type is WSMsgType.ERROR else "the link closed")
+        raise BrokenLinkError("it sent a binary frame")
+    raise BrokenLinkError(
+        str(message.data) if message.type is WSMsgType.ERROR else "the link closed"
+    )
 
 
-async def _write(socket: web.WebSocketResponse, outbox: asyncio.Queue[object]) -> None:
+async def _write(socket: web.WebSocketResponse, unsent: asyncio.Queue[object]) -> None:
     while True:
-        await _send(socket, await outbox.get())
+        await _send(socket, await unsent.get())
 
 
 async def _send(socket: web.WebSocketResponse, frame: object) -> None:

@@ -1,12 +1,16 @@
-"""Jobs as Open-Assistant's `work` frames, for workers that know no other kind."""
+"""The adapter for plain workers, such as Open-Assistant's, which announce no `job` capability.
+
+They take only `work` frames, which cannot express every job, and they truncate without a word.
+"""
 
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 
+from worker.coordinator.service import ServiceError
 from worker.protocol.job import Job, Message, Sampling
-from worker.protocol.models import ModelConfig
+from worker.protocol.to_coordinator import ModelConfig
 
 _JOB_FIELDS = ("messages", "sampling", "truncate", "safety_level")
 _SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "typical_p", "repetition_penalty")
@@ -20,7 +24,23 @@ _AS_THE_CLIENT_SAID = {
 _MARKER_TOKENS = 16  # Ample for the markers around one message.
 
 
-def inexpressible(job: Job, config: ModelConfig) -> str | None:
+def refusal(job: Job, config: ModelConfig) -> ServiceError | None:
+    """What the client is told if only such workers serve its model. None if they can do the job."""
+    if not (param := _inexpressible(job, config)):
+        return None
+    problem = f"cannot honour `{param}` as given"
+    if param == "truncate":
+        problem = "may truncate a prompt of this length. Allow that with `truncate: true`"
+    message = f"This model has only plain protocol-1 workers, which {problem}."
+    return ServiceError("invalid_request", message, param)
+
+
+def truncated(job: Job, config: ModelConfig) -> bool | None:
+    """For a worker that does not say: False if it cannot have cut the prompt, or else unknown."""
+    return None if job.truncate and not _surely_fits(job, config) else False
+
+
+def _inexpressible(job: Job, config: ModelConfig) -> str | None:
     """Name the first parameter whose meaning a `work` frame would lose."""
     lost = [
         *_changed(job, Job(), besides=_JOB_FIELDS),
@@ -31,13 +51,13 @@ def inexpressible(job: Job, config: ModelConfig) -> str | None:
     _, turns = _split_system(job.messages)
     if not turns or turns[-1].role != "user" or not all(map(_is_plain_turn, turns)):
         return "messages"
-    if not (job.truncate or surely_fits(job, config)):
+    if not (job.truncate or _surely_fits(job, config)):
         return "truncate"
     return None
 
 
-def surely_fits(job: Job, config: ModelConfig) -> bool:
-    """A plain worker truncates without a word. No token is shorter than a byte."""
+def _surely_fits(job: Job, config: ModelConfig) -> bool:
+    """No token is shorter than a byte."""
     most_tokens = sum(len(message.content.encode()) + _MARKER_TOKENS for message in job.messages)
     return most_tokens <= config.max_input_length
 

@@ -9,7 +9,6 @@ import pytest
 
 from tests.support.coordinator import PATIENCE, Assignment, coordinator, wait_until
 from tests.support.redis_server import RedisServer
-from worker.coordinator.redis.messages import key
 
 JSON = {"response_format": {"type": "json_object"}}
 
@@ -55,9 +54,18 @@ def queued(hub):
     return sum(model["queued"] for model in hub.get("/status").json()["models"])
 
 
+def inboxes(redis):
+    return redis.client.keys("inference:2:inbox:*")
+
+
 def entries_added(redis):
-    streams = redis.client.scan_iter(_type="stream")
-    return sum(redis.client.xinfo_stream(stream)["entries-added"] for stream in streams)
+    return sum(redis.client.xinfo_stream(inbox)["entries-added"] for inbox in inboxes(redis))
+
+
+def mail(redis):
+    """All that is in the inboxes."""
+    entries = (entry for inbox in inboxes(redis) for entry in redis.client.xrange(inbox))
+    return b"".join(fields[b"json"] for _, fields in entries).decode()
 
 
 def test_the_status_is_the_fleets_and_the_metrics_add_up_to_it(start):
@@ -127,15 +135,11 @@ def test_tokens_skip_redis_or_cross_it_in_batches(start, redis, shares_a_coordin
 def test_every_key_expires_and_no_text_stays_behind(start, redis):
     home, host = start(), start()
     stream, work = begin(home, host.worker())
-    abandoned = home.ask_without_reading()
-    wait_until(lambda: redis.client.xlen(key("queue", home.model)))
     keys = redis.client.keys()
-    assert len(keys) >= 6 and all(0 < redis.client.ttl(name) <= 30 for name in keys)
-    abandoned.close()
-    wait_until(lambda: not redis.client.xlen(key("queue", home.model)))
-    work.finish()
-    assert rest(stream) == ""
-    wait_until(lambda: not any(map(redis.client.xlen, redis.client.scan_iter(_type="stream"))))
+    assert len(keys) == 5 and all(0 < redis.client.ttl(name) <= 30 for name in keys)
+    work.token(" secret").finish()
+    assert rest(stream) == " secret"
+    wait_until(lambda: "secret" not in mail(redis))
 
 
 def test_a_killed_coordinator_costs_only_its_own_clients(start):
@@ -170,14 +174,46 @@ def test_a_frozen_coordinator_that_wakes_up_repeats_nothing(start):
     assert rest(stream) == " two"
 
 
-def test_an_offer_whose_claimer_died_is_claimed_again(start, redis):
-    hub = start()
-    hub.worker(slots=0)
-    pending = hub.ask_later()
-    queue = {key("queue", hub.model): ">"}
-    wait_until(lambda: redis.client.xreadgroup("coordinators", "dying", queue))
-    hub.worker().take().answer("Found")
+def test_a_job_that_was_sent_to_a_dead_coordinator_runs_elsewhere(start):
+    home, host = start(), start()
+    host.worker()
+    wait_until(home.workers)
+    host.process.kill()
+    pending = home.ask_later()
+    wait_until(lambda: queued(home))
+    home.worker().take().answer("Found")
     assert text(pending) == "Found"
+
+
+def test_of_two_jobs_sent_to_one_slot_the_second_waits_its_turn(start, redis):
+    one, other, host = start(), start(), start()
+    worker = host.worker()
+    wait_until(lambda: one.workers() and other.workers())
+    host.process.send_signal(signal.SIGSTOP)
+    both = [hub.ask_later("Mine") for hub in (one, other)]
+    wait_until(lambda: mail(redis).count("Mine") == 2)
+    host.process.send_signal(signal.SIGCONT)
+    work = worker.take()
+    wait_until(lambda: queued(host) == 1)
+    assert worker.settle() == 0
+    work.answer("1")
+    worker.take().answer("2")
+    assert sorted(map(text, both)) == ["1", "2"]
+
+
+def test_a_peers_job_holds_no_slot_that_it_cannot_use(start):
+    one, other = start(), start()
+    able = one.worker(slots=0)
+    plain = other.worker("plain", capabilities=())
+    wait_until(lambda: len(one.workers()) == 2)
+    first = one.ask_later(**JSON)
+    wait_until(lambda: queued(other) == 1)
+    second = other.ask_later()
+    plain.take().answer("Second")
+    assert text(second) == "Second"
+    able.send(response_type="capacity", slots=1)
+    able.take().answer("{}")
+    assert text(first) == "{}"
 
 
 def test_a_batch_that_redis_loses_leaves_no_hole(start, redis):
@@ -185,11 +221,10 @@ def test_a_batch_that_redis_loses_leaves_no_hole(start, redis):
     worker = host.worker(slots=2)
     stream, work = begin(home, worker)
     home.process.send_signal(signal.SIGSTOP)
-    for word in (" read", " lost"):  # A read that is under way still gets the first.
-        before = entries_added(redis)
+    for word in (" read", " lost"):  # A read that is under way may still get the first.
         work.token(word)
-        wait_until(lambda before=before: entries_added(redis) > before)
-    for inbox in redis.client.keys(key("inbox") + ":*"):
+        wait_until(lambda word=word: word in mail(redis))
+    for inbox in inboxes(redis):
         redis.client.xtrim(inbox, maxlen=0, approximate=False)
     work.token(" late")
     home.process.send_signal(signal.SIGCONT)
@@ -278,14 +313,26 @@ def test_a_full_redis_is_logged_once_and_without_the_command(start, redis):
     assert text(pending) == "Back"
 
 
-def test_a_queue_that_redis_cannot_hold_is_failed_and_removed(start, redis):
-    hub = start(COORDINATOR_QUEUE_TIMEOUT=600)
-    hub.worker(slots=0)
+def test_waiting_jobs_take_no_room_in_redis(start, redis):
+    home, host = start(), start()
+    worker = host.worker(slots=0)
+    wait_until(home.workers)
     redis.client.config_set("maxmemory", redis.client.info("memory")["used_memory"] + 3_000_000)
+    client = home.ask_without_reading(messages=[{"role": "user", "content": "x" * 10**6}], n=5)
+    wait_until(lambda: queued(host) == 5)
+    client.close()
+    wait_until(lambda: queued(host) == 0)
+    assert worker.settle() == 0 and "No contact" not in home.log + host.log
+
+
+def test_jobs_that_redis_cannot_carry_fail_and_leave_it_usable(start, redis):
+    home, host = start(COORDINATOR_QUEUE_TIMEOUT=600), start()
+    host.worker(slots=5)
+    wait_until(home.workers)
+    redis.client.config_set("proto-max-bulk-len", 2**20)
     with pytest.raises(openai.InternalServerError, match="cannot reach Redis"):
-        hub.ask_later("x" * 1_000_000, n=5).result()
-    wait_until(lambda: hub.get("/readyz").ok)
-    assert not any(redis.client.xlen(key(name, hub.model)) for name in ("front", "queue"))
+        home.ask_later("x" * 2_000_000).result()
+    wait_until(lambda: home.get("/readyz").ok and home.workers())
 
 
 @pytest.mark.parametrize("lost", ["*", "*:coordinators", "*:coordinator:*", "*:inbox:*"])
@@ -303,18 +350,15 @@ def test_an_answer_carries_on_when_redis_evicts_keys(start, redis, lost):
     wait_until(lambda: all("No contact" in hub.log for hub in (home, host)))
 
 
-def test_a_queue_that_was_evicted_and_made_anew_is_filled_again(start, redis):
+def test_a_waiting_job_outlasts_a_flush(start, redis):
     home, host = start(), start()
     worker = host.worker(slots=0)
     wait_until(home.workers)
     pending = home.ask_later()
-    queue = key("queue", home.model)
-    wait_until(lambda: redis.client.xlen(queue))
-    home.process.send_signal(signal.SIGSTOP)
-    redis.client.delete(queue)
+    wait_until(lambda: queued(host))
+    redis.client.flushall()
+    wait_until(lambda: all(hub.log.count("Reached Redis") == 2 for hub in (home, host)))
     worker.send(response_type="capacity", slots=1)
-    wait_until(lambda: redis.client.exists(queue))
-    home.process.send_signal(signal.SIGCONT)
     worker.take().answer("Found")
     assert text(pending) == "Found"
 
@@ -327,17 +371,16 @@ def test_numbers_that_json_lacks_cross_redis(start):
     assert rest(stream) == " two"
 
 
-def test_work_does_not_spill_to_workers_that_cannot_honour_it(start, redis):
+def test_work_does_not_spill_to_workers_that_cannot_honour_it(start):
     home, host = start(), start()
     near = home.worker(slots=8)
-    host.worker(slots=8, capabilities=())
+    plain = host.worker(slots=8, capabilities=())
     wait_until(lambda: len(home.workers()) == 2)
     held = []
     for _ in range(5):
         home.ask_later(**JSON)
         held.append(near.take())
-    inboxes = redis.client.keys(key("inbox") + ":*")
-    assert [redis.client.xinfo_stream(inbox)["entries-added"] for inbox in inboxes] == [1, 1]
+    assert plain.settle() == 0
     for work in held:
         work.answer()
 
@@ -354,11 +397,13 @@ def test_a_coordinator_can_start_before_redis_and_its_peers(start, redis):
 
 
 def test_a_request_that_leaves_as_redis_fails_frees_its_place(start, redis):
-    hub = start()
-    hub.worker(slots=0)
-    client, queue = hub.ask_without_reading(), key("queue", hub.model)
-    wait_until(lambda: redis.client.xlen(queue))
-    redis.client.execute_command("ACL", "SETUSER", "default", "-xack")
+    home, host = start(), start()
+    host.worker(slots=0)
+    wait_until(home.workers)
+    client = home.ask_without_reading()
+    wait_until(lambda: queued(host))
+    redis.client.execute_command("ACL", "SETUSER", "default", "-xadd")
     client.close()
-    wait_until(lambda: hub.log.count("Reached Redis") == 2)
-    assert not redis.client.xlen(queue)
+    wait_until(lambda: "No contact" in home.log)
+    redis.client.execute_command("ACL", "SETUSER", "default", "+xadd")
+    wait_until(lambda: home.get("/readyz").ok and home.workers() and not queued(host))

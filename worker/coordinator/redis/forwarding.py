@@ -1,0 +1,220 @@
+"""Two coordinators that run jobs on each other's workers. No I/O."""
+
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from loguru import logger
+
+from worker.coordinator.redis.batches import (
+    CancelJob,
+    JobEvent,
+    PeerBatch,
+    PeerMessage,
+    StartJob,
+    WorkerReport,
+)
+from worker.coordinator.scheduler.pending_job import is_constrained
+from worker.coordinator.scheduler.scheduler import Scheduler
+from worker.coordinator.service import Begun, Finished, ServiceError, WorkerStatus
+from worker.coordinator.workers.connected_worker import ConnectedWorker
+from worker.coordinator.workers.executor import JobHandle, Setback
+from worker.protocol.to_coordinator import Token
+
+
+class RemoteWorker:
+    """At a job's home: the executor that stands for one of a peer's workers."""
+
+    def __init__(self, worker_id: str, report: WorkerReport, peer: "Peer") -> None:
+        self.id = worker_id
+        self.features = report.features
+        self.in_transit = 0  # Jobs that the host's reports do not count yet.
+        self._peer = peer
+        self._job_ids: dict[JobHandle, str] = {}
+        self.follow(report)
+
+    def follow(self, report: WorkerReport) -> None:
+        self._status, self.slots = report.status, report.status.slots
+
+    @property
+    def running(self) -> int:
+        return self._status.running + self.in_transit
+
+    def status(self) -> WorkerStatus:
+        return self._status
+
+    def start(self, handle: JobHandle) -> None:
+        job_id = self._job_ids[handle] = uuid.uuid4().hex
+        self.in_transit += 1
+        self._peer.in_transit[job_id] = self
+        self._peer.sent_jobs[job_id] = self, handle
+        self._peer.send(StartJob(job_id, self.id, handle.job, time.monotonic() - handle.arrived_at))
+
+    def cancel(self, handle: JobHandle) -> None:
+        if handle in self._job_ids:
+            self._peer.send(CancelJob(self._forget(handle)))
+
+    def receive(self, event: JobEvent, handle: JobHandle) -> None:
+        if event.token:
+            handle.add(event.token)
+            if handle.is_over:
+                self.cancel(handle)
+        elif event.begun:
+            handle.begin(event.begun)
+        elif event.setback:
+            self._forget(handle)
+            handle.give_back(event.setback)
+        elif outcome := ServiceError(*event.error) if event.error else event.finished:
+            self._forget(handle)
+            handle.end(outcome)
+
+    def _forget(self, handle: JobHandle) -> str:
+        job_id = self._job_ids.pop(handle)
+        del self._peer.sent_jobs[job_id]
+        return job_id
+
+
+class ForwardedJob:
+    """At a host: the handle of a peer's job. It sends every event home, and keeps nothing."""
+
+    def __init__(self, start: StartJob, worker: ConnectedWorker, peer: "Peer") -> None:
+        self.job = start.job
+        self.arrived_at = time.monotonic() - start.age
+        self.is_over = False
+        self.can_move = worker.features.can_resume and not is_constrained(start.job)
+        self._has_begun = False
+        self._id = start.id
+        self._worker = worker
+        self._peer = peer
+
+    def begin(self, begun: Begun) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._tell(begun=begun)
+
+    def add(self, token: Token) -> None:
+        self._tell(token=token)
+
+    def end(self, outcome: Finished | ServiceError) -> None:
+        if isinstance(outcome, Finished):
+            self._tell(finished=outcome)
+        else:
+            self._tell(error=(outcome.code, str(outcome), outcome.param))
+        self.close()
+
+    def give_back(self, setback: Setback) -> None:
+        self._tell(setback=setback)
+        self.close()
+
+    def close(self) -> None:
+        """Cancel it, if it still runs."""
+        if not self.is_over:
+            self.is_over = True
+            del self._peer.hosted_jobs[self._id]
+            self._worker.cancel(self)
+
+    def _tell(self, **event: Any) -> None:
+        if not self.is_over:
+            self._peer.send(JobEvent(self._id, **event))
+
+
+class Peer:
+    """Another coordinator. Its workers and backlogs are in our queues until it is lost."""
+
+    def __init__(
+        self,
+        peer_id: str,
+        first_batch: PeerBatch,
+        scheduler: Scheduler,
+        find_worker: Callable[[str], ConnectedWorker | None],
+        on_mail: Callable[[], None],
+    ) -> None:
+        self.id = peer_id
+        self.unsent = first_batch
+        self.batches_read = 0
+        self.workers: dict[str, RemoteWorker] = {}
+        self.sent_jobs: dict[str, tuple[RemoteWorker, JobHandle]] = {}  # Ours, running there.
+        self.in_transit: dict[str, RemoteWorker] = {}  # Those that it has not answered yet.
+        self.hosted_jobs: dict[str, ForwardedJob] = {}  # Its own, running here.
+        self._scheduler = scheduler
+        self._find_worker = find_worker
+        self._on_mail = on_mail
+
+    def send(self, message: PeerMessage) -> None:
+        self.unsent.messages.append(message)
+        self._on_mail()
+
+    def take_batch(self) -> PeerBatch:
+        batch, self.unsent = self.unsent, PeerBatch(self.unsent.sender, self.unsent.number + 1)
+        return batch
+
+    def receive(self, batch: PeerBatch) -> None:
+        """The reports come first, so that a job which is given back is placed by the latest."""
+        self.batches_read += 1
+        for worker_id, report in batch.workers.items():
+            self._follow(worker_id, report)
+        for model, backlog in batch.backlogs.items():
+            self._scheduler.queue(model).remote_backlogs[self.id] = backlog
+        has_news = bool(batch.workers or batch.backlogs)
+        for message in batch.messages:
+            match message:
+                case JobEvent():
+                    if worker := self.in_transit.pop(message.id, None):
+                        worker.in_transit -= 1
+                        has_news = True
+                    if sent := self.sent_jobs.get(message.id):
+                        sent[0].receive(message, sent[1])
+                case StartJob():
+                    self._host(message)
+                case CancelJob() if hosted := self.hosted_jobs.get(message.id):
+                    hosted.close()
+        if has_news:
+            self._dispatch()
+
+    def withdraw_workers(self) -> None:
+        for worker_id in list(self.workers):
+            self._follow(worker_id, None)
+        for queue in self._scheduler.queues.values():
+            queue.remote_backlogs.pop(self.id, None)
+
+    def give_up_jobs(self, reason: str) -> None:
+        for hosted in list(self.hosted_jobs.values()):
+            hosted.close()
+        for job_id, (worker, handle) in list(self.sent_jobs.items()):
+            worker.cancel(handle)
+            if job_id in self.in_transit:
+                handle.give_back(Setback("returned"))
+            else:
+                logger.info("An answer was interrupted: {}", reason)
+                handle.give_back(Setback("interrupted", reason))
+        self._dispatch()
+
+    def _follow(self, worker_id: str, report: WorkerReport | None) -> None:
+        worker = self.workers.get(worker_id)
+        if worker and report:
+            worker.follow(report)
+        elif worker:
+            self._scheduler.queue(worker.features.config.model_id).leave(
+                self.workers.pop(worker_id)
+            )
+        elif report:
+            self.workers[worker_id] = RemoteWorker(worker_id, report, self)
+            self._scheduler.queue(report.features.config.model_id).add_remote(
+                self.workers[worker_id]
+            )
+
+    def _host(self, start: StartJob) -> None:
+        worker = self._find_worker(start.worker_id)
+        if worker is None or worker.running >= worker.slots:  # Another job was quicker.
+            self.send(JobEvent(start.id, setback=Setback("returned")))
+            return
+        self.send(JobEvent(start.id))
+        self.hosted_jobs[start.id] = ForwardedJob(start, worker, self)
+        worker.start(self.hosted_jobs[start.id])
+        queue = self._scheduler.queue(worker.features.config.model_id)
+        queue.on_change(queue, worker)  # No dispatch yet: the batch may claim more slots.
+
+    def _dispatch(self) -> None:
+        for queue in self._scheduler.queues.values():
+            queue.dispatch()
