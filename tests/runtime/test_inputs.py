@@ -125,6 +125,8 @@ def test_lines_keep_their_endings_as_line_feeds(saved):
         read_lines(saved("a\né".encode("latin-1")))
     with pytest.raises(ConfigError, match="is not valid Unicode"):
         read_lines(saved("你好\n".encode("utf-16-le")))  # Nothing tells it from ASCII but a NUL.
+    with pytest.raises(ConfigError, match="line 2 is not valid Unicode"):
+        read_lines(saved("a\n\x1a"))
 
 
 @pytest.mark.parametrize("layout", ["{}", "[{}]"])

@@ -96,9 +96,10 @@ def _open(path: Path) -> Iterator[TextIO]:
 
 def _is_text(text: str) -> bool:
     try:
-        return b"\0" not in text.encode()
+        text.encode()
     except UnicodeError:
         return False
+    return "\0" not in text and "\x1a" not in text  # Binary data, and DOS's end of file.
 
 
 def _parse(text: str) -> tuple[Any, str | None]:
