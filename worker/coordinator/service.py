@@ -58,10 +58,6 @@ class AffinityKey(Struct, frozen=True):
     is_under_way: bool  # Otherwise the key may be a coincidence, such as a common greeting.
 
 
-Conversation = AffinityKey
-Model = ServedModel
-
-
 class WorkerStatus(Struct, frozen=True):
     name: str
     state: Literal["serving", "paused", "draining"]
@@ -101,7 +97,7 @@ class Service(Protocol):
         """This coordinator's own clients and workers, so that metrics add up over a fleet."""
 
     def run(
-        self, model: str, job: Job, affinity: AffinityKey, /
+        self, model: str, job: Job, affinity: AffinityKey
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """Gives one Begun, any number of Tokens and one Finished, however many workers it takes.
 

@@ -110,9 +110,3 @@ async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamRes
         return await handler(request)
     except Exception as error:
         return error_response(request, problem_of(error))
-
-
-def create_app(
-    service: Service, settings: CoordinatorSettings, _: object, keys: Keys
-) -> web.Application:
-    return build_app(service, settings, keys)
