@@ -5,13 +5,18 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import NamedTuple
 
+import msgspec
 from msgspec import Struct
 
-from worker.clients import flags
-from worker.clients.bench.measurements import Measurement
+from worker.clients import flags, storage
+from worker.clients.bench.measurements import Measurement, read_measurements
+from worker.clients.terminal import remark
+from worker.runtime.exits import ConfigError
 
 
 class Limits(NamedTuple):
+    """The envelope: how slow an answer may be, and how many may be slower or fail."""
+
     ttft_ms: float = 4000
     tpot_ms: float = 20
     long_above: int = 32768
@@ -74,12 +79,8 @@ class Figures(Struct):
     errors: int
 
 
-class EnvelopeResult(NamedTuple):
-    figures: Figures
-    complaint: str | None  # None if the rows pass.
-
-
-def judge(rows: list[Measurement], limits: Limits) -> EnvelopeResult:
+def judge(rows: list[Measurement], limits: Limits) -> tuple[Figures, str | None]:
+    """The figures, and why the rows fail if they do."""
     answered = [row for row in rows if row.is_answered]
     long = [row for row in answered if limits.is_long(row)]
     over = sum(map(limits.is_over, answered))
@@ -99,14 +100,46 @@ def judge(rows: list[Measurement], limits: Limits) -> EnvelopeResult:
         errors=sum(row.is_error for row in rows),
     )
     if not answered:
-        return EnvelopeResult(figures, "nothing was answered")
+        return figures, "nothing was answered"
     if figures.errors / len(rows) > limits.max_error_share:
-        return EnvelopeResult(figures, f"{figures.errors} of {len(rows)} requests were errors")
+        return figures, f"{figures.errors} of {len(rows)} requests were errors"
     if not figures.envelope_pass:
-        return EnvelopeResult(figures, f"{over} of {len(answered)} items are over a limit")
-    return EnvelopeResult(figures, None)
+        return figures, f"{over} of {len(answered)} items are over a limit"
+    return figures, None
 
 
 def p95(values: Iterable[float | None]) -> float:
     ordered = sorted(value for value in values if value is not None)
     return ordered[len(ordered) * 95 // 100] if ordered else 0.0
+
+
+def main(args: list[str]) -> int:
+    """`bench envelope`: judges stored rows, for a script or CI to act on."""
+    parser = argparse.ArgumentParser(
+        prog="python -m worker bench envelope",
+        description="Prints a benchmark's figures as JSON, and exits 1 unless they pass.",
+    )
+    add = parser.add_argument
+    add("--outputs", metavar="FILE", type=flags.path, required=True, help="the rows of a run")
+    add("--out", metavar="FILE", type=flags.path, help="write the JSON here too")
+    add("--concurrency", metavar="N", type=flags.positive, help="the step of a sweep; default: 1")
+    Limits.add_flags(parser)
+    options = flags.parse(parser, args)
+
+    rows = _one_step(read_measurements(options.outputs), options.concurrency or 1)
+    figures, complaint = judge(rows, Limits.from_flags(options))
+    report = msgspec.json.format(msgspec.json.encode(figures)) + b"\n"
+    print(report.decode(), end="", flush=True)
+    if options.out:
+        storage.prepare(options.out, options.outputs)
+        storage.replace(options.out, [report])
+    if complaint:
+        remark(f"FAIL: {complaint}.")
+    return 1 if complaint else 0
+
+
+def _one_step(rows: list[Measurement], concurrency: int) -> list[Measurement]:
+    steps = sorted({row.concurrency for row in rows if row.concurrency})
+    if steps and concurrency not in steps:
+        raise ConfigError(f"The rows are a sweep over {steps}. Pick one with --concurrency.")
+    return [row for row in rows if row.concurrency in (None, concurrency)]

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from worker.clients import flags, storage
-from worker.clients.bench import gate, report
+from worker.clients.bench import envelope, report
 from worker.clients.bench.envelope import Limits
 from worker.clients.bench.items import Item, read_items, synthetic_items
 from worker.clients.bench.measurements import Measurement, measure
@@ -23,7 +23,7 @@ _SYNTHETIC_ITEMS_PER_STREAM = 4
 
 def main(args: list[str]) -> int:
     if args[:1] == ["envelope"]:
-        return gate.main(args[1:])
+        return envelope.main(args[1:])
     options = flags.parse(_parser(), args)
     levels = sorted({level for group in options.concurrency for level in group})
     is_sweep = len(levels) > 1
