@@ -4,11 +4,12 @@ import dataclasses
 
 import pytest
 
-from tests.support.vocabularies import llama_like_tokenizer, save_model
+from tests.support.vocabularies import llama_like
 from worker.engine import failures
 from worker.engine.dialects import llamacpp
 from worker.engine.dialects.dialect import Chunk, ServerInfo
 from worker.engine.failures import Kind, ServerError
+from worker.engine.model import files
 from worker.engine.model.model import Model, ModelOptions
 from worker.engine.pipeline import JobStats, Pipeline
 from worker.engine.replicas import ReplicaPool
@@ -79,11 +80,10 @@ class Rig:
         return failed.value
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    save_model(folder, llama_like_tokenizer(), bos_token="<s>", eos_token="</s>")
-    return Model(ModelOptions(), str(folder))
+@pytest.fixture
+def model(monkeypatch):
+    monkeypatch.setattr(files, "load", lambda *_: files.ModelFiles(llama_like()))
+    return Model(ModelOptions(), "tiny")
 
 
 def test_a_failure_before_any_output_is_retried_with_the_same_request(model):

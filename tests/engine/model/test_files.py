@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import requests
 from huggingface_hub import errors
@@ -25,10 +27,9 @@ def answered(kind):
     ],
 )
 def test_only_an_outage_of_the_hub_is_worth_a_restart(cause, expected, monkeypatch, tmp_path):
-    def fail(*args, **kwargs):
-        raise OSError("no tokenizer in acme/connect-four") from cause
-
-    monkeypatch.setattr(files._import_transformers().AutoTokenizer, "from_pretrained", fail)
+    error, transformers = OSError("no tokenizer in acme/connect-four"), Mock()
+    error.__cause__, transformers.AutoTokenizer.from_pretrained.side_effect = cause, error
+    monkeypatch.setattr(files, "_import_transformers", lambda: transformers)
     with pytest.raises(ExitError) as raised:
         files.load(str(tmp_path), None)
     assert type(raised.value) is expected
