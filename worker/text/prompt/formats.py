@@ -10,32 +10,20 @@ Chat = Sequence[Mapping[str, Any]]  # Messages as chat templates take them, alre
 
 
 class Format(Protocol):
-    @property
-    def name(self) -> str: ...
+    """How a model wants a conversation written out."""
 
-    @property
-    def markers(self) -> frozenset[str]:
-        """Every string that has a meaning in this format."""
-
-    @property
-    def role_markers(self) -> frozenset[str]:
-        """The markers that open a turn."""
-
-    @property
-    def end_of_turn(self) -> str: ...
-
-    @property
-    def renders_tools(self) -> bool: ...
-
-    @property
-    def named_roles(self) -> frozenset[str]:
-        """The roles whose `name` it shows."""
+    name: str
+    markers: frozenset[str]  # Every string that has a meaning in this format.
+    role_markers: frozenset[str]  # Those that open a turn.
+    end_of_turn: str
+    renders_tools: bool
+    named_roles: frozenset[str]  # The roles whose `name` it shows.
 
     def render(self, chat: Chat, variables: Mapping[str, Any]) -> str:
         """The prompt, up to where the answer starts. Raises JobError."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class FixedFormat:
     name: str
     openers: Mapping[str, str]
@@ -45,9 +33,8 @@ class FixedFormat:
     renders_tools = False
     named_roles = frozenset[str]()
 
-    @property
-    def markers(self) -> frozenset[str]:
-        return self.role_markers | {self.end_of_turn}
+    def __post_init__(self) -> None:
+        self.markers = self.role_markers | {self.end_of_turn}
 
     def render(self, chat: Chat, variables: Mapping[str, Any]) -> str:
         if variables:
