@@ -17,9 +17,6 @@ class CoordinatorFrame(Struct, tag_field="request_type"):
     id: str
 
 
-Frame = CoordinatorFrame
-
-
 class Ping(CoordinatorFrame, tag="ping"):
     pass
 

@@ -1,1 +1,0 @@
-from worker.protocol.to_coordinator import ModelConfig as ModelConfig
