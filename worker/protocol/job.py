@@ -1,6 +1,7 @@
 """The one kind of work that the pipeline knows, and the ways in which it fails."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -13,6 +14,13 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_DEPTH = 64
+MAX_TOOLS = 1024
+MAX_LOGIT_BIASES = 1024
+MAX_IMAGES = 32
+MAX_IMAGE_BYTES = 12 * 2**20  # Of one data URL.
+MAX_DEATHS = 3  # Of servers, under a job that does not advance.
+
+_DATA_URL = re.compile(r"data:image/[\w.+-]{1,40};base64,.")
 
 ErrorCode = Literal[
     "invalid_request",  # The request's fault: no worker would do better.
@@ -27,14 +35,22 @@ ErrorCode = Literal[
 class JobError(Exception):
     """Ends one request. The message goes to the client, and may quote the conversation."""
 
-    def __init__(self, code: ErrorCode, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, code: ErrorCode, message: str, param: str | None = None, *, declined: bool = False
+    ) -> None:
         super().__init__(message)
         self.code: ErrorCode = code
         self.param = param
+        self.declined = declined  # This worker cannot do the job, but an unlike one may.
 
 
 def invalid(param: str, problem: str) -> JobError:
     return JobError("invalid_request", f"{param} {problem}", param)
+
+
+def decline(param: str, problem: str) -> JobError:
+    """For a valid job that this worker's model or server cannot do."""
+    return JobError("invalid_request", f"{param} {problem}", param, declined=True)
 
 
 def require_shallow(param: str, value: object) -> None:
@@ -52,16 +68,26 @@ def require_shallow(param: str, value: object) -> None:
     raise invalid(param, f"is nested more than {MAX_DEPTH} levels deep")
 
 
-class Message(Struct, frozen=True, omit_defaults=True):
+class _Strict(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A field from a later release could change the answer, so it is refused and not skipped."""
+
+
+class Image(_Strict, frozen=True):
+    url: str  # A data URL.
+    detail: str | None = None
+
+
+class Message(_Strict, frozen=True):
     role: Role
     content: str
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[dict[str, Any]] | None = None  # In OpenAI's shape.
     tool_call_id: str | None = None
+    parts: list[str | Image] = []  # Only with images: all of the content, in its order.
 
 
-class Sampling(Struct, frozen=True, omit_defaults=True):
+class Sampling(_Strict, frozen=True):
     """Every default is neutral, whatever a generation server's own defaults are."""
 
     temperature: float = 1.0  # 0 is greedy.
@@ -73,9 +99,24 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     seed: int | None = None
     max_new_tokens: int = 0  # 0 is all that the context leaves.
+    min_p: float = 0.0
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    logit_bias: dict[int, float] = {}  # By token id.
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < 1e-5 or self.top_p < 1e-7
 
     def validate(self) -> None:
         """Raise JobError naming the first impossible value."""
+        if len(self.logit_bias) > MAX_LOGIT_BIASES or not all(
+            0 <= token < 2**31 and -100 <= bias <= 100 for token, bias in self.logit_bias.items()
+        ):
+            limits = f"{MAX_LOGIT_BIASES} token ids, each with a bias from -100 to 100"
+            raise invalid("logit_bias", f"takes up to {limits}")
+        if self.min_tokens > self.max_new_tokens > 0:
+            raise invalid("min_tokens", "must not be above max_tokens")
         for name, (is_possible, expected) in _SAMPLING_RANGES.items():
             value = getattr(self, name)
             if value is not None and not is_possible(value):
@@ -92,10 +133,12 @@ _SAMPLING_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "frequency_penalty": (lambda value: -2 <= value <= 2, "between -2 and 2"),
     "seed": (lambda value: -(2**63) <= value < 2**64, "a 64-bit integer"),
     "max_new_tokens": (lambda value: value >= 0, "0 or more"),
+    "min_p": (lambda value: 0 <= value <= 1, "between 0 and 1"),
+    "min_tokens": (lambda value: value >= 0, "0 or more"),
 }
 
 
-class Resume(Struct, frozen=True):
+class Resume(_Strict, frozen=True):
     """What another worker had generated: the sums of `raw` and `tokens` over its token frames."""
 
     raw: str
@@ -103,7 +146,32 @@ class Resume(Struct, frozen=True):
     finish_reason: FinishReason | None = None  # If a token frame had one.
 
 
-class Job(Struct, frozen=True, omit_defaults=True):
+class Embedding(_Strict, frozen=True):
+    """Texts, or lists of token ids, to turn into one vector each."""
+
+    inputs: list[str | list[int]]
+    dimensions: int | None = None
+
+
+class PromptStamp(Struct, frozen=True):
+    """What lets another worker build the very same prompt, and see that it has."""
+
+    digest: str
+    budget: int  # The length that the prompt was cut to fit.
+
+
+class Dispatch(Struct, frozen=True, omit_defaults=True):
+    """What the coordinator knows about a job that its client did not say."""
+
+    trace_id: str | None = None  # The request's id, for the log.
+    may_decline: bool = False  # A worker with a longer context exists: decline, and cut nothing.
+    deaths: int = 0  # Servers that died under the job since it last advanced.
+    prompt: PromptStamp | None = None  # On a hand-over: the prompt that the answer began from.
+
+
+class Job(_Strict, frozen=True):
+    """One answer to generate, or one batch of texts to embed, whichever API asked for it."""
+
     messages: list[Message] = []
     prompt: str | None = None  # A raw completion, instead of `messages`.
     partial: bool = False  # The last message is the start of the answer.
@@ -124,14 +192,33 @@ class Job(Struct, frozen=True, omit_defaults=True):
     debug: bool = False  # Describe the prompt in the `started` frame.
     render_only: bool = False  # Finish after the `started` frame.
     resume: Resume | None = None
+    prompt_ids: list[int] | None = None  # A raw completion from token ids, instead of `prompt`.
+    echo: Literal["first", "only"] | None = None  # The raw prompt, before or instead of an answer.
+    reasoning_effort: str | None = None  # For the template. "none" turns thinking off.
+    report_stop: bool = False  # Say which of `stop` ended the answer.
+    embedding: Embedding | None = None
+    dispatch: Dispatch = Dispatch()  # Only for workers that report their features.
+
+    @property
+    def is_raw(self) -> bool:
+        return self.prompt is not None or self.prompt_ids is not None
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.json_schema is not None or self.tool_choice == "required"
 
     def validate(self) -> None:
         """Raise JobError if no worker could run this job."""
         self.sampling.validate()
-        if self.prompt == "":
+        self._validate_images()
+        if self.prompt == "" or self.prompt_ids == []:
             raise invalid("prompt", "must not be empty")
-        if self.prompt is None and len(self.messages) <= self.partial:
+        if self.embedding and not (self.embedding.inputs and all(self.embedding.inputs)):
+            raise invalid("input", "must not be empty, nor hold an empty text")
+        if not (self.is_raw or self.embedding) and len(self.messages) <= self.partial:
             raise invalid("messages", "must hold a message to answer")
+        if len(self.tools) > MAX_TOOLS:
+            raise invalid("tools", f"takes at most {MAX_TOOLS} tools")
         if self.partial and (not self.messages or self.messages[-1].role != "assistant"):
             raise invalid("partial", "is only for a last message by the assistant")
         if len(self.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stop):
@@ -140,3 +227,13 @@ class Job(Struct, frozen=True, omit_defaults=True):
             raise invalid("top_logprobs", f"must be between 0 and {MAX_TOP_LOGPROBS}")
         if (self.max_thinking_tokens or 0) < 0:
             raise invalid("max_thinking_tokens", "must be 0 or more")
+
+    def _validate_images(self) -> None:
+        parts = (part for message in self.messages for part in message.parts)
+        urls = [part.url for part in parts if isinstance(part, Image)]
+        if not all(map(_DATA_URL.match, urls)):
+            problem = "must start with data:image/TYPE;base64, because no URL is ever fetched"
+            raise invalid("image_url", problem)
+        if len(urls) > MAX_IMAGES or any(len(url) > MAX_IMAGE_BYTES for url in urls):
+            limits = f"{MAX_IMAGES} images, each a data URL of up to {MAX_IMAGE_BYTES // 2**20} MiB"
+            raise invalid("image_url", f"takes at most {limits}")

@@ -1,7 +1,7 @@
 """Frames from a worker.
 
 Fields with defaults are left out of the JSON. Open-Assistant's coordinator ignores extra fields but
-drops the link on an unknown frame, so `Started` and `Capacity` wait for an accepted capability.
+drops the link on an unknown frame, so the frames that it lacks wait for an accepted capability.
 """
 
 from enum import StrEnum
@@ -11,7 +11,8 @@ import msgspec
 from msgspec import Struct
 
 from worker.protocol import codec
-from worker.protocol.job import ErrorCode
+from worker.protocol.features import Features
+from worker.protocol.job import ErrorCode, PromptStamp
 from worker.protocol.job import FinishReason as FinishReason
 from worker.protocol.to_worker import SafetyParameters
 
@@ -22,6 +23,7 @@ class Capability(StrEnum):
     CAPACITY = "capacity"  # `capacity` frames and returned work: drain and pause.
     USAGE = "usage"  # `usage` and `timings` in `generated_text`.
     RESUME = "resume"  # `Job.resume`, and `raw` and `tokens` in `token`.
+    FEATURES = "features"  # `Features`, `Job.dispatch`, declined work and `progress` frames.
 
 
 class ModelConfig(Struct, frozen=True):
@@ -45,6 +47,7 @@ class WorkerInfo(Struct, omit_defaults=True):
     hardware_info: dict[str, Any]
     name: str | None = None
     capabilities: list[str] = []
+    features: Features | None = None
 
 
 class WorkerFrame(Struct, tag_field="response_type", omit_defaults=True):
@@ -61,6 +64,8 @@ class Capacity(WorkerFrame, tag="capacity"):
 
     slots: int
     draining: bool = False
+    reason: str | None = None  # Why it is paused.
+    features: Features | None = None  # Where they have changed.
 
 
 class Started(WorkerFrame, tag="started"):
@@ -70,6 +75,14 @@ class Started(WorkerFrame, tag="started"):
     prompt_tokens: int
     truncated: bool = False
     debug: dict[str, Any] | None = None
+    prompt: PromptStamp | None = None
+    can_continue: bool = True  # Otherwise an interrupted answer can only start again.
+
+
+class Progress(WorkerFrame, tag="progress"):
+    """The server is generating, though the worker holds the output back."""
+
+    request_id: str
 
 
 class SafePrompt(WorkerFrame, tag="safe_prompt"):
@@ -90,7 +103,7 @@ class ToolCall(Struct, frozen=True):
 
 class Logprob(Struct, frozen=True, omit_defaults=True):
     token: str
-    logprob: float
+    logprob: float | None  # None: the first token of an echoed prompt.
     top: list[tuple[str, float]] = []
 
 
@@ -109,9 +122,10 @@ class Token(WorkerFrame, tag="token"):
     finish_reason: FinishReason | None = None  # The end released this frame; only the last is left.
 
 
-class Usage(Struct, frozen=True):
+class Usage(Struct, frozen=True, omit_defaults=True):
     prompt_tokens: int
     completion_tokens: int  # Includes those of `Job.resume`.
+    cached_tokens: int | None = None  # Of the prompt, where the server says.
 
 
 class Timings(Struct, frozen=True):
@@ -132,6 +146,8 @@ class GeneratedText(WorkerFrame, tag="generated_text"):
     used_plugin: dict[str, Any] | None = None
     usage: Usage | None = None
     timings: Timings | None = None
+    stop: str | None = None  # With `Job.report_stop`: which of the job's stops ended the answer.
+    embeddings: list[bytes] | None = None  # One vector for each input, as little-endian float32.
 
 
 class Error(WorkerFrame, tag="error"):
@@ -141,10 +157,12 @@ class Error(WorkerFrame, tag="error"):
     error: str
     code: ErrorCode = "failed"
     param: str | None = None
+    declined: bool = False  # This worker cannot do the job, but an unlike one may.
+    deaths: int = 0  # Servers that died under the job since it last advanced, on any worker.
     metrics: dict[str, Any] | None = None
 
 
-Response = Pong | Capacity | Started | SafePrompt | Token | GeneratedText | Error
+Response = Pong | Capacity | Started | Progress | SafePrompt | Token | GeneratedText | Error
 
 _RESPONSE: msgspec.json.Decoder[Response] = msgspec.json.Decoder(Response)
 _INFO = msgspec.json.Decoder(WorkerInfo)

@@ -1,0 +1,89 @@
+"""What a worker can do, and what a job needs. Both ends judge a job by this one rule."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from worker.protocol.job import Job, JobError, Sampling, decline
+
+Task = Literal["generate", "embed"]
+
+# A feature is a field of `Job` or `Sampling` that is set, or one of these combinations.
+_COMBINATIONS = ("images", "forced_call", "schema_beside_tools")
+_JOB_FIELDS = [name for name in Job.__struct_fields__ if name not in ("sampling", "dispatch")]
+_NEUTRAL_JOB, _NEUTRAL_SAMPLING = Job(), Sampling()
+
+KNOWN = frozenset([*_JOB_FIELDS, *Sampling.__struct_fields__, *_COMBINATIONS])
+# What a worker knows that takes jobs but reports no features. This set never grows.
+BASELINE = frozenset(
+    {"messages", "prompt", "partial", "stop", "truncate", "best_effort", "split_reasoning"}
+    | {"safety_level", "top_logprobs", "json_schema", "tools", "tool_choice", "tool_name"}
+    | {"forced_call", "max_thinking_tokens", "template_kwargs", "user_template", "debug"}
+    | {"render_only", "resume", "temperature", "top_k", "top_p", "typical_p", "seed"}
+    | {"repetition_penalty", "presence_penalty", "frequency_penalty", "max_new_tokens"}
+)
+
+_PARAMS = {
+    "debug": "debug_info",
+    "embedding": "input",
+    "forced_call": "tool_choice",
+    "images": "image_url",
+    "json_schema": "response_format",
+    "prompt_ids": "prompt",
+    "render_only": "render",
+    "report_stop": "stop_sequences",
+    "schema_beside_tools": "response_format",
+    "template_kwargs": "chat_template_kwargs",
+    "top_logprobs": "logprobs",
+}
+_WRONG_TASK: dict[Task, str] = {
+    "generate": "generates text and makes no embeddings: use /v1/chat/completions",
+    "embed": "makes embeddings and generates no text: use /v1/embeddings",
+}
+
+
+def param_of(feature: str) -> str:
+    """What a client calls the feature."""
+    return _PARAMS.get(feature, feature)
+
+
+def needs_of(job: Job) -> frozenset[str]:
+    """The features without which a worker would refuse the job, or answer it wrongly."""
+    needs = {name for name in _JOB_FIELDS if getattr(job, name) != getattr(_NEUTRAL_JOB, name)}
+    sampling = job.sampling
+    needs.update(
+        name
+        for name in Sampling.__struct_fields__
+        if getattr(sampling, name) != getattr(_NEUTRAL_SAMPLING, name)
+    )
+    if sampling.is_greedy:
+        needs -= {"top_k", "top_p", "typical_p"}  # They cannot change the likeliest token.
+    if job.tool_choice == "none":
+        needs.discard("tools")
+    if job.tool_choice == "required":
+        needs.add("forced_call")
+    elif "tools" in needs and job.json_schema is not None:
+        needs.add("schema_beside_tools")
+    if any(message.parts for message in job.messages):
+        needs.add("images")
+    return frozenset(needs)
+
+
+class Features(Struct, frozen=True, omit_defaults=True):
+    """What one worker can do now. The lengths are those that it enforces."""
+
+    max_input_length: int
+    max_total_length: int
+    knows: frozenset[str] = BASELINE  # The features of its release.
+    lacks: dict[str, str] = {}  # Why its model or server has no such feature: "is not ...".
+    task: Task = "generate"
+
+    def objection(self, needs: frozenset[str]) -> JobError | None:
+        """Why this worker cannot do such a job. Only counting its tokens shows whether it fits."""
+        if ("embedding" in needs) != (self.task == "embed"):
+            return decline("model", _WRONG_TASK[self.task])
+        if missing := needs.intersection(self.lacks) or needs - self.knows:
+            feature = min(missing)
+            reason = self.lacks.get(feature, "needs a newer release of the worker")
+            return decline(param_of(feature), reason)
+        return None
