@@ -25,6 +25,13 @@ class Problem(NamedTuple):
     param: str | None = None
 
 
+class ParseOptions(NamedTuple):
+    """What the operator chose about the reading of requests."""
+
+    truncate: bool = False  # For a request that does not say.
+    ignored_fields: frozenset[str] = frozenset()  # Dropped where they would be refused.
+
+
 @dataclass
 class RequestStats:
     """What is known of one request so far. The HTTP server fills it in, and a writer reads it."""
@@ -63,13 +70,14 @@ class ParsedRequest:
     writer: ResponseWriter[Any]
     stream: bool = False
     jobs_per_prompt: int = 1  # So many jobs in a row share a prompt, which usage counts once.
+    is_low_priority: bool = False  # Otherwise the request has its key's priority.
 
 
 @dataclass(frozen=True)
 class Frontend:
     """How one kind of request is read, and how its API frames streams and errors."""
 
-    parse: Callable[[bytes, bool], ParsedRequest]  # Body, truncate by default. Raises JobError.
+    parse: Callable[[bytes, Any], ParsedRequest]  # Takes ParseOptions. Raises JobError.
     encode_event: Callable[[Any], bytes]  # A chunk as a server-sent event.
     keep_alive: bytes
     end_of_stream: bytes  # Left out after an error.

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from worker.coordinator.frontends.frontend import Frontend, ParsedRequest, Problem
+from worker.coordinator.frontends.frontend import Frontend, ParsedRequest, ParseOptions, Problem
 from worker.protocol import codec
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -22,7 +22,7 @@ class ModelCardList(Struct):
     data: list[ModelCard]
     object: Literal["list"] = "list"
     # Other servers refuse unknown fields, so a client needs to know before it sends ours.
-    extensions: list[str] = field(default_factory=lambda: ["truncate"])
+    extensions: list[str] = field(default_factory=lambda: ["truncate", "priority"])
 
 
 class ErrorObject(Struct):
@@ -42,9 +42,9 @@ def error_body(problem: Problem) -> ErrorResponse:
     return ErrorResponse(ErrorObject(problem.message, kind, problem.param, problem.code))
 
 
-def frontend(parse: Callable[[bytes, bool], ParsedRequest]) -> Frontend:
+def frontend(parse: Callable[[bytes, ParseOptions], ParsedRequest]) -> Frontend:
     return Frontend(
-        parse,
+        lambda body, given: parse(body, ParseOptions(given) if isinstance(given, bool) else given),
         encode_event=lambda chunk: b"data: %b\n\n" % codec.encode(chunk),
         keep_alive=b": keep-alive\n\n",
         end_of_stream=b"data: [DONE]\n\n",

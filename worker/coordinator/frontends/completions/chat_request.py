@@ -11,7 +11,7 @@ from worker.coordinator.frontends.completions import writer
 from worker.coordinator.frontends.completions.text_request import MAX_CHOICES, CompletionFields
 from worker.coordinator.frontends.completions.writer import CallStyle, FunctionCall
 from worker.coordinator.frontends.fields import NonNegative, Positive, note
-from worker.coordinator.frontends.frontend import ParsedRequest
+from worker.coordinator.frontends.frontend import ParsedRequest, ParseOptions
 from worker.protocol.job import Job, Message, Role, invalid, require_shallow
 
 Object = dict[str, Any]
@@ -126,7 +126,7 @@ class ChatRequest(CompletionFields, kw_only=True):
     extend_fields: ExtendFields | None = None
 
 
-def parse(body: bytes, truncate_by_default: bool) -> ParsedRequest:
+def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
     """Raises JobError."""
     given = fields.supported(fields.decode(body), ChatRequest)
     given = _rtp_llm_defaults(given) | given
@@ -142,7 +142,7 @@ def parse(body: bytes, truncate_by_default: bool) -> ParsedRequest:
     request.max_tokens = request.max_completion_tokens or request.max_tokens
 
     job = replace(
-        _with_tools(request.base_job(truncate_by_default), request),
+        _with_tools(request.base_job(options.truncate), request),
         messages=_job_messages(request.messages),
         partial=any(message.partial for message in request.messages),
         top_logprobs=_top_logprobs(request),
@@ -158,9 +158,9 @@ def parse(body: bytes, truncate_by_default: bool) -> ParsedRequest:
     return request.parsed(request.fan_out(job), choices, opening, len(job.messages) > len(opening))
 
 
-def parse_render(body: bytes, truncate_by_default: bool) -> ParsedRequest:
+def parse_render(body: bytes, options: ParseOptions) -> ParsedRequest:
     """The same body, as one job that ends when its prompt is built. Raises JobError."""
-    chat = parse(body, truncate_by_default)
+    chat = parse(body, options)
     job = replace(chat.jobs[0], render_only=True)
     return ParsedRequest(chat.model, [job], chat.affinity, writer.RenderWriter())
 

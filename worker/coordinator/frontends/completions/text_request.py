@@ -10,7 +10,12 @@ from worker.coordinator.frontends import fields
 from worker.coordinator.frontends.completions import writer
 from worker.coordinator.frontends.completions.writer import ChoiceWriter
 from worker.coordinator.frontends.fields import Positive, note
-from worker.coordinator.frontends.frontend import SAFETY_LEVEL, ParsedRequest, affinity_key
+from worker.coordinator.frontends.frontend import (
+    SAFETY_LEVEL,
+    ParsedRequest,
+    ParseOptions,
+    affinity_key,
+)
 from worker.protocol.job import MAX_TOP_LOGPROBS, Job, Sampling, invalid
 
 MAX_CHOICES = 32
@@ -92,13 +97,13 @@ class TextRequest(CompletionFields, kw_only=True):
     logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
 
-def parse(body: bytes, truncate_by_default: bool) -> ParsedRequest:
+def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
     """Raises JobError."""
     request = fields.convert(fields.supported(fields.decode(body), TextRequest), TextRequest)
     prompts = [request.prompt] if isinstance(request.prompt, str) else request.prompt
     if not 0 < len(prompts) * request.n <= MAX_CHOICES:
         raise invalid("prompt", f"times n must make between 1 and {MAX_CHOICES} choices")
-    base = replace(request.base_job(truncate_by_default), top_logprobs=request.logprobs)
+    base = replace(request.base_job(options.truncate), top_logprobs=request.logprobs)
     jobs = [job for prompt in prompts for job in request.fan_out(replace(base, prompt=prompt))]
     choices = [
         writer.TextChoiceWriter(index, len(job.prompt or ""), request.logprobs is not None)

@@ -44,7 +44,7 @@ class AssistantMessage(Struct, omit_defaults=True):
 
 class TopLogprob(Struct):
     token: str
-    logprob: float
+    logprob: float | None
     bytes: list[int]
 
 
@@ -72,8 +72,8 @@ class ChatChoice(Struct):
 
 class TextLogprobs(Struct):
     tokens: list[str] = []
-    token_logprobs: list[float] = []
-    top_logprobs: list[dict[str, float]] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float] | None] = []
     text_offset: list[int] = []
 
 
@@ -189,7 +189,8 @@ class TextChoiceWriter:
         for entry in token.logprobs:
             logprobs.tokens.append(entry.token)
             logprobs.token_logprobs.append(entry.logprob)
-            logprobs.top_logprobs.append(dict(entry.top) | {entry.token: entry.logprob})
+            top = None if entry.logprob is None else dict(entry.top) | {entry.token: entry.logprob}
+            logprobs.top_logprobs.append(top)
             logprobs.text_offset.append(self._offset)
             self._offset += len(entry.token)
         return TextChoice(self._index, token.text, logprobs)
