@@ -19,6 +19,7 @@ from worker.protocol.to_coordinator import (
     Capability,
     Error,
     GeneratedText,
+    Progress,
     SafePrompt,
     Timings,
     Token,
@@ -67,6 +68,8 @@ class Request:
         frame = Error(self.id, storable(str(error)), metrics=self._worker.hardware.load())
         if self._capabilities:
             frame.code, frame.param = error.code, error.param
+        if Capability.FEATURES in self._capabilities:
+            frame.declined = error.declined
         self._outbox.put(frame)
         logger.debug("Request {} failed: {}", self.id, error)
         self._end(_OUTCOMES.get(error.code, "error"), error=error.code, param=error.param)
@@ -96,7 +99,7 @@ class Request:
                         frame.safe_prompt = storable(frame.safe_prompt)
                         outbox.put(frame)
                     self._has_sent_safe_prompt = True
-                else:
+                elif not isinstance(frame, Progress) or Capability.FEATURES in self._capabilities:
                     outbox.put(frame)
 
     def _finish(self, frame: GeneratedText) -> None:

@@ -20,7 +20,7 @@ from worker.protocol import to_worker
 from worker.runtime.environment import Address, BaseEnvironment, Count, Seconds
 
 SafetyLevel = Annotated[int, Field(ge=0, le=9)]
-ServerApi = Literal["auto", "tgi", "vllm", "llamacpp", "transformers", "openai"]
+ServerApi = Literal["auto", "tgi", "vllm", "sglang", "llamacpp", "ollama", "transformers", "openai"]
 
 
 class Settings(BaseEnvironment):
@@ -40,7 +40,10 @@ class Settings(BaseEnvironment):
     served_model_name: str | None = None
     max_input_length: Count | None = None
     max_total_length: Annotated[int, Field(gt=1)] | None = None
-    model_prompt_format: Literal["oasst", "chatml", "template"] | None = None
+    model_prompt_format: Literal["oasst", "chatml", "template", "server"] | None = None
+    model_output_format: str | None = None
+    model_task: Literal["auto", "generate", "embed"] = "auto"
+    chat_template_file: Path | None = None
     allow_user_template: bool = False
 
     use_stop_sequences: bool = False

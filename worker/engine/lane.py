@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from worker.engine.dialects.dialect import Dialect
 from worker.engine.server import Server
-from worker.protocol.job import Job, Sampling, invalid
-from worker.protocol.to_coordinator import GeneratedText, Started, Token
+from worker.protocol.job import Job, Sampling, decline
+from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Token
 
 _NEUTRAL = Sampling()
 _MAX_TOP_K = 2**31 - 1
@@ -26,7 +26,7 @@ class Generation(Protocol):
 
     @property
     def tokens(self) -> int:
-        """The answer's tokens so far. An attempt that raised this number made progress."""
+        """The answer's tokens so far. An attempt that raised it to a new height made progress."""
 
     @property
     def is_done(self) -> bool: ...
@@ -36,13 +36,24 @@ class Generation(Protocol):
 
     def started(self) -> Started: ...
 
-    def attempt(self, server: Server) -> Iterator[Token]:
-        """Get more of the answer. ServerError asks for another attempt; JobError ends the job."""
+    def attempt(self, server: Server) -> Iterator[Token | Progress]:
+        """Get more of the answer. ServerError asks for another attempt; JobError ends the job.
+
+        Progress comes about twice a second while output is held back. An answer that cannot go on
+        in this worker ends as `unavailable`, so that the coordinator may start it again.
+        """
 
     def result(self) -> GeneratedText: ...
 
 
 class Lane(Protocol):
+    def lacks(self, server: Server) -> dict[str, str]:
+        """The features that this lane cannot offer on that server, each with why: "is not ...".
+
+        The pipeline declines a job that needs one, unless the job is best-effort. It asks for
+        every job, so this does no I/O.
+        """
+
     def prepare(self, request_id: str, job: Job) -> Generation:
         """Raises JobError if the job cannot be done. Nothing is generated yet."""
 
@@ -50,7 +61,7 @@ class Lane(Protocol):
 def honoured_sampling(job: Job, dialects: list[Dialect]) -> Sampling:
     """The job's sampling, as all of these servers take it. Raises JobError."""
     sampling = replace(job.sampling, top_k=min(job.sampling.top_k, _MAX_TOP_K))
-    if sampling.temperature < 1e-5 or sampling.top_p < 1e-7:
+    if sampling.is_greedy:
         # Greedy, said one way: any of these would turn TGI's sampling back on.
         sampling = replace(sampling, temperature=0.0, top_k=0, top_p=1.0, typical_p=1.0)
     for dialect in dialects:
@@ -58,7 +69,7 @@ def honoured_sampling(job: Job, dialects: list[Dialect]) -> Sampling:
             if getattr(sampling, name) == getattr(_NEUTRAL, name):
                 continue
             if not job.best_effort:
-                raise invalid(name, f"is not supported by this {dialect.name} server")
+                raise decline(name, f"is not supported by this {dialect.name} server")
             _warn_once(f"Leaving out {name}, which {dialect.name} servers do not take")
             sampling = replace(sampling, **{name: getattr(_NEUTRAL, name)})
     return sampling

@@ -13,10 +13,10 @@ from worker.engine.rendered import RenderedLane
 from worker.engine.replicas import Replica, ReplicaPool
 from worker.engine.safety import Safety
 from worker.protocol.job import Job, JobError, invalid
-from worker.protocol.to_coordinator import GeneratedText, SafePrompt, Started, Token
+from worker.protocol.to_coordinator import GeneratedText, Progress, SafePrompt, Started, Token
 from worker.protocol.to_worker import SafetyParameters
 
-Frames = Generator[Started | SafePrompt | Token | GeneratedText, None, None]
+Frames = Generator[Started | SafePrompt | Progress | Token | GeneratedText, None, None]
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Pipeline:
         generation.instruct(verdict.instruction)
         return SafePrompt(request_id, generation.prompt, SafetyParameters(level), *verdict)
 
-    def _generate(self, generation: Generation, stats: JobStats) -> Iterator[Token]:
+    def _generate(self, generation: Generation, stats: JobStats) -> Iterator[Token | Progress]:
         pool, retries = self._pool, Retries(self._clock)
         failed_on: set[Replica] = set()
         is_untouched, has_backed_off = not generation.tokens, False
