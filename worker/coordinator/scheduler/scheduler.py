@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Protocol
 
@@ -11,7 +11,9 @@ from worker.coordinator.scheduler.pending_job import PendingJob
 from worker.coordinator.service import (
     AffinityKey,
     Event,
+    FailedRequest,
     FleetStatus,
+    JobOptions,
     ModelStatus,
     ServedModel,
     ServiceError,
@@ -82,6 +84,7 @@ class Scheduler:
         self._is_draining = False
         self._drained = asyncio.Event()
         self._early_arrivals: set[asyncio.Event] = set()
+        self._failures: list[FailedRequest] = []
         self.start_grace()
 
     def start_grace(self) -> None:
@@ -109,16 +112,28 @@ class Scheduler:
     def knows(self, model: str) -> bool:
         return model in self.queues
 
+    def declare(self, models: Iterable[str]) -> None:
+        for model in models:
+            self.queue(model)
+
+    def report_failure(self, failure: FailedRequest) -> None:
+        self._failures = [failure, *self._failures[:49]]
+
+    async def set_drained(self, worker_name: str, is_drained: bool) -> bool:
+        raise ServiceError("unavailable", "Workers cannot be drained yet.")
+
     def share(self) -> list[ModelStatus]:
         return [queue.local_status() for queue in self.queues.values()]
 
     async def status(self) -> FleetStatus:
-        return FleetStatus(await self.is_ready(), [each.status() for each in self.queues.values()])
+        models = [each.status() for each in self.queues.values()]
+        return FleetStatus(await self.is_ready(), models, failures=self._failures)
 
     @asynccontextmanager
     async def run(
-        self, model: str, job: Job, affinity: AffinityKey
+        self, model: str, job: Job, options: JobOptions | AffinityKey
     ) -> AsyncIterator[AsyncIterator[Event]]:
+        affinity = options if isinstance(options, AffinityKey) else options.affinity
         queue = await self._find_queue(model)
         pending = PendingJob(job, affinity, self._peers.now(), queue.requeue)
         self._open[pending] = queue

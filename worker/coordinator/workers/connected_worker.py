@@ -21,6 +21,7 @@ from worker.protocol.to_coordinator import (
     Error,
     GeneratedText,
     Pong,
+    Progress,
     Response,
     SafePrompt,
     Started,
@@ -117,14 +118,14 @@ class ConnectedWorker:
         now = time.monotonic()
         return max((now - attempt.heard_at for attempt in self.attempts.values()), default=0)
 
-    def _progress(self, frame: Started | SafePrompt | Token) -> None:
+    def _progress(self, frame: Started | Progress | SafePrompt | Token) -> None:
         attempt = self.attempts[frame.request_id]
         if attempt.is_cancelled and Capability.CANCEL in self.capabilities:
             return  # Only the terminal frame is news now: a worker that runs on has stalled.
         attempt.heard_at = time.monotonic()
         handle = attempt.handle
         if isinstance(frame, Started):
-            handle.begin(Begun(self.name, frame.truncated, frame.debug))
+            handle.begin(Begun(self.name, frame.truncated, frame.debug, frame.prompt_tokens))
         elif isinstance(frame, Token) and not handle.is_over:
             if not attempt.texts:
                 self._begin_unannounced(handle)
@@ -148,7 +149,9 @@ class ConnectedWorker:
             return
         if frame.text and not attempt.texts:
             handle.add(Token(frame.request_id, frame.text, -1, None))
-        handle.end(Finished(frame.finish_reason, frame.usage, frame.timings))
+        handle.end(
+            Finished(frame.finish_reason, frame.usage, frame.timings, frame.stop, frame.embeddings)
+        )
 
     def _fail(self, frame: Error) -> None:
         attempt = self.attempts.pop(frame.request_id)
