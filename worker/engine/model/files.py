@@ -12,6 +12,7 @@ from worker.runtime.exits import ConfigError, ExitError
 from worker.text.vocabulary import Vocabulary
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+_VISION_KEYS = ("vision_config", "vision_tower_config", "visual", "img_processor")
 _IMPLAUSIBLE_LENGTH = 10**8  # transformers says 1e30 when it does not know.
 
 
@@ -20,6 +21,8 @@ class ModelFiles(NamedTuple):
     max_length: int | None = None
     templates: Mapping[str, str] = {}  # "default", and for some models "tool_use".
     template_tokens: Mapping[str, Any] = {}  # bos_token and the like.
+    response_template: dict[str, Any] | None = None  # How to parse what the model writes.
+    has_vision: bool | None = None  # None: it has no config to tell.
 
 
 def load(source: str, revision: str | None) -> ModelFiles:
@@ -41,17 +44,44 @@ def load(source: str, revision: str | None) -> ModelFiles:
         ) from None
 
     config = _read_json(source, revision, "config.json")
+    has_vision = any(map(config.get, _VISION_KEYS)) if config else None
     config = config.get("text_config") or config
     eos = (_read_json(source, revision, "generation_config.json") or config).get("eos_token_id")
     eos_ids = [id_ for id_ in (eos if isinstance(eos, list) else [eos]) if isinstance(id_, int)]
     lengths = [*map(config.get, _LENGTH_KEYS), tokenizer.model_max_length]
-    template = tokenizer.chat_template or {}
+    # A multimodal model keeps its template with its processor, where no tokenizer looks.
+    template = tokenizer.chat_template or _read_json(source, revision, "chat_template.json").get(
+        "chat_template"
+    )
     return ModelFiles(
         Vocabulary(backend, tokenizer.bos_token, tokenizer.eos_token, eos_ids),
         next((n for n in lengths if isinstance(n, int) and 1 < n < _IMPLAUSIBLE_LENGTH), None),
-        {"default": template} if isinstance(template, str) else template,
+        _by_name(template),
         dict(tokenizer.special_tokens_map),
+        getattr(tokenizer, "response_template", None),
+        has_vision,
     )
+
+
+def read_templates(path: Path) -> Mapping[str, str]:
+    """From a Jinja file, or from a JSON file with a `chat_template`. Raises ConfigError."""
+    problem = f"Bad setting. CHAT_TEMPLATE_FILE: {path}"
+    try:
+        text = Path(path).read_text("utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"{problem} cannot be read: {error.strerror}") from None
+    except UnicodeError:
+        raise ConfigError(f"{problem} is not UTF-8: save it as UTF-8") from None
+    if "\0" in text:
+        raise ConfigError(f"{problem} looks like UTF-16: save it as UTF-8")
+    try:
+        is_json = text.lstrip().startswith("{") and text.lstrip()[1:].lstrip().startswith('"')
+        templates = _by_name(json.loads(text).get("chat_template") if is_json else text)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ConfigError(f"{problem} is not valid JSON of a chat template: {error}") from None
+    if not templates.get("default", "").strip():
+        raise ConfigError(f"{problem} holds no chat template")
+    return templates
 
 
 def for_lorem() -> ModelFiles:
@@ -62,6 +92,12 @@ def for_lorem() -> ModelFiles:
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.add_special_tokens(["</s>"])
     return ModelFiles(Vocabulary(backend, bos=None, eos="</s>"), max_length=256)
+
+
+def _by_name(template: Any) -> Mapping[str, str]:
+    if isinstance(template, list):
+        return {entry["name"]: entry["template"] for entry in template}
+    return template if isinstance(template, dict) else {"default": template} if template else {}
 
 
 def _is_the_hubs_fault(error: BaseException | None) -> bool:

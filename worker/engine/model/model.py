@@ -1,22 +1,26 @@
 """Puts together the operator's options, the model's files and what the server says about itself."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 from worker.engine.dialects.dialect import SAMPLE_TEXT, ServerInfo
 from worker.engine.dialects.lorem import LOREM
-from worker.engine.model import files, templates
+from worker.engine.model import files
+from worker.engine.model.renderer import Renderer, RendererOptions
 from worker.engine.model.stops import Stops
-from worker.protocol.job import FinishReason, JobError
+from worker.protocol.job import JobError
 from worker.protocol.limits import Context, Limit
 from worker.protocol.to_coordinator import ModelConfig
-from worker.runtime.exits import ConfigError
-from worker.text.prompt import formats
+from worker.runtime.exits import ConfigError, ExitError
 from worker.text.prompt.builder import PromptBuilder
-from worker.text.prompt.chat_template import TemplateFormat
+from worker.text.prompt.formats import Format
+from worker.text.prompt.markers import WELL_KNOWN_MARKERS, Defuser
+from worker.text.vocabulary import Vocabulary
 
 _FALLBACK_LENGTH = 2048
+_OPEN_ASSISTANT_MARKERS = {"<|prompter|>", "<|assistant|>"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class ModelOptions:
     max_input_length: int | None = None
     max_total_length: int | None = None
     model_prompt_format: str | None = None
+    model_output_format: str | None = None
+    chat_template_file: Path | None = None
     allow_user_template: bool = False
     use_stop_sequences: bool = False
     stop_words_str: Sequence[str] = ()
@@ -38,7 +44,11 @@ class ModelOptions:
 
 
 class Model:
-    """The model that is served: its tokenizer, prompt format, stops and lengths."""
+    """The model that is served: its names and lengths, and its renderer if it has one.
+
+    Without a renderer, only the server's own chat route can serve it. `render_error` then says
+    why, unless the operator asked for that.
+    """
 
     def __init__(self, options: ModelOptions, identity: str | ModelConfig) -> None:
         """`identity` is an id or a named config. Loading can take long. Raises ExitError."""
@@ -46,25 +56,25 @@ class Model:
         self._named = None if isinstance(identity, str) else identity
         self.id = identity if isinstance(identity, str) else identity.model_id
         self.tokenizer_id = options.tokenizer_id or options.model_id or self.id
-        self._files = (
-            files.for_lorem()
-            if self.id == LOREM
-            else files.load(self.tokenizer_id, options.tokenizer_revision)
+        self.render_error: ExitError | None = None
+        self._files = self._load()
+        self.max_length = self._files.max_length if self._files else None
+        self.has_vision = self._files.has_vision if self._files else None  # None: unknown.
+        self.stop_words = [*options.stop_words_str, *map(self._spell, options.stop_words_list)]
+        self.renderer = self._make_renderer(self._files) if self._files else None
+        self.defuser = (
+            self.renderer.defuser
+            if self.renderer and not self.format_is_guessed
+            else self._general_defuser()
         )
-        self.vocabulary = self._files.vocabulary
-        self.format = self._format()
-        self.stops = self._stops()
-        self.prompts = PromptBuilder(
-            self.vocabulary,
-            self.format,
-            self._render_user_template if options.allow_user_template else None,
-        )
-        self._sample_ids = self.vocabulary.encode(SAMPLE_TEXT)
 
     @property
-    def max_length(self) -> int | None:
-        """What the model's own files say."""
-        return self._files.max_length
+    def format_is_guessed(self) -> bool:
+        """Nothing says how this model wants a chat, so its renderer falls back on `oasst`."""
+        is_told = self._named or self._options.model_prompt_format or self.id == LOREM
+        if is_told or not self._files or "default" in self._files.templates:
+            return False
+        return not _OPEN_ASSISTANT_MARKERS.issubset(self._files.vocabulary.added.values())
 
     def context(self, server_limits: Sequence[Limit]) -> Context:
         """The lengths to enforce."""
@@ -91,51 +101,106 @@ class Model:
         return server.names[0] if len(server.names) == 1 else ours
 
     def shares_tokenizer_with(self, server: ServerInfo) -> bool:
-        return server.sample_ids in (None, self._sample_ids)
+        """True unless the two are known to differ."""
+        if server.sample_ids is None or self._files is None:
+            return True
+        return server.sample_ids == self._sample_ids
 
-    def _format(self) -> formats.Format:
-        has_template = "default" in self._files.templates
-        name = self._options.model_prompt_format or (
-            "template" if has_template and not self._named else "oasst"
-        )
-        if name != "template":
-            return formats.chatml() if name == "chatml" else formats.oasst(self.vocabulary.eos)
-        if not has_template:
-            raise ConfigError(f"MODEL_PROMPT_FORMAT: {self.tokenizer_id} has no chat template")
-        source = "\n".join(self._files.templates.values())
-        try:
-            return TemplateFormat(source, self._render_template, self.vocabulary.added.values())
-        except JobError as error:
-            raise ConfigError(f"MODEL_PROMPT_FORMAT: on a plain chat, {error}") from None
+    @functools.cached_property
+    def _sample_ids(self) -> list[int]:
+        return self._files.vocabulary.encode(SAMPLE_TEXT) if self._files else []
 
-    def _stops(self) -> Stops:
+    def _load(self) -> files.ModelFiles | None:
         options = self._options
-        stops = [*options.stop_words_str, *map(self._spell, options.stop_words_list)]
-        if options.use_stop_sequences:
-            stops += sorted(self.format.role_markers)
-        ends: dict[str, FinishReason] = {}
-        if not options.force_stop_words:
-            stops.append(self.format.end_of_turn)
-            ends = {self._spell([id_]): "eos_token" for id_ in self.vocabulary.eos_ids}
-        return Stops(ends, self.vocabulary).plus(stops)
+        if options.chat_template_file and options.model_prompt_format not in (None, "template"):
+            problem = f"has no effect with MODEL_PROMPT_FORMAT={options.model_prompt_format}"
+            raise ConfigError(f"Bad setting. CHAT_TEMPLATE_FILE {problem}")
+        own = options.chat_template_file and files.read_templates(options.chat_template_file)
+        try:
+            loaded = (
+                files.for_lorem()
+                if self.id == LOREM
+                else files.load(self.tokenizer_id, options.tokenizer_revision)
+            )
+        except ExitError as error:
+            if options.tokenizer_id or options.stop_words_list:
+                raise
+            self._do_without_renderer(error)
+            return None
+        return loaded._replace(templates=own) if own else loaded
+
+    def _make_renderer(self, loaded: files.ModelFiles) -> Renderer | None:
+        options = self._options
+        has_template = "default" in loaded.templates
+        prefers_template = has_template and (options.chat_template_file or not self._named)
+        name = options.model_prompt_format or ("template" if prefers_template else "oasst")
+        if name == "server":
+            return None
+        if name == "template" and not has_template:
+            raise ConfigError(f"MODEL_PROMPT_FORMAT: {self.tokenizer_id} has no chat template")
+        choices = RendererOptions(
+            name,
+            options.model_output_format,
+            options.allow_user_template,
+            self.stop_words,
+            options.use_stop_sequences,
+            options.force_stop_words,
+        )
+        try:
+            return Renderer(loaded, choices)
+        except JobError as error:
+            setting = "CHAT_TEMPLATE_FILE" if options.chat_template_file else "MODEL_PROMPT_FORMAT"
+            self._do_without_renderer(ConfigError(f"{setting}: on a plain chat, {error}"))
+            return None
+
+    def _do_without_renderer(self, error: ExitError) -> None:
+        """Raises the error if a setting asks for a renderer."""
+        options = self._options
+        if options.model_prompt_format == "server":
+            return
+        asked = options.model_prompt_format or options.model_output_format
+        if asked or options.chat_template_file or self._named:
+            raise error
+        self.render_error = error
+
+    def _general_defuser(self) -> Defuser:
+        """For a prompt that the server renders, with a template that the worker does not know."""
+        if not self._files:
+            return Defuser(WELL_KNOWN_MARKERS)
+        vocabulary = self._files.vocabulary
+        return Defuser(WELL_KNOWN_MARKERS | set(vocabulary.special.values()), vocabulary.normalize)
 
     def _spell(self, ids: list[int]) -> str:
         """Stops are matched as text, because not every server streams ids."""
-        if len(ids) == 1 and ids[0] in self.vocabulary.added:
-            return self.vocabulary.added[ids[0]]
-        text = self.vocabulary.decode(ids) if max(ids) < self.vocabulary.size else ""
+        assert self._files  # With STOP_WORDS_LIST, `_load` insists on them.
+        vocabulary = self._files.vocabulary
+        if len(ids) == 1 and ids[0] in vocabulary.added:
+            return vocabulary.added[ids[0]]
+        text = vocabulary.decode(ids) if max(ids) < vocabulary.size else ""
         if not text or "\ufffd" in text:
             raise ConfigError(f"Bad setting. STOP_WORDS_LIST: {ids} is not text in this tokenizer")
         return text
 
-    def _render_template(self, chat: formats.Chat, variables: Mapping[str, Any]) -> str:
-        sources = self._files.templates
-        source = ("tools" in variables and sources.get("tool_use")) or sources["default"]
-        return templates.render(source, chat, {**self._files.template_tokens, **variables})
+    def require_renderer(self) -> Renderer:
+        """For what works only on prompts that the worker builds. Raises ExitError."""
+        if self.renderer is None:
+            raise self.render_error or ConfigError(
+                "This cannot work with MODEL_PROMPT_FORMAT=server"
+            )
+        return self.renderer
 
-    def _render_user_template(
-        self, source: str, chat: formats.Chat, variables: Mapping[str, Any]
-    ) -> str:
-        return templates.render_untrusted(
-            source, chat, {**self._files.template_tokens, **variables}
-        )
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.require_renderer().vocabulary
+
+    @property
+    def format(self) -> Format:
+        return self.require_renderer().format
+
+    @property
+    def stops(self) -> Stops:
+        return self.require_renderer().stops
+
+    @property
+    def prompts(self) -> PromptBuilder:
+        return self.require_renderer().prompts

@@ -17,11 +17,13 @@ _MEMORY_BYTES = 2**29
 _WAIT_SECONDS = 20
 
 
-def render(source: str, chat: Chat, variables: Mapping[str, Any]) -> str:
+def render(
+    source: str, chat: Chat, variables: Mapping[str, Any], add_generation_prompt: bool = True
+) -> str:
     from transformers.utils.chat_template_utils import render_jinja_template
 
     rendered, _ = render_jinja_template(
-        [chat], chat_template=source, add_generation_prompt=True, **variables
+        [chat], chat_template=source, add_generation_prompt=add_generation_prompt, **variables
     )
     prompt: str = rendered[0]
     return prompt

@@ -17,6 +17,7 @@ from worker.text.vocabulary import Vocabulary
 
 RenderUserTemplate = Callable[[str, Chat, Mapping[str, Any]], str]
 Defuse = Callable[[Any], Any]
+Opening = Callable[[str], str]  # Given a rendered prompt, how the answer is to begin.
 
 _LONG_CHARACTERS = 2**16
 _LONG_CHARACTERS_PER_TOKEN = 8
@@ -41,21 +42,25 @@ class PromptBuilder:
         self._format = prompt_format
         self._render_user_template = render_user_template
         markers = prompt_format.markers | set(vocabulary.special.values())
-        self._defuser = Defuser(markers, vocabulary.normalize)
+        self.defuser = Defuser(markers, vocabulary.normalize)
         self._tags_calls = tags.TOOL_CALL in prompt_format.markers
 
-    def build(self, job: Job, tokens: int, instruction: str = "") -> Fit:
+    def build(
+        self, job: Job, tokens: int, instruction: str = "", opening: Opening | None = None
+    ) -> Fit:
         """`instruction` goes before the last user message and is never cut. Raises JobError."""
         if job.prompt is not None:
             return self._raw(job.prompt, tokens, job.truncate)
         if job.partial:
             _require_plain_prefill(job)
         shorten = functools.cache(functools.partial(self._shortened, tokens=tokens))
-        defuse = functools.partial(self._defuser.tree, shorten=shorten)
+        defuse = functools.partial(self.defuser.tree, shorten=shorten)
         variables = defuse(self._variables(job))
 
         def render(messages: Sequence[Message]) -> str:
-            return self._render(job, _with_instruction(messages, instruction), variables, defuse)
+            return self._render(
+                job, _with_instruction(messages, instruction), variables, defuse, opening
+            )
 
         budget = Budget(tokens, self._vocabulary, render)
         return budget.truncate(job.messages) if job.truncate else budget.whole(job.messages)
@@ -107,7 +112,12 @@ class PromptBuilder:
         return head + self._vocabulary.tail(text[len(head) :], tokens + 1)
 
     def _render(
-        self, job: Job, messages: Sequence[Message], variables: Mapping[str, Any], defuse: Defuse
+        self,
+        job: Job,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        defuse: Defuse,
+        begin: Opening | None,
     ) -> str:
         opening = ""
         if job.partial:
@@ -115,12 +125,14 @@ class PromptBuilder:
         if job.user_template is None:
             messages = [self._with_visible_name(message) for message in messages]
         chat = [_defused(message, defuse) for message in messages]
-        if job.tool_choice == "required" and self._tags_calls:
+        if job.tool_choice == "required" and self._tags_calls and not begin:
             opening += tags.TOOL_CALL + "\n"
         if job.user_template is not None and self._render_user_template:
             text = self._render_user_template(job.user_template, chat, variables)
         else:
             text = self._format.render(chat, variables)
+        if begin:
+            return text + begin(text) + opening
         answers_at_once = (
             job.partial or job.json_schema is not None or job.tool_choice == "required"
         )

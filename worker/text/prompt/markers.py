@@ -7,6 +7,29 @@ from typing import Any
 
 ZERO_WIDTH_SPACE = "\u200b"
 
+# For a model whose tokenizer is unknown: the turn boundaries of the common families.
+WELL_KNOWN_MARKERS = frozenset(
+    """
+    <|im_start|> <|im_end|> <|im_sep|> <|im_system|> <|im_user|> <|im_assistant|> <|im_middle|>
+    <|endoftext|> <|begin_of_text|> <|end_of_text|> <|startoftext|> <s> </s> <bos> <eos>
+    <|system|> <|user|> <|prompter|> <|assistant|> <|tool|> <|observation|> <|end|>
+    <|start_header_id|> <|end_header_id|> <|eot_id|> <|eom_id|> <|python_tag|>
+    <|header_start|> <|header_end|> <|eot|> <|eom|> <|start_of_role|> <|end_of_role|>
+    <|start|> <|message|> <|channel|> <|return|> <|call|> <|constrain|>
+    <start_of_turn> <end_of_turn> <|turn> <turn|> <|tool_response> <tool_response|>
+    [INST] [/INST] <<SYS>> <</SYS>> [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CALLS]
+    [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS]
+    <｜begin▁of▁sentence｜> <｜end▁of▁sentence｜> <｜User｜> <｜Assistant｜>
+    <|START_OF_TURN_TOKEN|> <|END_OF_TURN_TOKEN|> <|SYSTEM_TOKEN|> <|USER_TOKEN|> <|CHATBOT_TOKEN|>
+    ]~b] [e~[ <tool_response> </tool_response> <end_of_utterance>
+    """.split()  # noqa: SIM905
+)
+
+
+def without_image_links(text: str) -> str:
+    """TGI with a vision model fetches the URL of each `![](URL)` that it finds in a prompt."""
+    return text.replace("![](", f"!{ZERO_WIDTH_SPACE}[](")
+
 
 class Defuser:
     """Breaks each marker with a zero-width space after its first character.
