@@ -1,6 +1,7 @@
 """The deployment files are valid, and agree with the code. No container is run."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -54,6 +55,22 @@ def test_the_manifests_build_and_match_the_kubernetes_schemas(tmp_path):
     report = run(in_venv("kubernetes-validate"), "--strict", built)
     assert report.count("INFO") == len(list(yaml.safe_load_all(built.read_text()))) > 5
     assert "ScaledObject" in run(require("kubectl"), "kustomize", SCALED_OBJECT.parent)
+
+
+def test_the_gateway_route_replaces_the_ingress_and_leads_to_the_service(tmp_path):
+    folder = shutil.copytree(DEPLOY / "kubernetes", tmp_path / "kubernetes")
+    root = folder / "kustomization.yaml"
+    root.write_text(root.read_text().replace("# components:", "components:"))
+    built = yaml.safe_load_all(run(require("kubectl"), "kustomize", folder))
+    specs = {(each["kind"], each["metadata"]["name"]): each["spec"] for each in built}
+    assert ("Ingress", "coordinator") not in specs
+    [backend] = specs["HTTPRoute", "coordinator"]["rules"][0]["backendRefs"]
+    assert backend["port"] == specs["Service", backend["name"]]["ports"][0]["port"]
+
+
+def test_the_alerts_fire_when_they_should():
+    tests = ALERTS.with_name("alerts_test.yaml")
+    assert "SUCCESS" in run(require("promtool"), "test", "rules", tests)
 
 
 def test_the_dockerfile_passes_hadolint():

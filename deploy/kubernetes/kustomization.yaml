@@ -5,6 +5,7 @@ resources:
   - worker
   - coordinator
   # - autoscaling  # Needs KEDA and Prometheus.
+# components: [gateway]  # A Gateway API route instead of the Ingress.
 images:
   - name: inference-worker
     newName: registry.example.com/inference-worker # Where you pushed the Dockerfile's image.

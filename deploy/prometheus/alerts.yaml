@@ -37,6 +37,30 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "No worker serves {{ $labels.model }}."
+      # A restarted coordinator has no series for a model until one of its workers connects.
+      - alert: NoModelIsServed
+        expr: absent(coordinator_workers)
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "No coordinator reports a model. All workers or all coordinators are down."
+      - alert: ModelVanished
+        expr: >-
+          count by (model) (last_over_time(coordinator_workers[1d]))
+          unless count by (model) (coordinator_workers)
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.model }} was served within a day, and no coordinator knows it now."
+      # Our targets are known by their metrics, whatever their scrape job is called.
+      - alert: TargetIsDown
+        expr: >-
+          up == 0 and on (job, instance)
+          (last_over_time(worker_ready[1d]) or last_over_time(coordinator_workers[1d]))
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} does not answer Prometheus."
       - alert: QueueDoesNotEmpty
         expr: sum by (model) (coordinator_requests_queued) > 0
         for: 15m

@@ -5,7 +5,7 @@ metadata:
   name: worker
 spec:
   scaleTargetRef: { name: worker }
-  minReplicaCount: 1 # A model without any worker is unknown, so it has no queue to scale on.
+  minReplicaCount: 1 # Without a worker, only a declared model has a queue to scale on.
   maxReplicaCount: 8
   advanced:
     horizontalPodAutoscalerConfig:
@@ -21,4 +21,5 @@ spec:
         query: >-
           sum(coordinator_requests_queued{model="HuggingFaceTB/SmolLM2-360M-Instruct"})
           + sum(coordinator_requests_running{model="HuggingFaceTB/SmolLM2-360M-Instruct"})
+        ignoreNullValues: "false" # Missing series are an error, not an idle fleet to shrink.
         threshold: "24" # Requests per worker: three quarters of MAX_PARALLEL_REQUESTS.

@@ -1,4 +1,5 @@
-# An example for ingress-nginx. Any proxy needs the same: websockets, no buffering, long timeouts.
+# For clusters that still run ingress-nginx, which is retired. Prefer the route in ../gateway.
+# Any proxy needs the same: websockets, no buffering, long timeouts.
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:

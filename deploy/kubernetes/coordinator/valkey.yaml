@@ -21,7 +21,8 @@ spec:
       containers:
         - name: valkey
           image: valkey/valkey:9.1
-          args: [valkey-server, --save, "", --appendonly, "no"]
+          # Below the memory limit, so that a full server refuses writes and is not killed.
+          args: [valkey-server, --save, "", --appendonly, "no", --maxmemory, 1536mb]
           ports:
             - { name: redis, containerPort: 6379 }
           readinessProbe:

@@ -33,8 +33,10 @@ spec:
             - { name: USER, value: worker } # torch asks, and the image does not know this uid.
             - { name: HF_HOME, value: /cache/huggingface }
           resources:
+            requests: { cpu: "2", memory: 8Gi } # Raise these with the model's size.
             limits: { nvidia.com/gpu: 1 }
           securityContext:
+            runAsGroup: 0 # The image lets this group write where vLLM needs to.
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: { drop: [ALL] }
