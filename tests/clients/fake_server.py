@@ -45,6 +45,7 @@ class FakeServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.reply = echo
         self.bodies = []
+        self.listing = {"data": [{"id": MODEL}]}
         self.authorization = None
         self.closing = threading.Event()
 
@@ -92,7 +93,7 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        self._send(200, json.dumps({"data": [{"id": MODEL}]}))
+        self._send(200, json.dumps(self.server.listing))
 
     def do_POST(self):
         length = int(self.headers.get("Content-Length", 1))

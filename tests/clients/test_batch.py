@@ -59,6 +59,24 @@ def test_the_request(batch, server, flags, fields):
     assert server.authorization == "Bearer secret"
 
 
+@pytest.mark.parametrize(
+    ("flags", "priority"), [([], "low"), (["--extra_body", '{"priority": "normal"}'], "normal")]
+)
+def test_it_gives_way_where_the_server_has_priorities(batch, server, flags, priority):
+    server.listing["extensions"] = ["truncate", "priority"]
+    write_jsonl("in.jsonl", [asking("A")])
+    batch("--model", MODEL, *flags)
+    assert server.bodies[0]["priority"] == priority
+
+
+def test_a_row_that_must_not_be_retried_is_rejected_and_the_rest_run(batch, server):
+    server.script(A=[Refuse(502, headers={"x-should-retry": "false"})])
+    write_jsonl("in.jsonl", [asking("A"), asking("B")])
+    assert batch().code == 0
+    assert (sorted(server.questions), ids_in("out.jsonl")) == (["A", "B"], [1])
+    assert failures() == [(0, False, "http_502")]
+
+
 def test_rows_run_together(batch, server):
     everyone = threading.Barrier(8, timeout=PATIENCE)
 

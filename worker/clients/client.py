@@ -60,6 +60,10 @@ class GenerationFailed(ApiError):
     """The server accepted the request, and then gave up on it."""
 
 
+class RetryForbidden(ApiError):
+    """The server says that sending this request again would do harm."""
+
+
 class Client:
     """How every client command talks to an OpenAI-compatible server. Calls raise ApiError.
 
@@ -90,6 +94,13 @@ class Client:
         if not listed:
             raise ApiError("The server lists no model. Is a worker connected?")
         return listed[0].id
+
+    def extensions(self) -> list[str]:
+        """The request fields beyond OpenAI's that the server says it takes."""
+        try:
+            return self.models().extensions
+        except ApiError:  # The requests that follow will say what is wrong, if anything is.
+            return []
 
     def ask(self, body: dict[str, Any]) -> ReceivedChoice:
         """One whole answer."""
@@ -204,7 +215,9 @@ def _decode(data: bytes | str, decoder: msgspec.json.Decoder[T]) -> T:
 def _refusal(response: requests.Response) -> ApiError:
     explanation = _explanation_in(response.content) or response.reason
     status, wait = response.status_code, response.headers.get("Retry-After", "")
-    return ApiError(f"HTTP {status}: {explanation}", status, float(wait) if wait.isdecimal() else 0)
+    is_forbidden = status >= 500 and response.headers.get("X-Should-Retry") == "false"
+    kind = RetryForbidden if is_forbidden else ApiError
+    return kind(f"HTTP {status}: {explanation}", status, float(wait) if wait.isdecimal() else 0)
 
 
 def _explanation_in(body: bytes | str) -> str:
@@ -250,6 +263,8 @@ def _is_loopback(url: str) -> bool:
 
 
 def is_transient(error: ApiError) -> bool:
+    if isinstance(error, RetryForbidden):
+        return False
     if error.status is None:
         return isinstance(error, ConnectionFailed | GenerationFailed | TimedOut)
     return error.status in (408, 409, 429) or error.status >= 500

@@ -96,7 +96,9 @@ def _extra_body(text: str) -> dict[str, Any]:
 def _regenerator(client: Client, options: argparse.Namespace) -> Regenerator:
     model = options.model or client.first_model()
     limit = {"max_tokens": options.max_tokens} if options.max_tokens else {}
-    fields = {"model": model, "temperature": options.temperature} | limit | options.extra_body
+    priority = {"priority": "low"} if "priority" in client.extensions() else {}
+    fields = {"model": model, "temperature": options.temperature} | limit | priority
+    fields |= options.extra_body
     render = None
     if not options.chat:
         if fields.get("max_tokens") is None:

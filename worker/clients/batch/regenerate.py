@@ -14,6 +14,7 @@ from worker.clients.client import (
     Client,
     ConnectionFailed,
     GenerationFailed,
+    RetryForbidden,
     TimedOut,
     is_transient,
     with_retries,
@@ -60,7 +61,8 @@ class Regenerator:
         except Rejected as error:
             return FailedRow(row.position, False, error.error_type, str(error))
         except ApiError as error:
-            if not (is_transient(error) or error.status in (400, 422)):
+            is_the_rows_fault = error.status in (400, 422) or isinstance(error, RetryForbidden)
+            if not (is_transient(error) or is_the_rows_fault):
                 # The id tells which row to mend if, as with 413, it is the cause after all.
                 raise ApiError(f"Conversation {row.position} stopped the run: {error}") from None
             error_type = _ERROR_TYPES.get(type(error), f"http_{error.status}")
