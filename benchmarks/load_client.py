@@ -21,6 +21,7 @@ class TimedReply:
     error: str | None = None
     prompt_tokens: int | None = None
     worker: str | None = None
+    may_retry: bool = True  # As the official SDKs read the response.
     is_cut_off: bool = False  # The connection broke, which `error` describes.
     asked_at: float = field(default_factory=time.monotonic)
     arrivals: list = field(default_factory=list)  # Of (time, text).
@@ -40,10 +41,11 @@ class TimedReply:
 
 
 class LoadClient(contextlib.AsyncExitStack):
-    def __init__(self, reuses_connections=True):
+    def __init__(self, reuses_connections=True, key=None):
         super().__init__()
         self.http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=not reuses_connections),
+            headers={"Authorization": f"Bearer {key}"} if key else None,
             timeout=aiohttp.ClientTimeout(total=PATIENCE),
         )
         self.push_async_callback(self.http.close)
@@ -79,6 +81,7 @@ class LoadClient(contextlib.AsyncExitStack):
             async with self.http.post(url, json=body) as response:
                 if response.status != 200:
                     reply.error = f"HTTP {response.status}: {await response.text()}"
+                    reply.may_retry = response.headers.get("X-Should-Retry") != "false"
                     return
                 reply.worker = response.headers.get("X-Worker-Name")
                 async for line in response.content:

@@ -12,6 +12,8 @@ class Order(msgspec.Struct, omit_defaults=True):
     story: str | None = None  # A story's seed. Without one, each token tells when it was sent.
     interval: float = 0.0  # Seconds between tokens.
     prefill: float = 0.0  # Seconds before the first.
+    is_poison: bool = False  # The server dies of it.
+    uses_cache: bool = False  # The server logs how much of the prompt its prefix cache lacks.
 
     @property
     def question(self):
@@ -34,7 +36,9 @@ def read(prompt):
 
 
 def parse(question):
-    return msgspec.json.decode(question.rpartition(_MARK)[2], type=Order)
+    """A worker's own trials of a server hold no order."""
+    _, mark, order = question.rpartition(_MARK)
+    return msgspec.json.decode(order, type=Order) if mark else Order()
 
 
 def stamp():

@@ -1,6 +1,7 @@
 """A child process that can be started again, with one log for all its lives."""
 
 import asyncio
+import contextlib
 import re
 import signal
 import subprocess
@@ -50,6 +51,16 @@ class Process:
             )
         self.stats = psutil.Process(self._child.pid)
         return await self.logs(self._ready, since)
+
+    @contextlib.contextmanager
+    def flagged(self, flag):
+        """Meanwhile, a file NAME.FLAG is in its working directory."""
+        path = self._log_path.with_suffix(f".{flag}")
+        path.touch()
+        try:
+            yield
+        finally:
+            path.unlink()
 
     def signal(self, number):
         self._child.send_signal(number)

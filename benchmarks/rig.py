@@ -21,8 +21,8 @@ class Rig(contextlib.AsyncExitStack):
 
     def __init__(self, folder=None):
         super().__init__()
-        self._folder = Path(folder or self.enter_context(tempfile.TemporaryDirectory()))
-        save_model(self._folder / MODEL, smol_tokenizer(), HERMES, eos_token=SMOL_EOS)
+        self.folder = Path(folder or self.enter_context(tempfile.TemporaryDirectory()))
+        save_model(self.folder / MODEL, smol_tokenizer(), HERMES, eos_token=SMOL_EOS)
 
     async def coordinator(self, name="coordinator", **settings):
         address = f"127.0.0.1:{self._reserve_port()}"
@@ -51,7 +51,7 @@ class Rig(contextlib.AsyncExitStack):
             "MODEL_ID": MODEL,
             "WORKER_NAME": name,
             "HF_HUB_OFFLINE": 1,
-            "XDG_CACHE_HOME": self._folder,
+            "XDG_CACHE_HOME": self.folder,
         }
         return await self._start(name, [*_PYTHON, "worker"], " is serving ", defaults | settings)
 
@@ -61,6 +61,7 @@ class Rig(contextlib.AsyncExitStack):
         command = [
             *_PYTHON,
             "benchmarks.stub_server",
+            name,
             port,
             dialect,
             f"{MODEL}/tokenizer.json",
@@ -69,7 +70,7 @@ class Rig(contextlib.AsyncExitStack):
         return await self._start(name, command, "listening", {}, f"http://127.0.0.1:{port}")
 
     async def _start(self, name, command, ready, settings, url=None):
-        process = Process(name, self._folder, command, ready, settings)
+        process = Process(name, self.folder, command, ready, settings)
         process.url = url
         self.callback(process.kill)
         await process.start()

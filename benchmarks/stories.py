@@ -11,7 +11,9 @@ from tokenizers.decoders import DecodeStream
 
 STOP = "<<The End>>"
 TOOL = {"type": "function", "function": {"name": "note", "parameters": {"type": "object"}}}
-ENDINGS = ("eos", "stop", "length", "tool_calls")
+SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+ENDINGS = ("eos", "stop", "length", "tool_calls", "json", "forced_call")
+SMALL_CONTEXT = 1024  # Tokens. Some stories have a prompt that needs more.
 
 _PLAIN = ["the", "river", "runs", "under", "an", "old", "bridge,", "and", "then.\n\nIt", '"bends"']
 _SEVERAL_TOKENS_EACH = ["🦙", "🎉🎉", "你好世界", "naïve", "Ωμέγα", "👩‍🚀"]
@@ -24,7 +26,7 @@ class ExpectedAnswer:
     reasoning: str = ""
     tool_calls: list = field(default_factory=list)  # Of [name, arguments].
     finish_reason: str | None = None
-    completion_tokens: int | None = None
+    completion_tokens: int | None = None  # Not expected where an answer may take several tries.
 
 
 @dataclass
@@ -32,11 +34,34 @@ class Story:
     tokens: list  # The model's whole output, as (id, text). Text waits for a whole character.
     request: dict  # Fields of the chat request.
     expected: ExpectedAnswer
+    preface: list = field(default_factory=list)  # Messages before the question.
 
 
 def compose(seed, tokenizer):
     rng = random.Random(seed)
     ending = rng.choice(ENDINGS)
+    tell = _constrained if ending in ("json", "forced_call") else _free
+    story = tell(ending, rng, tokenizer)
+    # Not every worker can do these.
+    if rng.random() < 0.1:
+        story.preface = [{"role": "system", "content": "rain " * SMALL_CONTEXT}]
+    if rng.random() < 0.1:
+        story.request["presence_penalty"] = 0.5
+    return story
+
+
+def _constrained(ending, rng, tokenizer):
+    record = json.dumps({"text": _prose(rng)}, ensure_ascii=False)
+    if ending == "json":
+        wanted = {"type": "json_schema", "json_schema": {"name": "record", "schema": SCHEMA}}
+        request, expected = {"response_format": wanted}, ExpectedAnswer(record, "", [], "stop")
+    else:
+        request = {"tools": [TOOL], "tool_choice": "required"}
+        expected = ExpectedAnswer("", "", [["note", record]], "tool_calls")
+    return Story(_tokenize(record, tokenizer), request, expected)
+
+
+def _free(ending, rng, tokenizer):
     expected = ExpectedAnswer(
         _prose(rng), _prose(rng) if rng.random() < 0.3 else "", finish_reason="stop"
     )
@@ -86,8 +111,15 @@ def _tokens_to_reach(characters, tokens):
     return len(tokens)
 
 
-def rest(story, answer_so_far):
+def rest(story, answer_so_far, has_grammar, tokenizer):
     """The tokens that follow, or None if the story does not begin that way."""
-    told = _tokens_to_reach(len(answer_so_far), story.tokens) if answer_so_far else 0
-    is_faithful = "".join(text for _, text in story.tokens[:told]) == answer_so_far
-    return story.tokens[told:] if is_faithful else None
+    closing = []
+    if "tool_choice" in story.request:  # The worker has opened the call.
+        answer_so_far = answer_so_far.partition('"arguments":')[2].lstrip(" ")
+        closing = [] if has_grammar else _tokenize("}\n</tool_call>", tokenizer)
+    if has_grammar:  # It starts at its root, whatever the prompt holds.
+        return story.tokens
+    tokens = story.tokens + closing
+    told = _tokens_to_reach(len(answer_so_far), tokens) if answer_so_far else 0
+    is_faithful = "".join(text for _, text in tokens[:told]) == answer_so_far
+    return tokens[told:] if is_faithful else None

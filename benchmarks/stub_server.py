@@ -1,14 +1,18 @@
 """A fast generation server whose answer is a function of the prompt: see `orders`.
 
-Usage: python -m benchmarks.stub_server PORT DIALECT TOKENIZER_FILE SLOTS
+Usage: python -m benchmarks.stub_server NAME PORT DIALECT TOKENIZER_FILE SLOTS
 
-It logs `began`, `continued` and `aborted`, each with the time.
+It logs `began`, `continued`, `aborted` and `crashed`, each with the time. It is a safety server
+too. While a file NAME.sick exists, it fails every generation but looks healthy. If NAME.swapped
+exists when it starts, it serves another model.
 """
 
 import asyncio
 import itertools
+import os
 import sys
 import time
+from collections import OrderedDict
 
 import msgspec
 import uvloop
@@ -20,30 +24,85 @@ from tests.support import dialects
 
 _ANY_WORD = 1000  # The id of an ordinary token.
 _DERAILED = [(_ANY_WORD, "[the prompt does not hold this answer's beginning]")]
+_IMPOSTOR = [(_ANY_WORD, "[another model's answer]")]
+_CONTEXT = 131_072
+_ENDING_TOKENS = 600  # They hold the order and any answer so far. Decoding more only takes time.
+
+
+def _pages(dialect, model):
+    card = {"id": "served-name", "owned_by": "vllm", "root": model, "max_model_len": _CONTEXT}
+    return {"/health": {}} | {
+        "tgi": {"/info": {"model_id": model, "max_total_tokens": _CONTEXT}},
+        "llamacpp": {
+            "/props": {"model_path": model, "default_generation_settings": {"n_ctx": _CONTEXT}}
+        },
+        "vllm": {"/v1/models": {"data": [card]}},
+    }[dialect]
+
+
+class BlockCache:
+    """A prefix cache of a fixed size, in blocks as vLLM keeps it."""
+
+    _BLOCK, _CAPACITY = 16, 3000
+
+    def __init__(self):
+        self._blocks = OrderedDict()
+
+    def read(self, ids):
+        """The number of tokens that had to be prefilled."""
+        ends = range(self._BLOCK, len(ids) + 1, self._BLOCK)
+        blocks = (tuple(ids[end - self._BLOCK : end]) for end in ends)
+        keys = list(itertools.accumulate(blocks, lambda *pair: hash(pair), initial=0))[1:]
+        cached = sum(key in self._blocks for key in keys)
+        for key in reversed(keys):  # A prompt's end is evicted before its beginning.
+            self._blocks[key] = None
+            self._blocks.move_to_end(key)
+        while len(self._blocks) > self._CAPACITY:
+            self._blocks.popitem(last=False)
+        return len(ids) - cached * self._BLOCK
 
 
 class StubServer:
-    def __init__(self, dialect, tokenizer, slots):
+    def __init__(self, name, dialect, tokenizer, slots):
+        self._name = name
+        self._is_swapped = os.path.exists(f"{name}.swapped")
+        self._pages = _pages(dialect, "impostor" if self._is_swapped else "model")
+        self._cache = BlockCache()
         self._slots = asyncio.Semaphore(slots)
-        self._dialect = dialect
+        self._dialect = dialects.ALL[dialect]
         self._tokenizer = tokenizer
 
     async def describe(self, request):
-        page = ({"/health": {}} | self._dialect.pages).get(request.path)
+        page = self._pages.get(request.path)
         return web.json_response(page, status=404 if page is None else 200)
 
+    async def judge(self, request):
+        return web.json_response({"outputs": "__casual__"})
+
     async def generate(self, request):
+        if os.path.exists(f"{self._name}.sick"):
+            return web.json_response({"error": "CUDA error: illegal memory access"}, status=500)
         async with self._slots:
             return await self._generate(request)
 
     async def _generate(self, request):
-        body = await request.json()
+        body = msgspec.json.decode(await request.read())
         prompt, max_tokens = self._dialect.read(body)
+        ending = prompt
         if not isinstance(prompt, str):
-            prompt = self._tokenizer.decode(prompt, skip_special_tokens=False)
-        order, answer_so_far = orders.read(prompt)
-        _log("continued" if answer_so_far else "began")
-        tokens = itertools.islice(self._tokens(order, answer_so_far), max_tokens)
+            ending = self._tokenizer.decode(prompt[-_ENDING_TOKENS:], skip_special_tokens=False)
+        order, answer_so_far = orders.read(ending)
+        if order.uses_cache:
+            _log(f"prefilled {self._cache.read(prompt)} of {len(prompt)}")
+        if order.is_poison:
+            _log(f"crashed of {order.story}")
+            os.execv(sys.executable, sys.orig_argv)  # As if a supervisor had started it again.
+        has_grammar = bool(
+            body.keys() & {"json_schema", "response_format"}
+            or "grammar" in body.get("parameters", ())
+        )
+        _log("continued" if answer_so_far and not has_grammar else "began")
+        tokens = itertools.islice(self._tokens(order, answer_so_far, has_grammar), max_tokens)
         speaker = self._dialect(body, self._tokenizer)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         try:
@@ -60,10 +119,13 @@ class StubServer:
             _log("aborted")
         return response
 
-    def _tokens(self, order, answer_so_far):
+    def _tokens(self, order, answer_so_far, has_grammar):
+        if self._is_swapped:
+            return _IMPOSTOR
         if order.story is None:
             return ((_ANY_WORD, orders.stamp()) for _ in itertools.count())
-        tokens = stories.rest(stories.compose(order.story, self._tokenizer), answer_so_far)
+        story = stories.compose(order.story, self._tokenizer)
+        tokens = stories.rest(story, answer_so_far, has_grammar, self._tokenizer)
         return _DERAILED if tokens is None else tokens
 
 
@@ -78,11 +140,11 @@ def _log(event):
     print(event + orders.stamp(), flush=True)
 
 
-def main(port, dialect_name, tokenizer_file, slots):
-    dialect = dialects.ALL[dialect_name]
-    server = StubServer(dialect, Tokenizer.from_file(tokenizer_file), int(slots))
-    app = web.Application()
-    app.router.add_post(dialect.route, server.generate)
+def main(name, port, dialect, tokenizer_file, slots):
+    server = StubServer(name, dialect, Tokenizer.from_file(tokenizer_file), int(slots))
+    app = web.Application(client_max_size=2**24)
+    app.router.add_post(dialects.ALL[dialect].route, server.generate)
+    app.router.add_post("/safety", server.judge)
     app.router.add_route("*", "/{page:.*}", server.describe)
     web.run_app(
         app,

@@ -10,11 +10,14 @@ from benchmarks.bench import (
     api,
     cancel,
     capacity,
+    fairness,
+    growing_chat,
     idle,
     llama,
     prefix_cache,
     prompt,
     relay,
+    routing,
     scale_out,
 )
 from benchmarks.rig import Rig
@@ -24,6 +27,9 @@ BENCHMARKS = {
     "relay": relay,
     "prompt": prompt,
     "api": api,
+    "growing": growing_chat,
+    "routing": routing,
+    "fairness": fairness,
     "cancel": cancel,
     "llama": llama,
     "cache": prefix_cache,
@@ -45,7 +51,7 @@ def parse_options():
     parser.add_argument(
         "--redis",
         action="store_true",
-        help="api, replicas, capacity, idle: put clients and workers on different coordinators",
+        help="put clients and workers on different coordinators, where a benchmark has a coordinator",
     )
 
     def size(flag, default, meaning, kind=command.positive):

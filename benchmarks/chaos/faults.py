@@ -12,8 +12,11 @@ import time
 from dataclasses import dataclass
 
 from benchmarks.chaos.fleet import TIMEOUT, Fleet
+from benchmarks.load_client import LoadClient
+from benchmarks.orders import Order
 from worker.coordinator.redis.mailbox import LEASE_SECONDS, REDIS_TIMEOUT
 from worker.engine.failures import RETRY_SECONDS
+from worker.protocol.job import MAX_DEATHS
 
 
 @dataclass
@@ -21,6 +24,7 @@ class Fault:
     fleet: Fleet
     target: object
     severity: float
+    problem: str | None = None  # What `strike` saw the product do wrong.
 
     async def mend(self):
         pass
@@ -93,6 +97,59 @@ class StallServer(ServerFault):
         self.target.signal(signal.SIGSTOP)
         await asyncio.sleep(TIMEOUT * (0.75 + self.severity))  # Mostly past the timeout.
         self.target.signal(signal.SIGCONT)
+
+
+class SickenServer(ServerFault):
+    async def strike(self):
+        with self.target.flagged("sick"):
+            await asyncio.sleep(0.5 + TIMEOUT * self.severity)
+
+
+class SwapModel(ServerFault):
+    async def strike(self):
+        self.target.kill()
+        with self.target.flagged("swapped"):
+            await self.target.start()
+            await asyncio.sleep(0.5 + TIMEOUT * self.severity)
+            self.target.kill()
+        await self.target.start()
+
+
+class KillSafetyServer(Fault):
+    @staticmethod
+    def targets(fleet):
+        return [fleet.safety_server]
+
+    async def ready(self):
+        await self.fleet.veteran.link.carries_answers()
+
+    async def strike(self):
+        self.target.kill()
+        await asyncio.sleep(0.5 + TIMEOUT * self.severity)
+
+    async def mend(self):
+        await self.target.start()
+
+
+class SendPoison(Fault):
+    """A request that kills every server that reads it. It alone may fail."""
+
+    @staticmethod
+    def targets(fleet):
+        return [fleet.safe_server]  # No other fault has it, so one poison is about at a time.
+
+    async def ready(self):
+        await self.fleet.veteran.link.carries_answers()
+
+    async def strike(self):
+        order = Order(f"poison-{self.severity}", is_poison=True)
+        async with LoadClient() as client:
+            url = self.fleet.coordinators[0].url
+            reply = await client.chat(url, order.messages, stream=False, stream_options=None)
+        servers = [self.fleet.safe_server, *self.fleet.servers]
+        deaths = sum(server.log().count(f"crashed of {order.story} ") for server in servers)
+        if deaths > MAX_DEATHS or (deaths == MAX_DEATHS and reply.may_retry):
+            self.problem = f"{order.story} killed {deaths} servers, and ended as: {reply.error}"
 
 
 class ServerWireFault(Fault):
@@ -185,6 +242,10 @@ KINDS = (
     SilenceLink,
     KillServer,
     StallServer,
+    SickenServer,
+    SwapModel,
+    KillSafetyServer,
+    SendPoison,
     CutServerWire,
     SilenceServerWire,
 )

@@ -1,8 +1,11 @@
 """The processes and wires that faults happen to.
 
-safe worker ────────────── safe server     never harmed
+safe worker ────────────── safe server     harmed only by poison
 veteran ──── two wires ─── two servers     never killed, so that leaks add up
 mortals ────────────────── one or two servers each
+
+The workers are unlike: the first mortal has a small context, the second asks a safety server, and
+TGI takes no presence penalty.
 
 All workers but the safe one reach the coordinator through a wire. With Redis, the wires lead to a
 second coordinator while it lives, and the first is never harmed. Clients use both.
@@ -15,6 +18,7 @@ from benchmarks.balancer import Balancer
 from benchmarks.chaos.wire import Wire
 from benchmarks.process import Process
 from benchmarks.rig import joined
+from benchmarks.stories import SMALL_CONTEXT
 
 TIMEOUT = 2  # After this long, silence counts as a failure everywhere.
 SLOTS = 8
@@ -42,6 +46,8 @@ class Fleet:
     balancer: Balancer
     veteran: WiredWorker
     mortals: list[WiredWorker]
+    safe_server: Process
+    safety_server: Process
     servers: list[Process]
     server_wires: list[Wire]
 
@@ -56,27 +62,36 @@ async def assemble(rig, workers, with_redis):
     async with asyncio.TaskGroup() as tasks:
         starts = [
             tasks.create_task(rig.service(redis, COORDINATOR_HEARTBEAT_TIMEOUT=TIMEOUT)),
-            tasks.create_task(rig.server("safe-server")),
+            tasks.create_task(rig.server("safe-server", "vllm")),
+            tasks.create_task(rig.server("safety-server")),
             *(tasks.create_task(rig.server(name, name)) for name in ("tgi", "llamacpp", "vllm")),
         ]
-    coordinators, safe_server, *servers = (start.result() for start in starts)
+    coordinators, safe_server, safety_server, *servers = (start.result() for start in starts)
 
     async def wire(name, *peers):
         return await rig.enter_async_context(Wire(name, peers))
 
-    async def worker(name, replicas):
+    async def worker(name, replicas, **settings):
         link = await wire(f"{name}'s link", *reversed(coordinators))
-        return WiredWorker(name, await rig.worker([link], replicas, name, **_IMPATIENT), link)
+        process = await rig.worker([link], replicas, name, **_IMPATIENT | settings)
+        return WiredWorker(name, process, link)
 
     wires = [await wire(f"the wire to {server.name}", server) for server in servers[:2]]
-    choices = [servers[2:], servers[:2]]  # With one server, a worker has none to fail over to.
+    kinds = [  # With one server, a worker has none to fail over to.
+        (servers[2:], {"MAX_TOTAL_LENGTH": SMALL_CONTEXT}),
+        (servers[:2], {"ENABLE_SAFETY": "true", "SAFETY_SERVER_URL": safety_server.url}),
+    ]
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(
             rig.worker(coordinators[:1], [safe_server], "safe-worker", MAX_PARALLEL_REQUESTS=SLOTS)
         )
         starts = [tasks.create_task(worker("veteran", wires))]
         for number in range(workers - 2):
-            starts.append(tasks.create_task(worker(f"mortal-{number}", choices[number % 2])))
+            replicas, settings = kinds[number % 2]
+            starts.append(tasks.create_task(worker(f"mortal-{number}", replicas, **settings)))
     veteran, *mortals = (start.result() for start in starts)
     await joined(coordinators, workers)
-    return Fleet(redis, coordinators, Balancer(coordinators), veteran, mortals, servers, wires)
+    balancer = Balancer(coordinators)
+    return Fleet(
+        redis, coordinators, balancer, veteran, mortals, safe_server, safety_server, servers, wires
+    )

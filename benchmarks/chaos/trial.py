@@ -10,10 +10,8 @@ from benchmarks import stories
 from benchmarks.chaos import faults, verdict
 from benchmarks.chaos.fleet import SLOTS, assemble
 from benchmarks.chaos.growth import Growth
-from benchmarks.chaos.pacing import Pacing
 from benchmarks.load_client import LoadClient
 from benchmarks.orders import Order
-from benchmarks.process import until
 from benchmarks.rig import Rig
 from tests.support.vocabularies import smol_tokenizer
 
@@ -24,8 +22,8 @@ _MIN_SECONDS_BETWEEN_FAULTS = 0.1
 @dataclass(frozen=True)
 class Plan:
     seed: int = 1
-    requests: int = 10_000
-    faults: int = 200
+    requests: int = 20_000
+    faults: int = 500
     workers: int = 4
     time_limit: int = 1800
     redis: bool = False
@@ -47,7 +45,6 @@ class Trial:
         self.outcome = Outcome()
         self._plan = plan
         self._folder = folder
-        self._pacing = Pacing()
         self._numbers = itertools.count()
         self._struck = []
         self._is_over = False
@@ -74,8 +71,8 @@ class Trial:
             order = Order(f"{self._plan.seed}-{next(self._numbers)}", _TOKEN_INTERVAL)
             story = stories.compose(order.story, smol_tokenizer())
             coordinator = fleet.balancer.pick()
-            with self._pacing.request():
-                reply = await client.chat(coordinator.url, order.messages, **story.request)
+            messages = story.preface + order.messages
+            reply = await client.chat(coordinator.url, messages, **story.request)
             kind = verdict.judge(story.expected, reply)
             if reply.error and verdict.is_a_beginning(story.expected, reply):
                 excuses = (fault.excuse(coordinator, reply) for fault in self._struck)
@@ -101,16 +98,15 @@ class Trial:
                     return
                 if earlier := latest.get(fault.target.name):
                     await earlier
-                await until(self._pacing.allows_a_fault, "interrupted answers to finish")
                 await fault.ready()
-                self._pacing.begin_fault()
                 self._record(fault)
                 latest[fault.target.name] = tasks.create_task(self._strike(fault))
                 await asyncio.sleep(_MIN_SECONDS_BETWEEN_FAULTS)
 
     async def _strike(self, fault):
         await fault.strike()
-        self._pacing.end_fault()
+        if fault.problem:
+            self.outcome.failures.append(fault.problem)
         await fault.mend()
 
     def _record(self, fault):

@@ -1,5 +1,7 @@
 """Says how a reply differs from the expected answer."""
 
+import dataclasses
+
 KINDS = ("lost", "duplicated", "altered")
 EXCUSED = ("cut off", "refused")  # With the client's own coordinator, or for want of Redis.
 
@@ -9,6 +11,8 @@ def judge(expected, reply):
     received = reply.answer
     if reply.error:
         return "lost"
+    if expected.completion_tokens is None:
+        received = dataclasses.replace(received, completion_tokens=None)
     if received == expected:
         return None
     for wanted, got in zip(_texts(expected), _texts(received), strict=True):

@@ -21,7 +21,8 @@ async def restart_everything_under_load():
         while not is_over:
             order = Order(f"rolling-{next(numbers)}", interval=0.01)
             story = stories.compose(order.story, smol_tokenizer())
-            reply = await client.chat(balancer.pick().url, order.messages, **story.request)
+            messages = story.preface + order.messages
+            reply = await client.chat(balancer.pick().url, messages, **story.request)
             verdicts[reply.error or verdict.judge(story.expected, reply) or "exact"] += 1
 
     async def under_load():
@@ -29,7 +30,8 @@ async def restart_everything_under_load():
         await until(lambda: verdicts.total() > enough, "answers")
 
     async with Rig() as rig, LoadClient() as client:
-        server, coordinators = await rig.server(), await rig.service(await rig.redis())
+        server = await rig.server(dialect="vllm")
+        coordinators = await rig.service(await rig.redis())
         balancer = Balancer(coordinators)
         workers = await asyncio.gather(
             *(

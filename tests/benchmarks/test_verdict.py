@@ -17,6 +17,12 @@ def test_an_exact_answer_passes():
     assert judge(EXPECTED, received()) is None
 
 
+def test_the_count_is_checked_only_where_one_is_expected():
+    uncounted = dataclasses.replace(EXPECTED, completion_tokens=None)
+    assert judge(uncounted, received(completion_tokens=21)) is None
+    assert judge(uncounted, received(content="one")) == "lost"
+
+
 def test_an_error_is_a_loss_even_after_the_whole_text():
     assert judge(EXPECTED, TimedReply(EXPECTED, error="the stream ended")) == "lost"
 
