@@ -49,16 +49,26 @@ class _Socket(websocket.WebSocket):
     """Sends its pongs through the outbox too, so that reading never waits for a write."""
 
     outbox: Outbox
-    heard_at = 0.0
-
-    def _recv(self, bufsize: int) -> bytes:
-        data: bytes = super()._recv(bufsize)  # type: ignore[no-untyped-call]
-        self.heard_at = monotonic()  # Per read, since a large frame may take long to arrive.
-        return data
 
     def send_frame(self, frame: ABNF) -> int:
         self.outbox.put(frame)
         return len(frame.data)
+
+
+class _Timed:
+    """A socket that notes when bytes last came, since a large frame may take long to arrive."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self.heard_at = monotonic()
+
+    def recv(self, size: int) -> bytes:
+        data = self._connection.recv(size)
+        self.heard_at = monotonic()
+        return data
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._connection, name)
 
 
 class Link:
@@ -71,7 +81,8 @@ class Link:
         self._socket = cast(socket.socket, self._websocket.sock)
         self._socket.settimeout(None)
         self._heartbeat_timeout = heartbeat_timeout
-        self._websocket.heard_at = monotonic()
+        self._reading = _Timed(self._socket)
+        self._websocket.sock = cast(socket.socket, self._reading)
         self._problem: str | None = None
         self._mark = b""
         self._has_caught_up = Event()
@@ -117,7 +128,7 @@ class Link:
                     self._socket.sendall(data[start : start + _WRITE_BYTES])
                     # Our pings queue behind the data, but only a live reader unblocks a write.
                     if (now := monotonic()) - began > _BLOCKED_WRITE_SECONDS:
-                        self._websocket.heard_at = now
+                        self._reading.heard_at = now
 
     def _try_write(self, data: bytes) -> int:
         self._socket.settimeout(0)
@@ -130,7 +141,7 @@ class Link:
 
     def _beat(self) -> None:
         timeout = self._heartbeat_timeout
-        while (left := self._websocket.heard_at + timeout - monotonic()) > 0:
+        while (left := self._reading.heard_at + timeout - monotonic()) > 0:
             gevent.sleep(min(left, timeout / _PINGS_PER_TIMEOUT))
             self._websocket.ping()
         self._problem = f"the coordinator was silent for {timeout:g} s"
@@ -164,11 +175,13 @@ def _connect(url: str, api_key: str, outbox: Outbox) -> _Socket:
 
 def _proxy_options(url: str) -> dict[str, Any]:
     if not (proxy := network.proxy_for(url)):
-        return {"http_no_proxy": ["*"]}
+        # Without a host, the library drops this list and asks the environment by its own rules.
+        return {"http_proxy_host": "unused", "http_no_proxy": ["*"]}
     parts = urlsplit(proxy)
     credentials = (unquote(parts.username or ""), unquote(parts.password or ""))
     return {
         "http_proxy_host": parts.hostname,
+        "http_no_proxy": [" "],  # No host's name. An empty list would bring in NO_PROXY again.
         "http_proxy_port": parts.port or 80,
         "http_proxy_auth": credentials if parts.username else None,
     }

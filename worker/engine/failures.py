@@ -16,7 +16,6 @@ from worker.runtime.backoff import backoff
 
 RETRY_SECONDS = 10
 MAX_RETRIES = 5  # Without any new output.
-MAX_CONTINUATIONS = 5
 _MAX_WORDS = 1000
 
 _OUT_OF_MEMORY = re.compile(
@@ -24,6 +23,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|context size has been exceeded",  # llama.cpp, when its slots share a cache that is full.
     re.IGNORECASE,
 )
+_FULL_QUEUE = re.compile(r"queue|overload|too many|\bbusy\b|capacity|no slot", re.I)
 _REFUSAL_TYPES = re.compile(r"validation|invalid_request|bad_?request|exceed_context", re.I)
 _TOO_LONG = re.compile(r"context (size|length)|max-model-len|must have less than", re.I)
 
@@ -32,6 +32,7 @@ class Kind(Enum):
     REFUSAL = "refusal"  # The request's fault.
     FATAL = "fatal"  # The set-up's fault: a wrong key, route or model name.
     TRANSIENT = "transient"
+    TIMEOUT = "timeout"
     OVERLOAD = "overload"
     OUT_OF_MEMORY = "out of memory"
     LOADING = "loading"
@@ -50,6 +51,10 @@ class ServerError(Exception):
 
 def broken(summary: str, words: str = "") -> ServerError:
     return ServerError(Kind.TRANSIENT, summary, words)
+
+
+def timed_out(summary: str) -> ServerError:
+    return ServerError(Kind.TIMEOUT, summary)
 
 
 def from_response(response: requests.Response) -> ServerError:
@@ -88,7 +93,7 @@ def _kind(status: int | None, error_type: str, words: str) -> Kind:
     if _OUT_OF_MEMORY.search(words):
         return Kind.OUT_OF_MEMORY
     if status == 503:
-        return Kind.LOADING
+        return Kind.OVERLOAD if _FULL_QUEUE.search(f"{error_type} {words}") else Kind.LOADING
     if status is None or status in (408, 409, 424, 425) or (status >= 500 and status != 501):
         return Kind.TRANSIENT
     return Kind.FATAL
@@ -128,11 +133,10 @@ class Clock(Protocol):
 
 
 class Retries:
-    """One request's allowance of further attempts. New output renews it, a few times."""
+    """One request's allowance of further attempts. New output renews it, any number of times."""
 
     def __init__(self, clock: Clock = time) -> None:
         self._clock = clock
-        self._continuations = 0
         self._renew()
 
     def _renew(self) -> None:
@@ -148,7 +152,6 @@ class Retries:
             )
             raise JobError(code, f"the generation server refused the request: {error}")
         if made_progress:
-            self._continuations += 1
             self._renew()
         now = self._clock.monotonic()
         self._deadline = self._deadline or now + RETRY_SECONDS
@@ -160,7 +163,6 @@ class Retries:
         if (
             (error.kind is Kind.FATAL and not has_other_server)
             or self._retries > MAX_RETRIES
-            or self._continuations > MAX_CONTINUATIONS
             or now + delay > self._deadline
         ):
             raise JobError("unavailable", f"the generation server failed: {error}")
