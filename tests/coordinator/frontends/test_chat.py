@@ -311,10 +311,11 @@ def test_a_text_completion_streams_with_logprobs(stack):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"prompt": [1, 2]}, "prompt[0]"),
+        ({"prompt": [1, "a"]}, "prompt"),
+        ({"prompt": [[-1]]}, "prompt[0][0]"),
         ({"prompt": []}, "prompt"),
         ({"prompt": ["a"] * 17, "n": 2}, "prompt"),
-        ({"prompt": "a", "echo": True}, "echo"),
+        ({"prompt": "a", "max_tokens": 0}, "max_tokens"),
         ({"prompt": "a", "suffix": "b"}, "suffix"),
     ],
 )

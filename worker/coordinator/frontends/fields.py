@@ -1,23 +1,35 @@
-"""Reads a request's fields strictly: what could change the answer is honoured or refused."""
+"""Reads a request into its type: what could change the answer is honoured or refused by name."""
 
+import functools
 import re
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, inspect
 
 from worker.protocol import codec
-from worker.protocol.job import JobError, invalid
+from worker.protocol.job import JobError, invalid, require_shallow
 
 S = TypeVar("S", bound=Struct)
+Object = dict[str, Any]
 Positive = Annotated[int, Meta(gt=0)]
 NonNegative = Annotated[int, Meta(ge=0)]
+TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+# A text, token ids, or a list of either. `prompts_of` tells them apart.
+Prompts = str | list[str | TokenId | list[TokenId]]
 
-_OBJECT = msgspec.json.Decoder(dict[str, Any])
+MAX_PUNCTUATION = 2**21  # Each comma or bracket may be one more Python object to make.
+MAX_PARTS = 2**17  # Messages, their parts and other objects that are checked one by one.
+
+_OBJECT = msgspec.json.Decoder(Object)
+_PLACE = re.compile(r"(.*) - at (?:`key` in )?`\$\.(.*?)(?:\[\.\.\.\])?`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _NO_EFFECT = {
     "annotations",
     "cache_control",
+    "client_metadata",  # Codex sends it.
+    "defer_loading",  # Every tool is in the prompt from the start.
+    "eager_input_streaming",
     "metadata",
     "parsed",  # The `openai` package adds it to messages, which clients then send back.
     "prediction",  # It only makes an answer faster.
@@ -30,20 +42,41 @@ _NO_EFFECT = {
     "store",
     "trace_id",
     "user",
+    "verbosity",  # No open model has such a control.
 }
 # Unsupported fields pass with these values, which ask for nothing.
-_NEUTRAL: dict[str, Any] = {
+_NEUTRAL: Object = {
+    "allowed_callers": ["direct"],
+    "background": False,
     "best_of": 1,
     "echo": False,
+    "exclude": False,
     "ignore_eos": False,
     "logit_bias": {},
+    "mcp_servers": [],
     "min_p": 0,
     "modalities": ["text"],
     "num_beams": 1,
     "stop_words_list": [],
     "suffix": "",
-    "verbosity": "medium",
+    "top_logprobs": 0,
 }
+_STATELESS = "Nothing is stored, so send the whole conversation in input"
+# What to do instead, by the field or the `type` that is refused, or the list that holds it.
+_ADVICE = {
+    "background": "Nothing is stored, so wait for the answer, or use stream",
+    "conversation": _STATELESS,
+    "file_id": "No file is stored, so send an image as a data URL",
+    "item_reference": _STATELESS,
+    "previous_response_id": _STATELESS,
+    "source": "No URL or file is ever fetched, so send the content itself",
+    "tools": "No tool is hosted here: offer it as a function, and run it in the client",
+    "top_logprobs": "Use /v1/chat/completions for log probabilities",
+}
+
+
+class Checked(Struct):
+    """Part of a request in which an unknown field is refused. A plain Struct skips such fields."""
 
 
 def note(description: str) -> Meta:
@@ -51,36 +84,129 @@ def note(description: str) -> Meta:
     return Meta(description=description)
 
 
-def decode(body: bytes) -> dict[str, Any]:
+def decode(body: bytes) -> Object:
     """Raises JobError."""
+    if len(body) > MAX_PUNCTUATION and sum(map(body.count, b",[{")) > MAX_PUNCTUATION:
+        problem = f"The body may hold at most {MAX_PUNCTUATION} commas and opening brackets."
+        raise JobError("invalid_request", problem)
     try:
         return codec.decode(body, _OBJECT)
     except ValueError as error:
         raise JobError("invalid_request", f"The body must be a JSON object: {error}") from None
 
 
-def supported(fields: dict[str, Any], shape: type[Struct], prefix: str = "") -> dict[str, Any]:
-    """Those of `shape` that are not null. Raises JobError if any other one asks for something."""
-    given = {name: _plain(value) for name, value in fields.items() if value is not None}
-    for name in [name for name in given if name not in shape.__struct_fields__]:
-        if given.pop(name) != _NEUTRAL.get(name) and name not in _NO_EFFECT:
-            raise invalid(prefix + name[:100], "is not supported")
-    return given
-
-
-def convert(fields: dict[str, Any], shape: type[S], prefix: str = "") -> S:
+def read(given: Object, shape: type[S], ignored: frozenset[str], prefix: str = "") -> S:
     """Raises JobError, with the path of the field at fault."""
+    sifted = _Sieve(ignored).fields(given, shape, prefix)
     try:
-        return msgspec.convert(fields, shape)
+        return msgspec.convert(sifted, shape, str_keys=True)
     except msgspec.ValidationError as error:
-        problem, at, path = str(error).rpartition(" - at `$.")
-        problem, path = (problem, path.rstrip("`")) if at else (path, "")
+        place = _PLACE.fullmatch(str(error))
+        problem, path = place.groups() if place else (str(error), "")
         if missing := _MISSING.fullmatch(problem):
             raise invalid(prefix + f"{path}.{missing[1]}".lstrip("."), "is required") from None
         raise invalid(prefix + path, f"is not valid: {problem[:200]}") from None
 
 
-def _plain(value: Any) -> Any:
-    """JSON has one kind of number, so some clients write 100.0 for a count."""
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-    return int(value) if is_whole else value
+def prompts_of(given: Prompts, param: str) -> list[str | list[int]]:
+    """Raises JobError."""
+    if isinstance(given, str):
+        return [given]
+    if ids := [item for item in given if isinstance(item, int)]:
+        if len(ids) < len(given):
+            raise invalid(param, "mixes token ids with texts or lists")
+        return [ids]
+    return [item for item in given if not isinstance(item, int)]
+
+
+class _Sieve:
+    """Walks a body beside its type, before msgspec converts it.
+
+    It drops what asks for nothing, such as a null, and refuses what is unsupported or too large.
+    A value of the wrong type is left for the conversion to name.
+    """
+
+    def __init__(self, ignored: frozenset[str]) -> None:
+        self._ignored = ignored
+        self._parts = 0
+
+    def fields(self, given: Object, shape: type[Struct], prefix: str) -> Object:
+        self._parts += 1
+        if self._parts > MAX_PARTS:
+            raise invalid(_root(prefix), f"takes at most {MAX_PARTS} messages and parts in all")
+        known, kept = _field_types(shape), {}
+        for name, value in given.items():
+            if value is None or name in self._ignored:
+                continue
+            if name in known:
+                kept[name] = self._value(value, known[name], prefix + name)
+            elif issubclass(shape, Checked) and not (
+                name in _NO_EFFECT or value == _NEUTRAL.get(name)
+            ):
+                raise _unsupported(prefix + name[:100], "is not supported", name)
+        return kept
+
+    def _value(self, value: Any, types: list[inspect.Type], path: str) -> Any:
+        if isinstance(value, dict):
+            return self._object(value, types, path)
+        if isinstance(value, list):
+            return self._list(value, types, path)
+        # JSON has one kind of number, so some clients write 100.0 for a count.
+        is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+        return int(value) if is_whole else value
+
+    def _object(self, given: Object, types: list[inspect.Type], path: str) -> Object:
+        structs = [each for each in types if isinstance(each, inspect.StructType)]
+        if not structs:
+            require_shallow(_root(path), given)
+            return given
+        if structs[0].tag is None:
+            return self.fields(given, structs[0].cls, f"{path}.")
+        tag = given.get("type") or structs[0].tag  # APIs let clients leave out the usual type.
+        for struct in structs:
+            if struct.tag == tag:
+                return self.fields(given, struct.cls, f"{path}.") | {"type": tag}
+        name, choices = str(tag)[:100], ", ".join(str(struct.tag) for struct in structs)
+        holder = _root(path.rpartition(".")[2])
+        problem = f"{name!r} is not supported, only {choices}"
+        raise _unsupported(f"{path}.type", problem, name if name in _ADVICE else holder)
+
+    def _list(self, items: list[Any], types: list[inspect.Type], path: str) -> list[Any]:
+        shape = next((each for each in types if isinstance(each, inspect.ListType)), None)
+        if shape is None:
+            return items
+        if shape.max_length is not None and len(items) > shape.max_length:
+            raise invalid(path, f"takes at most {shape.max_length} items")
+        item_types = _alternatives(shape.item_type)
+        if not isinstance(item_types[0], inspect.StructType | inspect.DictType):
+            return items
+        return [
+            self._object(item, item_types, f"{path}[{index}]") if isinstance(item, dict) else item
+            for index, item in enumerate(items)
+            if not (isinstance(item, dict) and str(item.get("type")) in self._ignored)
+        ]
+
+
+@functools.cache
+def _field_types(shape: type[Struct]) -> dict[str, list[inspect.Type]]:
+    """By each field's name in JSON, the types that it may have."""
+    struct = inspect.type_info(shape)
+    assert isinstance(struct, inspect.StructType)
+    types = {field.encode_name: _alternatives(field.type) for field in struct.fields}
+    return types | ({struct.tag_field: []} if struct.tag_field else {})
+
+
+def _alternatives(shape: inspect.Type) -> list[inspect.Type]:
+    if isinstance(shape, inspect.Metadata):
+        return _alternatives(shape.type)
+    if isinstance(shape, inspect.UnionType):
+        return [each for member in shape.types for each in _alternatives(member)]
+    return [shape]
+
+
+def _root(path: str) -> str:
+    return path.partition(".")[0].partition("[")[0]
+
+
+def _unsupported(param: str, problem: str, topic: str) -> JobError:
+    return invalid(param, f"{problem}. {_ADVICE[topic]}" if topic in _ADVICE else problem)

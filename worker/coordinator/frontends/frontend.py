@@ -3,8 +3,10 @@
 import hashlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeVar
+
+from msgspec import structs
 
 from worker.coordinator.service import AffinityKey, Event
 from worker.protocol import codec
@@ -71,6 +73,11 @@ class ParsedRequest:
     stream: bool = False
     jobs_per_prompt: int = 1  # So many jobs in a row share a prompt, which usage counts once.
     is_low_priority: bool = False  # Otherwise the request has its key's priority.
+
+    def render_only(self, writer: ResponseWriter[Any]) -> "ParsedRequest":
+        """The same request as one job, which ends when its prompt is built."""
+        job = structs.replace(self.jobs[0], render_only=True)
+        return replace(self, jobs=[job], writer=writer, stream=False, jobs_per_prompt=1)
 
 
 @dataclass(frozen=True)

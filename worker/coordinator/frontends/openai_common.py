@@ -1,21 +1,35 @@
 """What OpenAI's APIs have in common: the list of models, errors and the framing of streams."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Annotated, Literal
 
 from msgspec import Struct, field
 
+from worker.coordinator.frontends.fields import note
 from worker.coordinator.frontends.frontend import Frontend, ParsedRequest, ParseOptions, Problem
+from worker.coordinator.service import ServedModel
 from worker.protocol import codec
+from worker.protocol.features import Task
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+# The features in which workers differ, and that a client can ask for.
+_FEATURES = (
+    {"tools", "forced_call", "json_schema", "schema_beside_tools", "images", "top_logprobs"}
+    | {"partial", "prompt", "prompt_ids", "echo", "max_thinking_tokens", "reasoning_effort"}
+    | {"top_k", "top_p", "min_p", "typical_p", "seed", "logit_bias", "min_tokens", "ignore_eos"}
+    | {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+)
 
 
 class ModelCard(Struct):
     id: str
     created: int
     object: Literal["model"] = "model"
-    owned_by: str = "workers"
+    owned_by: Annotated[str, note("Always `workers`.")] = "workers"
+    context_length: Annotated[int | None, note("The longest of any worker, in tokens.")] = None
+    max_model_len: Annotated[int | None, note("vLLM's name for `context_length`.")] = None
+    task: Annotated[Task, note("Whether it generates text or makes embeddings.")] = "generate"
+    features: Annotated[list[str], note("What at least one of its workers can do.")] = []
 
 
 class ModelCardList(Struct):
@@ -34,6 +48,19 @@ class ErrorObject(Struct):
 
 class ErrorResponse(Struct):
     error: ErrorObject
+
+
+def model_card(model: ServedModel) -> ModelCard:
+    length = model.context_length or None
+    features = model.features & _FEATURES if model.task == "generate" else ()
+    return ModelCard(
+        model.name,
+        model.created,
+        context_length=length,
+        max_model_len=length,
+        task=model.task,
+        features=sorted(features),
+    )
 
 
 def error_body(problem: Problem) -> ErrorResponse:

@@ -7,72 +7,39 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from worker.coordinator.frontends import fields
+from worker.coordinator.frontends.common_fields import GenerationFields, Stops
 from worker.coordinator.frontends.completions import writer
 from worker.coordinator.frontends.completions.writer import ChoiceWriter
-from worker.coordinator.frontends.fields import Positive, note
-from worker.coordinator.frontends.frontend import (
-    SAFETY_LEVEL,
-    ParsedRequest,
-    ParseOptions,
-    affinity_key,
-)
-from worker.protocol.job import MAX_TOP_LOGPROBS, Job, Sampling, invalid
+from worker.coordinator.frontends.fields import Prompts, note
+from worker.coordinator.frontends.frontend import ParsedRequest, ParseOptions
+from worker.protocol.job import MAX_TOP_LOGPROBS, Job, invalid
 
 MAX_CHOICES = 32
-OPENING_CHARACTERS = 1024
+MAX_COPIED_BYTES = 32 * 2**20  # Each choice is a job that carries the whole prompt.
+
+TokenLimit = Annotated[int, Meta(ge=-1)]
 
 
 class StreamOptions(Struct, frozen=True):
-    include_usage: Annotated[bool | None, note("Adds a last chunk with the usage.")] = False
+    include_usage: Annotated[bool, note("Adds a last chunk with the usage.")] = False
 
 
-class CompletionFields(Struct, kw_only=True):
+class CompletionFields(GenerationFields, kw_only=True):
     """What a chat request and a text request both take."""
 
-    model: Annotated[str, note("A name from /v1/models.")]
-    stream: Annotated[bool, note("Answer with server-sent events.")] = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES), note("Choice i has the seed `seed + i`.")] = 1
-    max_tokens: Annotated[Positive | None, note("Unset: all that the context leaves.")] = None
-    stop: Annotated[str | list[str], note("Added to the model's stops.")] = []
-    temperature: Annotated[float, note("0 is greedy.")] = 1.0
-    top_k: Annotated[int, note("0 or -1 is off.")] = 0
-    top_p: float = 1.0
-    typical_p: float = 1.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int | None = None
-    truncate: Annotated[
-        bool | None, note("Shorten an overlong prompt. Unset: as the operator chose.")
-    ] = None
-    chat_id: Annotated[str | None, note("Requests with one id prefer one worker.")] = None
-    prompt_cache_key: Annotated[str | None, note("The same as `chat_id`.")] = None
+    stop: Annotated[str | Stops, note("Texts that end the answer, beside the model's own.")] = []
     aux_info: Annotated[bool, note("Report timings and lengths.")] = True
 
-    def base_job(self, truncate_by_default: bool) -> Job:
-        sampling = Sampling(
-            temperature=self.temperature,
-            top_k=0 if self.top_k == -1 else self.top_k,  # vLLM's clients say -1 for "off".
-            top_p=self.top_p,
-            typical_p=self.typical_p,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            seed=self.seed,
-            max_new_tokens=self.max_tokens or 0,
-        )
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        return Job(
-            sampling=sampling,
-            stop=[stop for stop in stops if stop],
-            truncate=truncate_by_default if self.truncate is None else self.truncate,
-            safety_level=SAFETY_LEVEL,
-        )
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
 
-    def fan_out(self, job: Job) -> list[Job]:
+    def fan_out(self, job: Job, body_bytes: int) -> list[Job]:
         """One job for each of the `n` choices. Raises JobError."""
-        job.validate()
+        if self.n * body_bytes > MAX_COPIED_BYTES:
+            raise invalid("n", f"times the body's size may be {MAX_COPIED_BYTES // 2**20} MiB")
         jobs = [job]
         for index in range(1, self.n):
             seed = None if self.seed is None else self.seed + index
@@ -81,32 +48,43 @@ class CompletionFields(Struct, kw_only=True):
             jobs.append(replace(job, sampling=replace(job.sampling, seed=seed), debug=False))
         return jobs
 
-    def parsed(
-        self, jobs: list[Job], choices: Sequence[ChoiceWriter], opening: object, has_history: bool
-    ) -> ParsedRequest:
-        name = self.chat_id or self.prompt_cache_key
-        affinity = affinity_key(name or opening, is_under_way=bool(name) or has_history)
+    def completion(self, jobs: list[Job], choices: Sequence[ChoiceWriter]) -> ParsedRequest:
+        """Raises JobError."""
         usage = self.stream_options.include_usage or not self.stream
         completion = writer.CompletionWriter(self.model, choices, self.n, usage, self.aux_info)
-        return ParsedRequest(self.model, jobs, affinity, completion, self.stream, self.n)
+        return self.parsed(jobs, completion, self.n)
 
 
 class TextRequest(CompletionFields, kw_only=True):
-    prompt: Annotated[str | list[str], note("Reaches the model as it is. Each gets `n` choices.")]
-    max_tokens: Positive | None = 16  # As at OpenAI.
-    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    prompt: Annotated[Prompts, note("A text, token ids, or a list of either. Passed as it is.")]
+    max_tokens: Annotated[TokenLimit, note("-1: all that the context leaves. 0 needs `echo`.")] = 16
+    echo: Annotated[bool, note("Start with the prompt, and its log probabilities.")] = False
+    logprobs: Annotated[
+        Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None,
+        note("Report log probabilities, with so many alternatives."),
+    ] = None
 
 
 def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
     """Raises JobError."""
-    request = fields.convert(fields.supported(fields.decode(body), TextRequest), TextRequest)
-    prompts = [request.prompt] if isinstance(request.prompt, str) else request.prompt
+    request = fields.read(fields.decode(body), TextRequest, options.ignored_fields)
+    prompts = fields.prompts_of(request.prompt, "prompt")
     if not 0 < len(prompts) * request.n <= MAX_CHOICES:
         raise invalid("prompt", f"times n must make between 1 and {MAX_CHOICES} choices")
-    base = replace(request.base_job(options.truncate), top_logprobs=request.logprobs)
-    jobs = [job for prompt in prompts for job in request.fan_out(replace(base, prompt=prompt))]
+    if request.max_tokens == 0 and not request.echo:
+        raise invalid("max_tokens", "may be 0 only with echo")
+    base = request.base_job(options, request.max_tokens, request.stops)
+    base = replace(base, top_logprobs=request.logprobs)
+    if request.echo:
+        base = replace(base, echo="first" if request.max_tokens else "only")
+
+    jobs = []
+    for prompt in prompts:
+        field = "prompt" if isinstance(prompt, str) else "prompt_ids"
+        jobs += request.fan_out(replace(base, **{field: prompt}), len(body))
+    has_logprobs = request.logprobs is not None
     choices = [
-        writer.TextChoiceWriter(index, len(job.prompt or ""), request.logprobs is not None)
+        writer.TextChoiceWriter(index, 0 if job.echo else len(job.prompt or ""), has_logprobs)
         for index, job in enumerate(jobs)
     ]
-    return request.parsed(jobs, choices, prompts[0][:OPENING_CHARACTERS], has_history=False)
+    return request.completion(jobs, choices)

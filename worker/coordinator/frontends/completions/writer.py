@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from worker.coordinator.frontends.frontend import RequestStats
 from worker.coordinator.frontends.openai_common import error_body
 from worker.coordinator.service import Begun, Event
-from worker.protocol.to_coordinator import FinishReason, Logprob, Token, ToolCall
+from worker.protocol.to_coordinator import FinishReason, Logprob, Token, ToolCall, Usage
 
 ChoiceT = TypeVar("ChoiceT")
 ChoiceFinishReason = Literal["stop", "length", "tool_calls", "function_call"]
@@ -84,10 +84,15 @@ class TextChoice(Struct):
     finish_reason: ChoiceFinishReason | None = None
 
 
-class CompletionUsage(Struct):
+class PromptTokensDetails(Struct):
+    cached_tokens: int
+
+
+class CompletionUsage(Struct, omit_defaults=True):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: PromptTokensDetails | None = None
 
 
 class AuxInfo(Struct):
@@ -237,9 +242,7 @@ class CompletionWriter:
         if stats.is_finished and self._wants_aux_info:
             chunk.aux_info = _aux_info(stats)
         if stats.usage and self._wants_usage:
-            prompt, completion = stats.usage.prompt_tokens, stats.usage.completion_tokens
-            usage = CompletionUsage(prompt, completion, prompt + completion)
-            return [chunk, self._chunk([], usage=usage)]
+            return [chunk, self._chunk([], usage=_usage(stats.usage))]
         return [chunk]
 
     def fold(self, chunks: list[CompletionBody[Any]]) -> CompletionBody[Any]:
@@ -289,6 +292,12 @@ def _tool_call(call: ToolCall) -> ChatToolCall:
 def _token_logprob(entry: Logprob) -> TokenLogprob:
     top = [TopLogprob(token, logprob, list(token.encode())) for token, logprob in entry.top]
     return TokenLogprob(entry.token, entry.logprob, list(entry.token.encode()), top)
+
+
+def _usage(usage: Usage) -> CompletionUsage:
+    prompt, completion, cached = usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens
+    details = None if cached is None else PromptTokensDetails(cached)
+    return CompletionUsage(prompt, completion, prompt + completion, details)
 
 
 def _aux_info(stats: RequestStats) -> AuxInfo:
