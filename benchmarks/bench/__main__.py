@@ -51,7 +51,7 @@ def parse_options():
     parser.add_argument(
         "--redis",
         action="store_true",
-        help="put clients and workers on different coordinators, where a benchmark has a coordinator",
+        help="use two coordinators and Valkey, wherever a benchmark has a coordinator",
     )
 
     def size(flag, default, meaning, kind=command.positive):
