@@ -1,28 +1,37 @@
-"""One generation server: finding out what it is, checking its health, and streaming from it."""
+"""One generation server: finding out what it is, checking its health, and sending it requests."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 import gevent
 import requests
 
 from worker.engine import dialects, failures, stream
 from worker.engine.dialects.dialect import (
-    SAMPLE_TEXT,
+    Chunk,
     CompletionRequest,
     Dialect,
-    GetJson,
+    Json,
     ServerInfo,
+    Vectors,
 )
+from worker.engine.failures import Kind, ServerError
+from worker.engine.stream import Chunks
 from worker.protocol import codec
+from worker.protocol.features import Task
+from worker.protocol.job import Embedding, Job, Message, Sampling, decline
 from worker.runtime import network
 
 _CONNECT_SECONDS = 5
-_HEALTH_SECONDS = 10
+_INQUIRY_SECONDS = 10
+_LOAD_SECONDS = 600
 _NO_SUCH_ROUTE = (400, 404, 405, 501)
 _WRONG_KEY = (401, 403)
+_NOT_NOW = (Kind.UNREACHABLE, Kind.LOADING, Kind.OVERLOAD)  # These say nothing about a route.
+_ONE_TOKEN = Sampling(temperature=0, max_new_tokens=1)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)  # It holds secrets.
@@ -32,83 +41,156 @@ class ServerOptions:
     timeouts: stream.Timeouts
     bearer_token: str | None = None
     basic_auth: tuple[str, str] | None = None
+    served_model_name: str | None = None
+    model_id: str | None = None  # The name to ask for, where the server lists several.
+    max_total_length: int | None = None
 
 
 class Server(Protocol):
-    """A generation server, as the replica pool and the lanes use it."""
+    """A generation server, as the replica pool and the lanes use it.
+
+    `model` is what requests call the model. Every method may raise ServerError, and those that
+    send a job's request also JobError.
+    """
 
     url: str
     dialect: Dialect
     info: ServerInfo
+    has_chat: bool | None  # Whether its chat route works. None: nothing has needed it yet.
 
     def identify(self) -> None:
-        """Set `dialect` and `info`. Raises ServerError unless the server is healthy."""
+        """Set `dialect` and `info`, if the server is healthy."""
 
-    def check_health(self) -> None:
-        """Raises ServerError."""
+    def check_health(self) -> None: ...
 
-    def stream(self, request: CompletionRequest, model: str) -> stream.Chunks: ...
+    def find_task(self, model: str) -> Task: ...
+
+    def find_chat(self, model: str) -> bool:
+        """Settle `has_chat`, with a request for one token if need be."""
+
+    def stream(self, request: CompletionRequest, model: str) -> Chunks: ...
+
+    def chat(self, job: Job, model: str) -> Chunks: ...
+
+    def embed(self, embedding: Embedding, model: str) -> Vectors: ...
 
 
 class HttpServer:
+    """A server at a URL. Its dialect says what to send; this class sends it."""
+
     def __init__(self, url: str, options: ServerOptions) -> None:
         self.url = url
         self._options = options
         self._dialects = dialects.by_name(options.tgi_route)
         self.dialect, self.info = self._dialects[dialects.FALLBACK], ServerInfo()
+        self.has_chat: bool | None = None
+        self._first_name: str | None = None
         self._health_route = self.dialect.health_routes[0]
-        self._blank_post = requests.PreparedRequest()
+        self._health_seconds = max(dialect.health_seconds for dialect in self._dialects.values())
         self._session = network.http_session(url)
         self._session.headers["Content-Type"] = "application/json"
         if options.bearer_token:
             self._session.headers["Authorization"] = f"Bearer {options.bearer_token}"
         if options.basic_auth:
             self._session.auth = requests.auth.HTTPBasicAuth(*map(str.encode, options.basic_auth))
+        # Prepared once for each route: that is a fifth of what starting a request costs.
+        self._blank_post = functools.cache(
+            lambda route: self._session.prepare_request(requests.Request("POST", url + route))
+        )
 
     def identify(self) -> None:
-        ask = functools.cache(self._ask)
+        ask_health = functools.cache(lambda route: self._ask(route, None, self._health_seconds))
         # Health comes first, because a server that is still loading cannot say what it is.
-        self._find_health_route(ask, self._dialects.values())
+        self._find_health_route(ask_health, self._dialects.values())
+        inquiry = _HttpInquiry(self._ask, self._options, self._first_name)
         try:
-            dialect, info = self._detect(lambda route: _description(route, ask(route)))
+            dialect, info = self._detect(inquiry)
         except (AttributeError, KeyError, TypeError):
             raise failures.broken("it describes itself in an unknown way") from None
-        self._find_health_route(ask, [dialect])
-        ids = dialect.tokenize(self._post_json, SAMPLE_TEXT) if dialect.tokenize else None
-        info = dataclasses.replace(info, sample_ids=ids if isinstance(ids, list) else None)
-        self.dialect, self.info = dialect, info
-        # Prepared once: that is a fifth of what starting a request costs.
-        blank = requests.Request("POST", self.url + dialect.route)
-        self._blank_post = self._session.prepare_request(blank)
+        self._find_health_route(ask_health, [dialect])
+        ids = dialect.tokenize(inquiry, info) if dialect.tokenize else None
+        self.info = dataclasses.replace(info, sample_ids=ids if isinstance(ids, list) else None)
+        self.dialect = dataclasses.replace(dialect, lacks=dialect.lacks | info.lacks)
+        self.has_chat = None if dialect.chat else False
+        self._first_name = self._first_name or info.name
+        self._health_seconds = dialect.health_seconds
 
     def check_health(self) -> None:
-        response = self._ask(self._health_route)
+        response = self._ask(self._health_route, None, self._health_seconds)
         if response.status_code != 200:
             raise _unexpected(self._health_route, response)
 
-    def stream(self, request: CompletionRequest, model: str) -> stream.Chunks:
-        prompt = request.ids if request.ids and self.dialect.tokenize else request.text
-        message = self._blank_post.copy()
-        message.prepare_body(codec.encode(self.dialect.body(request, prompt, model)), files=None)
-        post = functools.partial(
+    def find_task(self, model: str) -> Task:
+        embeds, route = self.info.embeds, self.dialect.embeddings
+        if embeds is None and route:
+            embeds = _works(lambda: self.embed(Embedding(["Hi"]), model)) and (
+                route.is_proof or not _works(lambda: self._complete_one_token(model))
+            )
+        return "embed" if embeds else "generate"
+
+    def find_chat(self, model: str) -> bool:
+        if self.has_chat is None:
+            greeting = Job([Message("user", "Hi")], sampling=_ONE_TOKEN)
+            if not _works(lambda: _read_one(self.chat(greeting, model))):
+                self._complete_one_token(model)  # If this fails too, the server is at fault.
+                self.has_chat = False
+        return bool(self.has_chat)
+
+    def stream(self, request: CompletionRequest, model: str) -> Chunks:
+        dialect = self.dialect
+        post = self._post(dialect.route, dialect.body(request, model, self.info))
+        parse = dialect.parse
+        chunks = stream.read(post, dialect, lambda e: parse(e, request), self._options.timeouts)
+        return stream.split_echo(chunks, request) if request.echo else chunks
+
+    def chat(self, job: Job, model: str) -> Chunks:
+        if (route := self.dialect.chat) is None:
+            raise decline("model", f"has no chat route on this {self.dialect.name} server")
+        post = self._post(route.path, route.body(job, model, self.info))
+        parse = route.parse
+        chunks = stream.read(post, self.dialect, lambda e: parse(e, job), self._options.timeouts)
+        with contextlib.closing(chunks):
+            first = next(chunks)
+            self.has_chat = True
+            yield first
+            yield from chunks
+
+    def embed(self, embedding: Embedding, model: str) -> Vectors:
+        if (route := self.dialect.embeddings) is None:
+            raise decline("model", f"makes no embeddings on this {self.dialect.name} server")
+        body = route.body(embedding, model, self.info)
+        response = self._ask(route.path, body, self._options.timeouts.first_token)
+        if response.status_code != 200:
+            raise self.dialect.correct_error(failures.from_response(response), False)
+        try:
+            return route.parse(response.content.decode(errors="replace"))
+        except (ValueError, OverflowError):
+            raise failures.broken("unreadable embeddings") from None
+
+    def _complete_one_token(self, model: str) -> None:
+        _read_one(self.stream(CompletionRequest("Hi", None, _ONE_TOKEN), model))
+
+    def _post(self, route: str, body: Json) -> Callable[[], requests.Response]:
+        message = self._blank_post(route).copy()
+        message.prepare_body(codec.encode(body), files=None)
+        return functools.partial(
             self._session.send,
             message,
             stream=True,
             allow_redirects=False,
             timeout=(_CONNECT_SECONDS, None),  # The stream keeps the other deadlines.
         )
-        return stream.read(post, self.dialect, request, self._options.timeouts)
 
-    def _detect(self, get: GetJson) -> tuple[Dialect, ServerInfo]:
+    def _detect(self, inquiry: "_HttpInquiry") -> tuple[Dialect, ServerInfo]:
         known = self._dialects
         named = known.get(self._options.api)
         refusal = info = None
         for dialect in (named, known[dialects.GENERIC]) if named else known.values():
             try:
-                if info := dialect.describe(get):
+                if info := dialect.describe(inquiry):
                     break
-            except failures.ServerError as error:
-                if error.kind is not failures.Kind.FATAL:
+            except ServerError as error:
+                if error.kind is not Kind.FATAL:
                     raise
                 refusal = error  # A gateway may let only some routes through.
         if refusal and not (named or info):
@@ -125,32 +207,76 @@ class HttpServer:
         for route in (route for dialect in candidates for route in dialect.health_routes):
             if (response := ask(route)).status_code not in _NO_SUCH_ROUTE:
                 break
+        if response.status_code in _NO_SUCH_ROUTE:  # Name the route that an operator expects.
+            route = next(iter(candidates)).health_routes[-1]
+            response = ask(route)
         self._health_route = route
         if response.status_code != 200:
             raise _unexpected(route, response)
 
-    def _post_json(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
-        return _json_object(self._ask(route, body))
-
-    def _ask(self, route: str, body: object = None) -> requests.Response:
-        method = "GET" if body is None else "POST"
-        silence = failures.broken(f"{route} did not answer in {_HEALTH_SECONDS} s")
+    def _ask(
+        self, route: str, body: Json | None, seconds: float = _INQUIRY_SECONDS
+    ) -> requests.Response:
+        method, data = ("GET", None) if body is None else ("POST", codec.encode(body))
+        silence = failures.broken(f"{route} did not answer in {seconds:g} s")
         try:
-            with gevent.Timeout(_HEALTH_SECONDS, silence):
+            with gevent.Timeout(seconds, silence):
                 return self._session.request(
-                    method, self.url + route, json=body, allow_redirects=False
+                    method, self.url + route, data=data, allow_redirects=False
                 )
         except requests.RequestException as error:
             raise failures.from_exception(error) from None
 
 
-def _description(route: str, response: requests.Response) -> dict[str, Any]:
-    if response.status_code != 200 and response.status_code not in _NO_SUCH_ROUTE:
-        raise _unexpected(route, response)
-    return _json_object(response)
+class _HttpInquiry:
+    """One round of questions to a server. No page is fetched twice."""
+
+    def __init__(
+        self,
+        ask: Callable[[str, Json | None, float], requests.Response],
+        options: ServerOptions,
+        first_name: str | None,
+    ) -> None:
+        self.wanted_length = options.max_total_length
+        self._ask, self._options, self._first_name = ask, options, first_name
+        self._get = functools.cache(lambda route, seconds: ask(route, None, seconds))
+
+    def get(self, route: str, *, loads_model: bool = False) -> Json:
+        response = self._get(route, _LOAD_SECONDS if loads_model else _INQUIRY_SECONDS)
+        if response.status_code != 200 and response.status_code not in _NO_SUCH_ROUTE:
+            raise _unexpected(route, response)
+        return _json_object(response)
+
+    def post(self, route: str, body: Json, *, loads_model: bool = False) -> Json:
+        response = self._ask(route, body, _LOAD_SECONDS if loads_model else _INQUIRY_SECONDS)
+        if response.status_code in (429, 503):  # Later it will answer, and seem to have changed.
+            raise _unexpected(route, response)
+        return _json_object(response)
+
+    def choose(self, names: Sequence[str]) -> str | None:
+        if self._options.served_model_name:
+            return self._options.served_model_name
+        if self._first_name in names:  # Models that it has gained since then do not matter.
+            return self._first_name
+        return names[0] if len(names) == 1 else self._options.model_id
 
 
-def _json_object(response: requests.Response) -> dict[str, Any]:
+def _read_one(chunks: Chunks) -> Chunk:
+    with contextlib.closing(chunks):
+        return next(chunks)
+
+
+def _works(request: Callable[[], object]) -> bool:
+    try:
+        request()
+    except ServerError as error:
+        if error.kind in _NOT_NOW:
+            raise
+        return False
+    return True
+
+
+def _json_object(response: requests.Response) -> Json:
     try:
         value = response.json() if response.status_code == 200 else None
     except ValueError:
@@ -158,8 +284,8 @@ def _json_object(response: requests.Response) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _unexpected(route: str, response: requests.Response) -> failures.ServerError:
+def _unexpected(route: str, response: requests.Response) -> ServerError:
     summary = f"{route} answered HTTP {response.status_code}"
     if response.status_code in _WRONG_KEY:
         summary += "; check BEARER_TOKEN, or BASIC_AUTH_USERNAME and BASIC_AUTH_PASSWORD"
-    return failures.ServerError(failures.from_response(response).kind, summary)
+    return ServerError(failures.from_response(response).kind, summary)

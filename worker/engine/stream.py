@@ -12,6 +12,8 @@ import urllib3
 
 from worker.engine import failures
 from worker.engine.dialects.dialect import Chunk, CompletionRequest, Dialect
+from worker.protocol.job import decline
+from worker.protocol.to_coordinator import Logprob
 
 Chunks = Generator[Chunk, None, None]
 
@@ -60,7 +62,7 @@ class _Deadline:
 def read(
     post: Callable[[], requests.Response],
     dialect: Dialect,
-    request: CompletionRequest,
+    parse: Callable[[str], Chunk],
     timeouts: Timeouts,
 ) -> Chunks:
     """Yield chunks, one of which has `finish`, or raise ServerError. Closing aborts the request."""
@@ -76,17 +78,19 @@ def read(
                 if not event:
                     continue
                 try:
-                    chunk = dialect.parse(event, request)
+                    chunk = parse(event)
                 except ValueError:
                     raise failures.broken("an unreadable event", event) from None
                 if chunk.total_tokens is not None:
                     chunk.tokens = chunk.total_tokens - total
-                if chunk.tokens or chunk.text or chunk.finish:
+                if chunk.tokens or chunk.text or chunk.finish or _has_more(chunk):
                     total += chunk.tokens
                     has_finished = has_finished or chunk.finish is not None
                     deadline.at = math.inf  # A slow reader is not a slow server.
                     yield chunk
                     deadline.at = monotonic() + timeouts.token
+    except failures.ServerError as error:
+        raise dialect.correct_error(error, total > 0) from None
     except Expired:
         waited = f"token for {timeouts.token:g}" if total else f"first token in {timeouts[0]:g}"
         raise failures.broken(f"timed out: no {waited} s") from None
@@ -96,18 +100,51 @@ def read(
         raise failures.broken("the stream ended without a finish reason")
 
 
-def wind_down(chunks: Chunks) -> int:
+def _has_more(chunk: Chunk) -> bool:
+    has_counts = chunk.prompt_tokens is not None or chunk.cached_tokens is not None
+    return has_counts or bool(chunk.reasoning or chunk.calls or chunk.logprobs)
+
+
+def split_echo(chunks: Chunks, request: CompletionRequest) -> Chunks:
+    """Give the prompt's log probabilities a chunk of their own. Servers join them to a token's."""
+    length = len(request.ids or ())
+    with contextlib.closing(chunks):
+        first = next(chunks)
+        echoed, first.logprobs = first.logprobs[:length], first.logprobs[length:]
+        if len(echoed) < length:
+            raise decline("echo", "was ignored by this server")
+        yield Chunk(prompt_logprobs=(Logprob(echoed[0].token, None), *echoed[1:]))
+        if request.sampling.max_new_tokens == 0:  # They generate a token all the same.
+            yield Chunk(finish="length")
+            return
+        own_text = "".join(entry.token for entry in first.logprobs)
+        if len(first.text) > len(own_text):  # Some repeat the prompt's text, too.
+            first.text = own_text if first.text.endswith(own_text) else ""
+        yield first
+        yield from chunks
+
+
+def last_counts(chunks: Chunks) -> Chunk:
     """Read a finished stream's last events, so that its connection can be used again.
 
-    Returns the tokens that they add to the count. Gives up if the server is still generating.
+    Returns their counts: `tokens` adds to the answer's. Gives up if the server is still generating.
     """
-    tokens = 0
+    counts = Chunk()
     with contextlib.suppress(failures.ServerError), gevent.Timeout(_WIND_DOWN_SECONDS, Expired):
         for chunk in chunks:
             if chunk.text:
                 break
-            tokens += chunk.tokens
-    return tokens
+            counts.tokens += chunk.tokens
+            if chunk.prompt_tokens is not None or chunk.cached_tokens is not None:
+                counts.prompt_tokens, counts.cached_tokens = (
+                    chunk.prompt_tokens,
+                    chunk.cached_tokens,
+                )
+    return counts
+
+
+def wind_down(chunks: Chunks) -> int:
+    return last_counts(chunks).tokens
 
 
 class _Body:

@@ -3,36 +3,46 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import sseclient
 from msgspec import Struct
 
 from worker.engine import failures
-from worker.protocol.job import Sampling
+from worker.protocol.job import Embedding, Job, JobError, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason, Logprob
 
-# A route's JSON object; empty if there is no such route.
-GetJson = Callable[[str], dict[str, Any]]
-PostJson = Callable[[str, dict[str, Any]], dict[str, Any]]
+Json = dict[str, Any]
+Events = Callable[[Iterator[bytes]], Iterator[str]]
 
 SAMPLE_TEXT = "Which tokenizer counts 1234 naïve words?"
 
 
 @dataclass(frozen=True)
 class CompletionRequest:
-    """One request to a generation server."""
+    """A prompt that the worker has built, for the server to continue."""
 
     text: str
     ids: list[int] | None  # None where the server's tokenizer is not ours.
-    sampling: Sampling  # `max_new_tokens` is set.
+    sampling: Sampling  # `max_new_tokens` is set. It is 0 only for an `echo` without an answer.
     top_logprobs: int | None = None
-    json_schema: dict[str, Any] | None = None
+    json_schema: Json | None = None
     visible_tokens: Sequence[str] = ()  # Special tokens that the worker has to see.
     stop_tokens: Mapping[int, str] = field(default_factory=dict)  # For servers that hide them.
     eos_ids: Sequence[int] = ()
-    ignore_eos: bool = False  # Where the server can.
+    ignore_eos: bool = False  # Where the server can. `sampling.ignore_eos` insists.
+    echo: bool = False  # Give the prompt's log probabilities. It takes `ids` and `top_logprobs`.
+    is_from_ids: bool = False  # The client sent `ids`, so `text` must not stand in for them.
+    decode: Callable[[Sequence[int]], str] | None = None  # For servers that name tokens by id.
+
+
+class CallDelta(Struct, frozen=True):
+    """A part of a tool call. Parts with the same `index` belong together; None stands alone."""
+
+    index: int | None
+    name: str
+    arguments: str
 
 
 class Chunk(Struct):
@@ -45,47 +55,129 @@ class Chunk(Struct):
     logprobs: tuple[Logprob, ...] = ()
     finish: FinishReason | None = None
     total_tokens: int | None = None  # Where the server counts for us. It overrides `tokens`.
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    prompt_logprobs: tuple[Logprob, ...] = ()  # With `echo`: in the first chunk, which has no text.
+    reasoning: str = ""  # Only a chat route tells reasoning and calls from text.
+    calls: Sequence[CallDelta] = ()
+
+
+class Vectors(NamedTuple):
+    """One vector of little-endian float32 for each input, in order."""
+
+    vectors: list[bytes]
+    prompt_tokens: int | None
+
+
+class Identity(NamedTuple):
+    """What a server serves. Two that are equal give the same answers."""
+
+    name: str | None
+    weights: str | None
+    sample_ids: list[int] | None
+
+    def __str__(self) -> str:
+        return f"{self.name} (weights {self.weights}, sample tokens {self.sample_ids})"
 
 
 @dataclass(frozen=True)
 class ServerInfo:
-    """What a server says about itself."""
+    """What a server says about itself, and about the model that we ask for."""
 
     model: str | None = None  # Where the weights came from.
     names: Sequence[str] = ()  # What a request may call the model.
+    name: str | None = None  # What our requests call it, where the server goes by names.
+    weights: str | None = None  # Changes when they do.
     limit: Limit | None = None
     slots: int | None = None
     version: str = ""
     sample_ids: list[int] | None = None  # Its tokens for SAMPLE_TEXT.
+    has_vision: bool | None = None  # None, here and below: it does not say.
+    embeds: bool | None = None
+    thinks: bool | None = None
+    lacks: frozenset[str] = frozenset()  # With this model, beyond what its dialect always lacks.
+    chat_lacks: frozenset[str] = frozenset()  # The same, on its chat route alone.
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.name, self.weights, self.sample_ids)
+
+
+class Inquiry(Protocol):
+    """How a dialect asks a server about itself. A route that does not exist gives {}."""
+
+    wanted_length: int | None  # MAX_TOTAL_LENGTH, for a server that is told its context.
+
+    def get(self, route: str, *, loads_model: bool = False) -> Json: ...
+
+    def post(self, route: str, body: Json, *, loads_model: bool = False) -> Json: ...
+
+    def choose(self, names: Sequence[str]) -> str | None:
+        """What to call the model on a server that lists these."""
 
 
 def server_sent_events(body: Iterator[bytes]) -> Iterator[str]:
     beginning = next(body, b"")
+    if beginning.startswith(b"{"):  # JSON instead of a stream: an error, or the whole answer.
+        yield b"".join([beginning, *body]).decode(errors="replace")
+        return
     for event in sseclient.SSEClient(itertools.chain([beginning], body)).events():
         if event.event == "error":
             raise failures.from_event(event.data)
         yield event.data if event.event == "message" else ""
-    if beginning.startswith(b"{"):  # JSON instead of a stream.
-        raise failures.from_event(beginning.decode(errors="replace"))
+
+
+@dataclass(frozen=True)
+class ChatRoute:
+    """Where the server takes a conversation, renders it and parses the output itself."""
+
+    path: str
+    body: Callable[[Job, str, ServerInfo], Json]  # The str is the model's name.
+    parse: Callable[[str, Job], Chunk]
+    lacks: frozenset[str]
+    refuses_unseen_images: bool = False  # Others ignore them, if the model has no vision.
+
+
+@dataclass(frozen=True)
+class EmbeddingRoute:
+    path: str
+    body: Callable[[Embedding, str, ServerInfo], Json]  # Raises JobError.
+    parse: Callable[[str], Vectors]
+    is_proof: bool = True  # It answers only if the server was started to embed.
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """One kind of server, and the table of what it can do."""
+    """One kind of server, and the table of what it can do.
+
+    Each `parse` raises ServerError or ValueError. Each `lacks` names features of
+    protocol/features.py.
+    """
 
     name: str
-    route: str
-    describe: Callable[[GetJson], ServerInfo | None]  # None: the server is of another kind.
-    body: Callable[[CompletionRequest, list[int] | str, str], dict[str, Any]]  # Prompt, model.
-    parse: Callable[[str, CompletionRequest], Chunk]  # Raises ServerError or ValueError.
+    route: str  # Where it continues a prompt.
+    describe: Callable[[Inquiry], ServerInfo | None]  # None: the server is of another kind.
+    body: Callable[[CompletionRequest, str, ServerInfo], Json]
+    parse: Callable[[str, CompletionRequest], Chunk]
 
-    lacks: frozenset[str]  # Fields of `Sampling`, "logprobs", "response_format".
+    lacks: frozenset[str]
     streams_ids: bool
     shows_special_tokens: bool
-    events: Callable[[Iterator[bytes]], Iterator[str]] = server_sent_events  # Each is parsed.
+    chat: ChatRoute | None = None
+    embeddings: EmbeddingRoute | None = None
+    events: Events = server_sent_events  # Each is parsed.
     health_routes: Sequence[str] = ("/health", "/v1/models")  # The first that exists counts.
-    # A text's ids, where the server can be asked. Prompts then go as ids, unless ours differ.
-    tokenize: Callable[[PostJson, str], object] | None = None
+    health_seconds: float = 10
+    # SAMPLE_TEXT's ids, where the server can be asked.
+    tokenize: Callable[[Inquiry, ServerInfo], object] | None = None
+    # Why it cannot enforce this JSON schema.
+    schema_problem: Callable[[Json], str | None] = lambda schema: None
+    # Mends an error that it labels wrongly. The bool says whether the answer had begun.
+    correct_error: Callable[[failures.ServerError, bool], failures.ServerError | JobError] = (
+        lambda error, has_begun: error
+    )
+    grammar_restarts_after: int | None = None  # Tokens of one request.
+    reports_hub_name: bool = True  # Otherwise its model's name is a file's, or a label.
     may_ignore_stop_tokens: bool = False
     always_batches: bool = False
     decodes_tokens_alone: bool = False
@@ -94,12 +186,32 @@ class Dialect:
     queues: bool = False  # Beyond its capacity, requests wait rather than fail.
 
 
+def as_refusal(error: failures.ServerError) -> failures.ServerError:
+    error.kind = failures.Kind.REFUSAL
+    return error
+
+
+def tokens_left(request: CompletionRequest, info: ServerInfo, reserved: int) -> int:
+    """The request's `max_new_tokens`, on a server that counts more input than we do."""
+    wanted = request.sampling.max_new_tokens
+    if info.limit and request.ids:
+        room = info.limit.total - len(request.ids)
+        wanted = min(wanted, room - min(reserved, room // 2))
+    return max(1, wanted)
+
+
 def first_positive(*values: object) -> int | None:
     return next((value for value in values if isinstance(value, int) and value > 0), None)
 
 
 def unsigned(seed: int | None) -> int | None:
     return None if seed is None else seed % 2**64
+
+
+def seed_of_32_bits(seed: int | None) -> int:
+    """The highest value asks for a random seed."""
+    random = 2**32 - 1
+    return random if seed is None else seed % 2**32 % random
 
 
 def without_none(**fields: Any) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """llama.cpp's server, by its native route, which streams token ids."""
 
-from typing import Any
+import dataclasses
+import re
+from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
@@ -8,26 +10,37 @@ from msgspec import Struct
 from worker.engine import failures
 from worker.engine.dialects import openai
 from worker.engine.dialects.dialect import (
+    SAMPLE_TEXT,
+    ChatRoute,
     Chunk,
     CompletionRequest,
     Dialect,
-    GetJson,
+    Inquiry,
+    Json,
     ServerInfo,
+    as_refusal,
     first_positive,
+    seed_of_32_bits,
     without_none,
 )
 from worker.protocol import codec
+from worker.protocol.job import Job, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason
 
-_RANDOM_SEED = 2**32 - 1
+# It answers these with 500, though they are the request's fault.
+_REFUSALS = re.compile(r"too large to process|image input is not supported|Jinja Exception")
 # The order of transformers and TGI. llama.cpp's own applies the temperature last.
-_SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "typ_p"]
+_SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p", "typ_p"]
 _FINISH_REASONS: dict[str | None, FinishReason] = {
     "eos": "eos_token",
     "word": "stop_sequence",
     "limit": "length",
 }
+
+
+class _Timings(Struct):
+    cache_n: int | None = None
 
 
 class _LlamaCppEvent(Struct):
@@ -37,51 +50,77 @@ class _LlamaCppEvent(Struct):
     completion_probabilities: list[openai.Probability] | None = None
     stop: bool = False
     stop_type: str | None = None
+    timings: _Timings | None = None
 
 
 _EVENT = msgspec.json.Decoder(_LlamaCppEvent)
 
 
-def describe(get: GetJson) -> ServerInfo | None:
-    props = get("/props")
+def describe(server: Inquiry) -> ServerInfo | None:
+    props = server.get("/props")
     if not props.keys() & {"total_slots", "default_generation_settings"}:
         return None
+    models = openai.models(server)
+    if props.get("role") != "router":
+        meta = (models[0].get("meta") or {}) if models else {}
+        return _about_model(props, size=meta.get("size"))
+    names = [model["id"] for model in models]
+    name = server.choose(names)
+    if not (props := server.get(f"/props?model={quote(name or '')}", loads_model=True)):
+        raise failures.broken(f"it has no model {name}: set SERVED_MODEL_NAME to one of {names}")
+    return dataclasses.replace(_about_model(props), names=names, name=name)
+
+
+def _about_model(props: Json, size: int | None = None) -> ServerInfo:
     settings = props.get("default_generation_settings") or {}
     total = first_positive(settings.get("n_ctx"), props.get("n_ctx"))
+    file = props.get("model_path") or props.get("model_alias")
+    ignores_tools = (props.get("chat_template_caps") or {}).get("supports_tools") is False
     return ServerInfo(
-        model=props.get("model_alias") or props.get("model_path"),
+        model=props.get("model_alias") or file,
+        weights=f"{file}, {size} bytes" if size else file,
         limit=Limit(total) if total else None,
         slots=first_positive(props.get("total_slots")),
         version=f"{props.get('build_info', '')} {props.get('model_path', '')}".strip(),
+        has_vision=(props.get("modalities") or {}).get("vision"),
+        chat_lacks=frozenset({"tools"} if ignores_tools else ()),
     )
 
 
-def _seed(seed: int | None) -> int:
-    return _RANDOM_SEED if seed is None else seed % 2**32 % _RANDOM_SEED
+def tokenize(server: Inquiry, info: ServerInfo) -> object:
+    question = without_none(content=SAMPLE_TEXT, model=info.name)
+    return server.post("/tokenize", question).get("tokens")
 
 
-def body(request: CompletionRequest, prompt: list[int] | str, model: str) -> dict[str, Any]:
-    sampling = request.sampling
+def _sampling_fields(sampling: Sampling, model: str) -> Json:
     return without_none(
-        prompt=prompt,
+        model=model,  # Only a router reads it.
         stream=True,
-        n_predict=sampling.max_new_tokens,
         samplers=_SAMPLERS,
         temperature=sampling.temperature,
         top_k=sampling.top_k,
         top_p=sampling.top_p,
-        min_p=0,
+        min_p=sampling.min_p,
         typical_p=sampling.typical_p,
         repeat_penalty=sampling.repetition_penalty,
         repeat_last_n=-1,
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
-        seed=_seed(sampling.seed),
+        logit_bias=list(sampling.logit_bias.items()) or None,
+        seed=seed_of_32_bits(sampling.seed),
+        ignore_eos=sampling.ignore_eos or None,
+        cache_prompt=True,
+    )
+
+
+def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
+    return _sampling_fields(request.sampling, model) | without_none(
+        prompt=request.ids or request.text,
+        n_predict=request.sampling.max_new_tokens,
         n_probs=None if request.top_logprobs is None else max(1, request.top_logprobs),
         json_schema=request.json_schema,
         return_tokens=True,
         preserved_tokens=list(request.visible_tokens),
-        cache_prompt=True,
         ignore_eos=request.ignore_eos or None,
     )
 
@@ -94,10 +133,24 @@ def parse(data: str, request: CompletionRequest) -> Chunk:
     chunk = Chunk(event.content, event.tokens, tokens, total_tokens=event.tokens_predicted)
     if event.stop:
         chunk.finish = _FINISH_REASONS.get(event.stop_type)
+        chunk.cached_tokens = event.timings.cache_n if event.timings else None
     elif event.completion_probabilities and request.top_logprobs is not None:
         alternatives = request.top_logprobs
         chunk.logprobs = tuple(p.entry(alternatives) for p in event.completion_probabilities)
     return chunk
+
+
+def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
+    fields = openai.common_fields(job.sampling, model) | _sampling_fields(job.sampling, model)
+    fields |= openai.conversation(job) | openai.template_variables(job)
+    if job.tool_name:  # It takes a named choice for "auto".
+        named = [tool for tool in job.tools if tool["function"]["name"] == job.tool_name]
+        fields |= {"tools": named, "tool_choice": "required"}
+    return fields
+
+
+def correct_error(error: failures.ServerError, has_begun: bool) -> failures.ServerError:
+    return as_refusal(error) if _REFUSALS.search(str(error)) else error
 
 
 DIALECT = Dialect(
@@ -106,10 +159,14 @@ DIALECT = Dialect(
     describe,
     body,
     parse,
-    lacks=frozenset(),
-    tokenize=lambda post, text: post("/tokenize", {"content": text}).get("tokens"),
+    lacks=frozenset({"min_tokens", "echo"}),
     streams_ids=True,
     shows_special_tokens=True,
+    chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, frozenset({"min_tokens"})),
+    embeddings=openai.EMBEDDINGS,
+    tokenize=tokenize,
+    correct_error=correct_error,
+    reports_hub_name=False,
     keeps_connections=False,  # It promises to, then closes each after a stream.
     queues=True,
 )

@@ -5,8 +5,10 @@ import random
 import time
 
 from worker.engine.dialects import tgi
-from worker.engine.dialects.dialect import Chunk, CompletionRequest, ServerInfo
+from worker.engine.dialects.dialect import Chunk, CompletionRequest, ServerInfo, Vectors
 from worker.engine.stream import Chunks
+from worker.protocol.features import Task
+from worker.protocol.job import Embedding, Job, decline
 
 LOREM = "_lorem"
 _WORDS = ("lorem", "ipsum", "dolor", "sit", "amet", "elit", "sed", "tempor", "magna", "aliqua")
@@ -15,11 +17,14 @@ _SECONDS_PER_WORD = 0.01
 
 class LoremServer:
     url = LOREM
+    has_chat: bool | None = False
     info = ServerInfo(model=LOREM)
     dialect = dataclasses.replace(
         tgi.DIALECT,
         name="lorem",
-        lacks=frozenset({"logprobs", "response_format"}),
+        lacks=frozenset({"top_logprobs", "json_schema", "forced_call", "prompt_ids", "echo"})
+        | {"min_tokens", "ignore_eos", "logit_bias"},
+        chat=None,
         streams_ids=False,
         decodes_tokens_alone=False,
     )
@@ -29,6 +34,18 @@ class LoremServer:
 
     def check_health(self) -> None:
         """It cannot fail."""
+
+    def find_task(self, model: str) -> Task:
+        return "generate"
+
+    def find_chat(self, model: str) -> bool:
+        return False
+
+    def chat(self, job: Job, model: str) -> Chunks:
+        raise decline("model", "has no chat route")
+
+    def embed(self, embedding: Embedding, model: str) -> Vectors:
+        raise decline("model", "makes no embeddings")
 
     def stream(self, request: CompletionRequest, model: str) -> Chunks:
         choices = random.Random(request.sampling.seed if request.sampling.temperature else 0)

@@ -6,20 +6,32 @@ import msgspec
 from msgspec import Struct
 
 from worker.engine import failures
+from worker.engine.dialects import openai
 from worker.engine.dialects.dialect import (
+    ChatRoute,
     Chunk,
     CompletionRequest,
     Dialect,
-    GetJson,
+    Inquiry,
+    Json,
     ServerInfo,
     first_positive,
+    tokens_left,
     unless,
     unsigned,
     without_none,
 )
 from worker.protocol import codec
+from worker.protocol.job import Job, JobError, decline
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason, Logprob
+from worker.text.prompt.markers import Defuser
+
+# With a vision model, TGI fetches the URL of every `![](URL)` in the prompt.
+_IMAGE_LINK = "![]("
+_LINKS = Defuser([_IMAGE_LINK])
+_TOKENS_PER_BROKEN_LINK = 5
+_LEG_TOKENS = 1024
 
 
 class _Token(Struct):
@@ -43,8 +55,8 @@ class _TgiEvent(Struct):
 _EVENT = msgspec.json.Decoder(_TgiEvent)
 
 
-def describe(get: GetJson) -> ServerInfo | None:
-    info = get("/info")
+def describe(server: Inquiry) -> ServerInfo | None:
+    info = server.get("/info")
     if not info.keys() & {"max_total_tokens", "max_concurrent_requests", "model_id"}:
         return None
     total = first_positive(info.get("max_total_tokens"))
@@ -53,30 +65,31 @@ def describe(get: GetJson) -> ServerInfo | None:
         max_input = None  # TGI's default, which would leave one token for the answer.
     return ServerInfo(
         model=info.get("model_id"),
+        weights=" ".join(filter(None, [info.get("model_id"), info.get("model_sha")])) or None,
         limit=Limit(total, max_input) if total else None,
         slots=first_positive(info.get("max_concurrent_requests")),
         version=f"{info.get('version', '')} {info.get('model_sha') or ''}".strip(),
     )
 
 
-def body(request: CompletionRequest, prompt: list[int] | str, model: str) -> dict[str, Any]:
+def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
     sampling = request.sampling
     schema = request.json_schema
+    added_tokens = request.text.count(_IMAGE_LINK) * _TOKENS_PER_BROKEN_LINK
     parameters = without_none(
-        max_new_tokens=sampling.max_new_tokens,
+        max_new_tokens=tokens_left(request, info, added_tokens),
         do_sample=sampling.temperature > 0,
         temperature=sampling.temperature or None,
         top_k=sampling.top_k or None,
         top_p=unless(sampling.top_p, 1),
         typical_p=unless(sampling.typical_p, 1),
         repetition_penalty=unless(sampling.repetition_penalty, 1),
-        frequency_penalty=unless(sampling.frequency_penalty, 0),
         seed=unsigned(sampling.seed),
         top_n_tokens=request.top_logprobs or None,
         grammar=None if schema is None else {"type": "json", "value": schema},
         details=True,
     )
-    return {"inputs": prompt, "parameters": parameters}
+    return {"inputs": _LINKS.text(request.text), "parameters": parameters}
 
 
 def parse(data: str, request: CompletionRequest) -> Chunk:
@@ -96,14 +109,48 @@ def parse(data: str, request: CompletionRequest) -> Chunk:
     return chunk
 
 
+def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
+    sampling, schema = job.sampling, job.json_schema
+    # Any other name would be taken for an adapter's.
+    fields = openai.common_fields(sampling, "tgi") | _LINKS.tree(openai.conversation(job))
+    fields |= {"top_p": unless(sampling.top_p, 1), "seed": unsigned(sampling.seed)}
+    if schema is not None:
+        fields["response_format"] = {"type": "json", "value": schema}
+    if schema is not None or "tools" in fields:  # Its tools are a grammar too.
+        fields["max_tokens"] = min(sampling.max_new_tokens or _LEG_TOKENS, _LEG_TOKENS)
+    return without_none(**fields)
+
+
+def schema_problem(schema: Json) -> str | None:
+    return None if "properties" in schema else "takes only schemas with top-level properties"
+
+
+def correct_error(error: failures.ServerError, has_begun: bool) -> failures.ServerError | JobError:
+    """Only its refusal tells how many alternatives it was started with."""
+    if error.kind is failures.Kind.REFUSAL and "top_n_tokens" in str(error):
+        return decline("top_logprobs", f"is more than this tgi server gives: {error}")
+    return error
+
+
+# It divides frequency_penalty by the sequence's length, which leaves almost nothing of it.
+_LACKS = frozenset(
+    {"presence_penalty", "frequency_penalty", "min_p", "min_tokens", "ignore_eos", "logit_bias"}
+)
+_CHAT_LACKS = _LACKS | {"top_k", "typical_p", "repetition_penalty"}
+_CHAT_LACKS |= {"template_kwargs", "reasoning_effort", "schema_beside_tools"}
+
 DIALECT = Dialect(
     "tgi",
     "/generate_stream",
     describe,
     body,
     parse,
-    lacks=frozenset({"presence_penalty"}),
+    lacks=_LACKS | {"prompt_ids", "echo"},
     streams_ids=True,
     shows_special_tokens=True,
+    chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, _CHAT_LACKS),
+    schema_problem=schema_problem,
+    correct_error=correct_error,
+    grammar_restarts_after=_LEG_TOKENS,
     decodes_tokens_alone=True,
 )

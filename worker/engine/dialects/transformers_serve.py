@@ -1,49 +1,73 @@
 """`transformers serve`."""
 
 import json
-from typing import Any
 
 from worker.engine.dialects import openai
 from worker.engine.dialects.dialect import (
+    ChatRoute,
     CompletionRequest,
     Dialect,
-    GetJson,
+    Inquiry,
+    Json,
     ServerInfo,
     unsigned,
     without_none,
 )
+from worker.protocol.job import Job, Sampling
 
 
-def describe(get: GetJson) -> ServerInfo | None:
-    models = openai.models(get)
+def describe(server: Inquiry) -> ServerInfo | None:
+    models = openai.models(server)
     if not models or not all(_is_its_entry(model) for model in models):
         return None
     names = [model["id"] for model in models]
     loaded = [model["id"] for model in models if model["status"]["value"] == "loaded"]
     serving = loaded or names  # Unless it is pinned to a model, it lists its whole cache.
-    return ServerInfo(model=serving[0] if len(serving) == 1 else None, names=names)
+    return ServerInfo(serving[0] if len(serving) == 1 else None, names, server.choose(names))
 
 
-def _is_its_entry(model: dict[str, Any]) -> bool:
+def _is_its_entry(model: Json) -> bool:
     status = model.get("status")
     return isinstance(status, dict) and "value" in status and model.get("owned_by") != "llamacpp"
 
 
-def body(request: CompletionRequest, prompt: list[int] | str, model: str) -> dict[str, Any]:
-    sampling = request.sampling
-    config: dict[str, Any] = without_none(
+def _fields(sampling: Sampling, model: str, **more_config: object) -> Json:
+    config = without_none(
         do_sample=sampling.temperature > 0,
         repetition_penalty=sampling.repetition_penalty,
-        # It strips special tokens from the text, so it has to stop at them itself.
-        eos_token_id=sorted({*request.eos_ids, *request.stop_tokens}) or None,
-        min_new_tokens=sampling.max_new_tokens if request.ignore_eos else None,
+        min_new_tokens=sampling.min_tokens or None,
     )
     if sampling.temperature > 0:
         config |= {"top_k": sampling.top_k, "typical_p": sampling.typical_p}
-    return openai.common_fields(request, prompt, model) | without_none(
+        config |= {"min_p": sampling.min_p or None}
+    config |= without_none(**more_config)
+    return openai.common_fields(sampling, model) | without_none(
         seed=unsigned(sampling.seed), generation_config=json.dumps(config)
     )
 
+
+def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
+    sampling = request.sampling
+    return {"prompt": request.text} | _fields(
+        sampling,
+        model,
+        # It strips special tokens from the text, so it has to stop at them itself.
+        eos_token_id=sorted({*request.eos_ids, *request.stop_tokens}) or None,
+        min_new_tokens=sampling.max_new_tokens
+        if request.ignore_eos or sampling.ignore_eos
+        else None,
+    )
+
+
+def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
+    return _fields(job.sampling, model) | openai.conversation(job) | openai.template_variables(job)
+
+
+# It takes frequency_penalty, but applies it as a repetition penalty.
+_LACKS = frozenset(
+    {"presence_penalty", "frequency_penalty", "logit_bias", "top_logprobs"}
+    | {"json_schema", "forced_call"}
+)
 
 DIALECT = Dialect(
     "transformers",
@@ -51,10 +75,10 @@ DIALECT = Dialect(
     describe,
     body,
     openai.parse,
-    # It takes frequency_penalty, but applies it as a repetition penalty.
-    lacks=frozenset({"presence_penalty", "frequency_penalty", "logprobs", "response_format"}),
+    lacks=_LACKS | {"prompt_ids", "echo"},
     streams_ids=False,
     shows_special_tokens=False,
+    chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, _LACKS | {"ignore_eos"}),
     drops_first_space=True,
     queues=True,
 )

@@ -1,51 +1,68 @@
 """vLLM."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from worker.engine.dialects import openai
 from worker.engine.dialects.dialect import (
+    SAMPLE_TEXT,
+    ChatRoute,
+    Chunk,
     CompletionRequest,
     Dialect,
-    GetJson,
-    PostJson,
+    Inquiry,
+    Json,
     ServerInfo,
     first_positive,
     without_none,
 )
+from worker.protocol.job import Job, Sampling
 from worker.protocol.limits import Limit
+from worker.protocol.to_coordinator import Logprob
+
+_BY_ID = "token_id:"
 
 
-def describe(get: GetJson) -> ServerInfo | None:
-    models = openai.models(get)
+def describe(server: Inquiry) -> ServerInfo | None:
+    models = openai.models(server)
     base = models[0] if models else {}  # LoRA adapters follow it.
-    owner = base.get("owned_by")
-    if owner != "vllm" and (owner == "sglang" or "max_model_len" not in base):
+    if base.get("owned_by") != "vllm" and "max_model_len" not in base:
         return None
+    names = [model["id"] for model in models]
+    name = server.choose(names)
+    ours = next((model for model in models if model["id"] == name), base)
     total = first_positive(base.get("max_model_len"))
     return ServerInfo(
         model=base.get("root") or base["id"],
-        names=[model["id"] for model in models],
+        names=names,
+        name=name,
+        weights=ours.get("root") or ours["id"],
         limit=Limit(total) if total else None,
-        version=str(get("/version").get("version", "")),
+        version=str(server.get("/version").get("version", "")),
     )
 
 
-def body(request: CompletionRequest, prompt: list[int] | str, model: str) -> dict[str, Any]:
-    sampling = request.sampling
-    response_format = None
-    if request.json_schema is not None:
-        schema = {"name": "answer", "schema": request.json_schema}
-        response_format = {"type": "json_schema", "json_schema": schema}
+def sampling_fields(sampling: Sampling, model: str) -> Json:
     # Neutral values are sent too: vLLM fills gaps from the model's generation_config.json.
-    return openai.common_fields(request, prompt, model) | without_none(
+    return openai.common_fields(sampling, model) | without_none(
         top_k=sampling.top_k or -1,
-        min_p=0,
+        min_p=sampling.min_p,
         repetition_penalty=sampling.repetition_penalty,
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
         seed=openai.signed(sampling.seed),
+        logit_bias=openai.biases(sampling),
+        min_tokens=sampling.min_tokens or None,
+        ignore_eos=sampling.ignore_eos or None,
+    )
+
+
+def completion_fields(request: CompletionRequest, model: str) -> Json:
+    return sampling_fields(request.sampling, model) | without_none(
+        prompt=request.ids or request.text,
+        max_tokens=request.sampling.max_new_tokens,
         logprobs=request.top_logprobs,
-        response_format=response_format,
+        echo=request.echo or None,
+        response_format=openai.response_format(request.json_schema),
         return_token_ids=True,
         skip_special_tokens=False,
         spaces_between_special_tokens=False,
@@ -53,20 +70,60 @@ def body(request: CompletionRequest, prompt: list[int] | str, model: str) -> dic
     )
 
 
-def tokenize(post: PostJson, text: str) -> object:
-    return post("/tokenize", {"prompt": text, "add_special_tokens": False}).get("tokens")
+def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
+    # Alternatives are keyed by their text, so those that are parts of a character would collide.
+    by_id = bool(request.top_logprobs and request.ids and request.decode)
+    return completion_fields(request, model) | without_none(
+        return_tokens_as_token_ids=by_id or None
+    )
 
+
+def parse(data: str, request: CompletionRequest) -> Chunk:
+    chunk = openai.parse(data, request)
+    if chunk.logprobs and request.decode:
+        # A token that ends a character is known by the whole character, as it is without ids.
+        text = chunk.text if len(chunk.logprobs) == 1 else None
+        chunk.logprobs = tuple(_spelled(entry, request.decode, text) for entry in chunk.logprobs)
+    return chunk
+
+
+def _spelled(entry: Logprob, decode: Callable[[Sequence[int]], str], text: str | None) -> Logprob:
+    def spell(token: str) -> str:
+        if not token.startswith(_BY_ID):
+            return token
+        spelled = decode([int(token.removeprefix(_BY_ID))])
+        is_chosen_part = token == entry.token and "\ufffd" in spelled
+        return text if is_chosen_part and text is not None else spelled
+
+    return Logprob(spell(entry.token), entry.logprob, [(spell(t), p) for t, p in entry.top])
+
+
+def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
+    # With usage in every event, an answer that the worker cuts short still has its counts.
+    usage = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+    fields = sampling_fields(job.sampling, model) | usage
+    return fields | openai.conversation(job) | openai.template_variables(job)
+
+
+def tokenize(server: Inquiry, info: ServerInfo) -> object:
+    question = {"prompt": SAMPLE_TEXT, "add_special_tokens": False}
+    return server.post("/tokenize", question).get("tokens")
+
+
+_LACKS = frozenset({"typical_p"})
 
 DIALECT = Dialect(
     "vllm",
     openai.ROUTE,
     describe,
     body,
-    openai.parse,
-    lacks=frozenset({"typical_p"}),
-    tokenize=tokenize,
-    always_batches=True,
+    parse,
+    lacks=_LACKS,
     streams_ids=True,
     shows_special_tokens=True,
+    chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, _LACKS, refuses_unseen_images=True),
+    embeddings=openai.EMBEDDINGS,
+    tokenize=tokenize,
+    always_batches=True,
     queues=True,
 )

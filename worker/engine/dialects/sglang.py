@@ -1,0 +1,74 @@
+"""SGLang, which takes the requests that vLLM does."""
+
+from worker.engine import failures
+from worker.engine.dialects import openai, vllm
+from worker.engine.dialects.dialect import (
+    ChatRoute,
+    CompletionRequest,
+    Dialect,
+    Inquiry,
+    Json,
+    ServerInfo,
+    first_positive,
+    tokens_left,
+)
+from worker.protocol.limits import Limit
+
+_DRAFT_TOKENS = 64  # Speculative decoding reserves a few, which count as input.
+
+
+def describe(server: Inquiry) -> ServerInfo | None:
+    models = openai.models(server)
+    if not models or models[0].get("owned_by") != "sglang":
+        return None
+    names = [model["id"] for model in models]
+    about = server.get("/model_info") or server.get("/get_model_info")
+    total = first_positive(models[0].get("max_model_len"))
+    path = about.get("model_path") or names[0]
+    return ServerInfo(
+        model=path,
+        names=names,
+        name=server.choose(names),
+        weights=path,
+        limit=Limit(total) if total else None,
+        has_vision=about.get("has_image_understanding"),
+        embeds=not about["is_generation"] if "is_generation" in about else None,
+    )
+
+
+def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
+    max_tokens = tokens_left(request, info, _DRAFT_TOKENS)
+    fields = vllm.completion_fields(request, model) | {"max_tokens": max_tokens}
+    if "min_tokens" in fields:
+        fields["min_tokens"] = min(fields["min_tokens"], max_tokens)
+    if request.top_logprobs == 0:  # It takes 0 for "no log probabilities".
+        fields["logprobs"] = 1
+    return fields
+
+
+def correct_error(error: failures.ServerError, has_begun: bool) -> failures.ServerError:
+    """It labels any exception in mid-stream 400, though it had accepted the request."""
+    if has_begun and error.kind is failures.Kind.REFUSAL:
+        error.kind = failures.Kind.TRANSIENT
+    return error
+
+
+_LACKS = frozenset({"typical_p"})
+
+DIALECT = Dialect(
+    "sglang",
+    openai.ROUTE,
+    describe,
+    body,
+    openai.parse,
+    lacks=_LACKS,
+    streams_ids=False,  # Only its latest releases do.
+    shows_special_tokens=True,
+    chat=ChatRoute(openai.CHAT_ROUTE, vllm.chat_body, openai.parse, _LACKS),
+    embeddings=openai.EMBEDDINGS,
+    health_seconds=25,  # Its health route waits up to 20 s for a token.
+    tokenize=vllm.tokenize,
+    correct_error=correct_error,
+    always_batches=True,
+    queues=True,
+)
