@@ -30,7 +30,7 @@ _INQUIRY_SECONDS = 10
 _LOAD_SECONDS = 600
 _NO_SUCH_ROUTE = (400, 404, 405, 501)
 _WRONG_KEY = (401, 403)
-_NOT_NOW = (Kind.UNREACHABLE, Kind.LOADING, Kind.OVERLOAD)  # These say nothing about a route.
+_NOT_NOW = (Kind.UNREACHABLE, Kind.LOADING, Kind.OVERLOAD, Kind.TIMEOUT)  # No word on a route.
 _ONE_TOKEN = Sampling(temperature=0, max_new_tokens=1)
 
 
@@ -102,7 +102,7 @@ class HttpServer:
         ask_health = functools.cache(lambda route: self._ask(route, None, self._health_seconds))
         # Health comes first, because a server that is still loading cannot say what it is.
         self._find_health_route(ask_health, self._dialects.values())
-        inquiry = _HttpInquiry(self._ask, self._options, self._first_name)
+        inquiry = _HttpInquiry(self._ask, self._options, self._first_name, self.info)
         try:
             dialect, info = self._detect(inquiry)
         except (AttributeError, KeyError, TypeError):
@@ -110,8 +110,9 @@ class HttpServer:
         self._find_health_route(ask_health, [dialect])
         ids = dialect.tokenize(inquiry, info) if dialect.tokenize else None
         self.info = dataclasses.replace(info, sample_ids=ids if isinstance(ids, list) else None)
+        if not (self.has_chat and dialect.name == self.dialect.name):  # It may have gained one.
+            self.has_chat = None if dialect.chat else False
         self.dialect = dataclasses.replace(dialect, lacks=dialect.lacks | info.lacks)
-        self.has_chat = None if dialect.chat else False
         self._first_name = self._first_name or info.name
         self._health_seconds = dialect.health_seconds
 
@@ -131,7 +132,7 @@ class HttpServer:
     def find_chat(self, model: str) -> bool:
         if self.has_chat is None:
             greeting = Job([Message("user", "Hi")], sampling=_ONE_TOKEN)
-            if not _works(lambda: _read_one(self.chat(greeting, model))):
+            if not any(_works(lambda: _read_one(self.chat(greeting, model))) for _ in range(3)):
                 self._complete_one_token(model)  # If this fails too, the server is at fault.
                 self.has_chat = False
         return bool(self.has_chat)
@@ -236,8 +237,9 @@ class _HttpInquiry:
         ask: Callable[[str, Json | None, float], requests.Response],
         options: ServerOptions,
         first_name: str | None,
+        known: ServerInfo,
     ) -> None:
-        self.wanted_length = options.max_total_length
+        self.wanted_length = options.max_total_length or (known.limit and known.limit.total)
         self._ask, self._options, self._first_name = ask, options, first_name
         self._get = functools.cache(lambda route, seconds: ask(route, None, seconds))
 

@@ -93,7 +93,7 @@ def read(
         raise dialect.correct_error(error, total > 0) from None
     except Expired:
         waited = f"token for {timeouts.token:g}" if total else f"first token in {timeouts[0]:g}"
-        raise failures.broken(f"timed out: no {waited} s") from None
+        raise failures.timed_out(f"timed out: no {waited} s") from None
     except (requests.RequestException, urllib3.exceptions.HTTPError, OSError) as error:
         raise failures.from_exception(error) from None
     if not has_finished:

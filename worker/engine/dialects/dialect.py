@@ -106,7 +106,7 @@ class ServerInfo:
 class Inquiry(Protocol):
     """How a dialect asks a server about itself. A route that does not exist gives {}."""
 
-    wanted_length: int | None  # MAX_TOTAL_LENGTH, for a server that is told its context.
+    wanted_length: int | None  # For a server that is told its context: the one set, or the last.
 
     def get(self, route: str, *, loads_model: bool = False) -> Json: ...
 

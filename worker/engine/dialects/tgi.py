@@ -1,5 +1,6 @@
 """Text Generation Inference, and the servers that imitate it."""
 
+import json
 from typing import Any
 
 import msgspec
@@ -25,11 +26,8 @@ from worker.protocol import codec
 from worker.protocol.job import Job, JobError, decline
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason, Logprob
-from worker.text.prompt.markers import Defuser
+from worker.text.prompt.markers import without_image_links
 
-# With a vision model, TGI fetches the URL of every `![](URL)` in the prompt.
-_IMAGE_LINK = "![]("
-_LINKS = Defuser([_IMAGE_LINK])
 _TOKENS_PER_BROKEN_LINK = 5
 _LEG_TOKENS = 1024
 
@@ -75,7 +73,8 @@ def describe(server: Inquiry) -> ServerInfo | None:
 def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
     sampling = request.sampling
     schema = request.json_schema
-    added_tokens = request.text.count(_IMAGE_LINK) * _TOKENS_PER_BROKEN_LINK
+    text = without_image_links(request.text)
+    added_tokens = (len(text) - len(request.text)) * _TOKENS_PER_BROKEN_LINK
     parameters = without_none(
         max_new_tokens=tokens_left(request, info, added_tokens),
         do_sample=sampling.temperature > 0,
@@ -89,7 +88,7 @@ def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
         grammar=None if schema is None else {"type": "json", "value": schema},
         details=True,
     )
-    return {"inputs": _LINKS.text(request.text), "parameters": parameters}
+    return {"inputs": text, "parameters": parameters}
 
 
 def parse(data: str, request: CompletionRequest) -> Chunk:
@@ -111,8 +110,9 @@ def parse(data: str, request: CompletionRequest) -> Chunk:
 
 def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
     sampling, schema = job.sampling, job.json_schema
+    conversation = json.loads(without_image_links(json.dumps(openai.conversation(job))))
     # Any other name would be taken for an adapter's.
-    fields = openai.common_fields(sampling, "tgi") | _LINKS.tree(openai.conversation(job))
+    fields = openai.common_fields(sampling, "tgi") | conversation
     fields |= {"top_p": unless(sampling.top_p, 1), "seed": unsigned(sampling.seed)}
     if schema is not None:
         fields["response_format"] = {"type": "json", "value": schema}

@@ -1,0 +1,89 @@
+"""The native lane for a model that embeds: texts in, one vector each out."""
+
+from collections.abc import Iterator
+
+from worker.engine import failures
+from worker.engine.dialects.dialect import Vectors
+from worker.engine.model.model import Model
+from worker.engine.replicas import ReplicaPool
+from worker.engine.server import Server
+from worker.engine.threads import in_thread
+from worker.protocol.job import Embedding, Job, JobError, decline, invalid
+from worker.protocol.to_coordinator import GeneratedText, Started, Token, Usage
+
+_FLOAT_BYTES = 4
+
+
+class EmbeddingLane:
+    """Hands texts or token ids to the server's embedding route, all of a job's at once."""
+
+    def __init__(self, model: Model, pool: ReplicaPool) -> None:
+        self._model = model
+        self._pool = pool
+
+    def lacks(self, server: Server) -> dict[str, str]:
+        if server.dialect.embeddings:
+            return {}
+        return {"embedding": f"cannot be embedded by this {server.dialect.name} server"}
+
+    def prepare(self, request_id: str, job: Job) -> "EmbeddingGeneration":
+        if (embedding := job.embedding) is None:
+            raise decline("model", "makes embeddings and generates no text: use /v1/embeddings")
+        if embedding.dimensions is not None and embedding.dimensions < 1:
+            raise invalid("dimensions", "must be 1 or more")
+        total = self._model.context(self._pool.limits).total
+        lengths = in_thread(lambda: [self._length(item, total + 1) for item in embedding.inputs])
+        if max(lengths) > total:  # Some servers would cut it, and say nothing.
+            problem = f"an input is longer than the {total} tokens that this model takes"
+            raise JobError("context_length_exceeded", problem, "input", declined=True)
+        return EmbeddingGeneration(self._model, request_id, embedding, sum(lengths))
+
+    def _length(self, item: str | list[int], cap: int) -> int:
+        """0 for a text, without a tokenizer: only the server can tell then."""
+        vocabulary = self._model.renderer.vocabulary if self._model.renderer else None
+        if isinstance(item, list):
+            # llama.cpp takes an id that it does not have for a fault of its own.
+            if min(item) < 0 or (vocabulary and max(item) >= vocabulary.size):
+                raise invalid("input", "has a token id that is not in this model's vocabulary")
+            return len(item)
+        if vocabulary is None:
+            return 0
+        return vocabulary.count(item, cap) + len(vocabulary.prompt("").ids)  # Such as [CLS].
+
+
+class EmbeddingGeneration:
+    """One batch of inputs. An attempt gives all of its vectors or none, so any may be repeated."""
+
+    prompt = ""  # Nothing is said to anyone, so the safety server has nothing to judge.
+    tokens = 0
+
+    def __init__(self, model: Model, request_id: str, embedding: Embedding, counted: int) -> None:
+        self._model, self._id, self._embedding, self._counted = model, request_id, embedding, counted
+        self._reply: Vectors | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return self._reply is not None
+
+    def instruct(self, instruction: str) -> None:
+        raise invalid("input", "was refused by the safety server")
+
+    def started(self) -> Started:
+        return Started(self._id, self._counted, can_continue=False)
+
+    def attempt(self, server: Server) -> Iterator[Token]:
+        inputs, dimensions = self._embedding.inputs, self._embedding.dimensions
+        reply = server.embed(self._embedding, self._model.name_at(server.info))
+        size, *other_sizes = set(map(len, reply.vectors)) or [0]
+        if len(reply.vectors) != len(inputs) or other_sizes or not size or size % _FLOAT_BYTES:
+            raise failures.broken(f"it did not give {len(inputs)} vectors of one length")
+        if dimensions not in (None, size // _FLOAT_BYTES):
+            problem = f"is not supported: this server gives vectors of {size // _FLOAT_BYTES}"
+            raise decline("dimensions", problem)
+        self._reply = reply
+        yield from ()
+
+    def result(self) -> GeneratedText:
+        assert self._reply
+        usage = Usage(self._reply.prompt_tokens or self._counted, 0)
+        return GeneratedText(self._id, "", "eos_token", usage=usage, embeddings=self._reply.vectors)

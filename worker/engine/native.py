@@ -1,0 +1,243 @@
+"""The native lane: the server's own chat route renders the conversation and parses the output.
+
+It serves images, and models whose template or calls the worker cannot handle. The worker never
+sees the prompt here, so it can neither cut one to fit nor continue an interrupted answer.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator
+from time import monotonic
+from typing import Any
+
+import gevent
+from msgspec.structs import replace
+
+from worker.engine import stream
+from worker.engine.dialects.dialect import Chunk, Dialect
+from worker.engine.failures import ServerError
+from worker.engine.lane import honoured_sampling
+from worker.engine.model.model import Model
+from worker.engine.replicas import ReplicaPool
+from worker.engine.server import Server
+from worker.engine.threads import in_thread
+from worker.protocol import codec
+from worker.protocol.features import needs_of, param_of
+from worker.protocol.job import FinishReason, Image, Job, JobError, Message, decline, invalid
+from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Token, Usage
+from worker.text.output.chat_answer import ChatAnswer, Expectations
+from worker.text.prompt.builder import RESERVED_VARIABLES
+from worker.text.prompt.markers import Defuser
+from worker.text.prompt.tools import tool_names, with_parsed_arguments
+
+_PROGRESS_SECONDS = 0.5
+_COUNT_SECONDS = 10
+_MAX_CHARACTERS_PER_TOKEN = 64  # Of a whole conversation. Prose has about 4.
+_BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]+=*\s*")
+_NEED_A_PROMPT = (
+    *("prompt", "prompt_ids", "echo", "partial", "resume"),
+    *("max_thinking_tokens", "user_template", "debug", "render_only"),
+)
+_NEED_A_CHAT = ("messages", "images", "tools", "forced_call")
+
+
+class NativeLane:
+    """Hands conversations to the server's chat route, and relays what it makes of them."""
+
+    def __init__(self, model: Model, pool: ReplicaPool) -> None:
+        self.model = model
+        self.pool = pool
+
+    def lacks(self, server: Server) -> dict[str, str]:
+        route, this_server = server.dialect.chat, f"this {server.dialect.name} server"
+        lacks = dict.fromkeys(_NEED_A_PROMPT, "is not possible where the server builds the prompt")
+        if route is None or server.has_chat is False:
+            problem = f"cannot be served: {this_server} has no working chat route"
+            return lacks | dict.fromkeys(_NEED_A_CHAT, problem)
+        missing = route.lacks | server.info.lacks | server.info.chat_lacks
+        lacks |= dict.fromkeys(missing, f"is not supported by the chat route of {this_server}")
+        has_vision = server.info.has_vision
+        if has_vision is None:
+            has_vision = self.model.has_vision
+        if has_vision is False:
+            lacks["images"] = "cannot be seen: this model has no vision"
+        elif has_vision is None and not route.refuses_unseen_images:
+            lacks["images"] = (
+                f"might be ignored: neither {this_server} nor the model's config.json "
+                "says that the model has vision"
+            )
+        return lacks
+
+    def prepare(self, request_id: str, job: Job) -> "NativeGeneration":
+        servers = [replica.server for replica in self.pool.healthy]
+        for server in servers:
+            # Found out on first use, and before the client has been promised an answer.
+            with contextlib.suppress(ServerError):  # The attempts will meet that trouble too.
+                server.find_chat(self.model.name_at(server.info))
+        lacks = {name: why for server in servers for name, why in self.lacks(server).items()}
+        sampling = honoured_sampling(job, [_with_lacks(s, self.lacks(s)) for s in servers])
+        job = replace(job, sampling=sampling)
+        if missing := needs_of(job).intersection(lacks):
+            raise decline(param_of(min(missing)), lacks[min(missing)])
+        for server in servers if job.json_schema is not None else ():
+            if problem := server.dialect.schema_problem(job.json_schema or {}):
+                raise decline("response_format", f"cannot be enforced: this server {problem}")
+        return NativeGeneration(self, request_id, job)
+
+
+class NativeGeneration:
+    """A conversation and its answer. Each attempt starts the answer afresh, until some is sent."""
+
+    def __init__(self, lane: NativeLane, request_id: str, job: Job) -> None:
+        model = self._model = lane.model
+        self._id = request_id
+        total = model.context(lane.pool.limits).total
+        self._max_tokens = min(job.sampling.max_new_tokens or total, total)
+        if sum(len(message.content) for message in job.messages) > (
+            _MAX_CHARACTERS_PER_TOKEN * total
+        ):
+            problem = f"the conversation is longer than the {total} tokens that this model takes"
+            raise JobError("context_length_exceeded", problem, "messages", declined=True)
+        self._expected = Expectations(job, tool_names(job))
+        self._job = in_thread(lambda: _defused(job, model.defuser))
+        self._stops: dict[str, FinishReason] = dict.fromkeys(
+            [*job.stop, *model.stop_words], "stop_sequence"
+        )
+        self._answer = self._new_answer()
+        self._counts = Chunk()
+
+    @property
+    def prompt(self) -> str:
+        return "\n\n".join(f"{message.role}: {message.content}" for message in self._job.messages)
+
+    @property
+    def tokens(self) -> int:
+        """Output that was never sent is thrown away on a failure, and so is no progress."""
+        return self._answer.tokens if self.is_done else self._answer.sent_tokens
+
+    @property
+    def is_done(self) -> bool:
+        return self._answer.finish_reason is not None
+
+    def instruct(self, instruction: str) -> None:
+        messages = list(self._job.messages)
+        last = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
+        instruction, question = self._model.defuser.text(instruction), messages[last]
+        parts = [instruction, *question.parts] if question.parts else []
+        messages[last] = replace(question, content=instruction + question.content, parts=parts)
+        self._job = replace(self._job, messages=messages)
+
+    def started(self) -> Started:
+        """The prompt's length is known only at the end."""
+        return Started(self._id, 0, can_continue=False)
+
+    def attempt(self, server: Server) -> Iterator[Token | Progress]:
+        if self._answer.has_sent:
+            problem = "the answer was interrupted, and the server's chat route cannot continue it"
+            raise JobError("unavailable", problem)
+        self._answer, self._counts = self._new_answer(), Chunk()
+        name = self._model.name_at(server.info)
+        with contextlib.closing(server.chat(self._job, name)) as chunks:
+            yield from self._relay(chunks)
+        if self._counts.prompt_tokens is None and self._answer.was_cut:
+            self._count_prompt(server, name)
+
+    def result(self) -> GeneratedText:
+        answer, counts = self._answer, self._counts
+        usage = Usage(counts.prompt_tokens or 0, answer.tokens, counts.cached_tokens)
+        is_reported = self._job.report_stop and answer.stop in self._job.stop
+        stop = answer.stop if is_reported else None
+        reason = answer.finish_reason or "length"
+        return GeneratedText(self._id, answer.text, reason, usage=usage, stop=stop)
+
+    def _new_answer(self) -> ChatAnswer:
+        return ChatAnswer(self._id, self._stops, self._expected, self._job.split_reasoning)
+
+    def _relay(self, chunks: stream.Chunks) -> Iterator[Token | Progress]:
+        answer, reported_at = self._answer, monotonic()
+        for chunk in chunks:
+            if chunk.prompt_tokens is not None:
+                self._counts = chunk
+            has_output = chunk.text or chunk.reasoning or chunk.calls
+            if has_output and answer.tokens >= self._max_tokens and not chunk.finish:
+                frame = answer.cut("length")
+            else:
+                for call in chunk.calls:
+                    answer.add_to_call(call.index, call.name, call.arguments)
+                frame = answer.add(chunk.text, chunk.reasoning, chunk.tokens, chunk.logprobs)
+            if frame or monotonic() - reported_at > _PROGRESS_SECONDS:
+                yield frame or Progress(self._id)
+                reported_at = monotonic()
+            if chunk.finish and not answer.finish_reason and (last := answer.finish(chunk.finish)):
+                yield last
+            if answer.finish_reason:
+                break
+        if chunk.finish or self._counts.prompt_tokens is None:
+            counts = stream.last_counts(chunks)
+            answer.tokens += 0 if answer.was_cut else counts.tokens
+            self._counts = self._counts if counts.prompt_tokens is None else counts
+
+    def _count_prompt(self, server: Server, name: str) -> None:
+        """Usage ends a stream, which the worker has cut. The server has the prompt cached."""
+        sampling = replace(self._job.sampling, max_new_tokens=1, min_tokens=0)
+        with (
+            contextlib.suppress(ServerError),
+            gevent.Timeout(_COUNT_SECONDS, stream.Expired),
+            contextlib.closing(server.chat(replace(self._job, sampling=sampling), name)) as chunks,
+        ):
+            for chunk in itertools.islice(chunks, 3):  # The token, the end and the usage.
+                self._counts.prompt_tokens = chunk.prompt_tokens or self._counts.prompt_tokens
+
+
+def _with_lacks(server: Server, lacks: dict[str, str]) -> Dialect:
+    return dataclasses.replace(server.dialect, lacks=frozenset(lacks))
+
+
+def _defused(job: Job, defuser: Defuser) -> Job:
+    return replace(
+        job,
+        messages=[_defused_message(message, defuser) for message in job.messages],
+        tools=defuser.tree(job.tools),
+        template_kwargs=defuser.tree(_plain_variables(job.template_kwargs)),
+        reasoning_effort=defuser.tree(job.reasoning_effort),
+    )
+
+
+def _plain_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    for name in variables:
+        if name in RESERVED_VARIABLES or name.endswith("_token"):
+            raise invalid("chat_template_kwargs", f"may not set {name}")
+    return variables
+
+
+def _defused_message(message: Message, defuser: Defuser) -> Message:
+    parts: list[str | Image] = []
+    # Texts side by side are joined first, or a marker could be split between two.
+    for is_text, run in itertools.groupby(message.parts, lambda part: isinstance(part, str)):
+        parts += [defuser.text("\n".join(map(str, run)))] if is_text else map(_checked, run)
+    return Message(
+        message.role,
+        defuser.text(message.content),
+        defuser.tree(message.name),
+        defuser.tree(message.reasoning_content),
+        [_defused_call(call, defuser) for call in message.tool_calls or ()] or None,
+        defuser.tree(message.tool_call_id),
+        parts,
+    )
+
+
+def _checked(image: Any) -> Image:
+    """TGI pastes the URL into its prompt, where anything but base64 could hold a second one."""
+    if not _BASE64.fullmatch(image.url, image.url.index(",") + 1):
+        raise invalid("image_url", "is not valid base64")
+    return Image(image.url, image.detail)
+
+
+def _defused_call(call: dict[str, Any], defuser: Defuser) -> dict[str, Any]:
+    """The server parses the arguments, which would turn an escaped marker into a real one."""
+    defused: dict[str, Any] = defuser.tree(with_parsed_arguments(call))
+    function = defused["function"]
+    function["arguments"] = codec.encode(function["arguments"]).decode()
+    return defused
