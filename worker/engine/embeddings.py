@@ -58,7 +58,12 @@ class EmbeddingGeneration:
     tokens = 0
 
     def __init__(self, model: Model, request_id: str, embedding: Embedding, counted: int) -> None:
-        self._model, self._id, self._embedding, self._counted = model, request_id, embedding, counted
+        self._model, self._id, self._embedding, self._counted = (
+            model,
+            request_id,
+            embedding,
+            counted,
+        )
         self._reply: Vectors | None = None
 
     @property

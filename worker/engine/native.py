@@ -28,7 +28,6 @@ from worker.protocol.features import needs_of, param_of
 from worker.protocol.job import FinishReason, Image, Job, JobError, Message, decline, invalid
 from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Token, Usage
 from worker.text.output.chat_answer import ChatAnswer, Expectations
-from worker.text.prompt.builder import RESERVED_VARIABLES
 from worker.text.prompt.markers import Defuser
 from worker.text.prompt.tools import tool_names, with_parsed_arguments
 
@@ -40,7 +39,7 @@ _NEED_A_PROMPT = (
     *("prompt", "prompt_ids", "echo", "partial", "resume"),
     *("max_thinking_tokens", "user_template", "debug", "render_only"),
 )
-_NEED_A_CHAT = ("messages", "images", "tools", "forced_call")
+_NEED_A_CHAT = ("images", "tools", "forced_call")
 
 
 class NativeLane:
@@ -207,7 +206,7 @@ def _defused(job: Job, defuser: Defuser) -> Job:
 
 def _plain_variables(variables: dict[str, Any]) -> dict[str, Any]:
     for name in variables:
-        if name in RESERVED_VARIABLES or name.endswith("_token"):
+        if name in ("messages", "tools", "chat_template") or name.endswith("_token"):
             raise invalid("chat_template_kwargs", f"may not set {name}")
     return variables
 
@@ -216,7 +215,8 @@ def _defused_message(message: Message, defuser: Defuser) -> Message:
     parts: list[str | Image] = []
     # Texts side by side are joined first, or a marker could be split between two.
     for is_text, run in itertools.groupby(message.parts, lambda part: isinstance(part, str)):
-        parts += [defuser.text("\n".join(map(str, run)))] if is_text else map(_checked, run)
+        alike: list[Any] = list(run)
+        parts += [defuser.text("\n".join(alike))] if is_text else map(_checked, alike)
     return Message(
         message.role,
         defuser.text(message.content),
@@ -228,11 +228,11 @@ def _defused_message(message: Message, defuser: Defuser) -> Message:
     )
 
 
-def _checked(image: Any) -> Image:
+def _checked(image: Image) -> Image:
     """TGI pastes the URL into its prompt, where anything but base64 could hold a second one."""
     if not _BASE64.fullmatch(image.url, image.url.index(",") + 1):
         raise invalid("image_url", "is not valid base64")
-    return Image(image.url, image.detail)
+    return image
 
 
 def _defused_call(call: dict[str, Any], defuser: Defuser) -> dict[str, Any]:
