@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from tests.support.coordinator import coordinator, wait_until
-from worker.coordinator.scheduler.model_queue import SECOND_OFFER_DELAY
+from worker.coordinator.scheduler.policy import SECOND_OFFER_DELAY
 
 
 def text(pending):
@@ -70,8 +70,13 @@ def test_a_new_coordinator_lets_requests_wait_for_workers_to_reconnect(new_hub):
 
 
 def test_the_wait_for_workers_to_reconnect_ends():
-    with coordinator(COORDINATOR_STARTUP_GRACE=2) as hub, pytest.raises(openai.NotFoundError):
-        hub.ask_later(stream=True).result()
+    with coordinator(COORDINATOR_STARTUP_GRACE=2) as hub:
+        with pytest.raises(openai.InternalServerError, match="No worker has connected") as refusal:
+            hub.ask_later(stream=True).result()
+        assert (refusal.value.status_code, hub.models()) == (503, [])
+        hub.worker()
+        with pytest.raises(openai.NotFoundError):
+            hub.ask_later(model="another").result()
 
 
 def test_a_model_whose_worker_has_left_waits_for_the_next(hub):
@@ -188,10 +193,11 @@ def test_a_hand_over_prefers_another_worker_even_a_busier_one(hub):
 def test_one_request_cannot_take_down_a_fleet(hub):
     hub.worker(slots=0)
     pending = hub.ask_later()
-    for _ in range(4):
+    for _ in range(3):
         hub.worker().take().worker.vanish()
-    with pytest.raises(openai.InternalServerError, match="handed over 3 times"):
+    with pytest.raises(openai.InternalServerError, match="3 servers or workers died") as failure:
         pending.result()
+    assert failure.value.response.headers["x-should-retry"] == "false"
 
 
 def test_returned_work_is_no_hand_over_and_may_go_back_to_its_worker(hub):
@@ -207,10 +213,10 @@ def test_returned_work_is_no_hand_over_and_may_go_back_to_its_worker(hub):
 
 def test_output_from_a_worker_without_resume_is_not_continued(hub):
     worker = hub.worker(capabilities=["job"])
-    pending = hub.ask_later()
+    pending = hub.ask_later(stream=True)
     worker.take().start().token("Half").worker.vanish()
-    with pytest.raises(openai.InternalServerError, match="cannot be continued"):
-        pending.result()
+    with pytest.raises(openai.APIError, match="cannot be continued"):
+        list(pending.result())
 
 
 def test_only_a_worker_with_resume_continues_an_answer(hub):

@@ -6,10 +6,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from worker.coordinator.scheduler.model_queue import Place
-from worker.coordinator.service import Begun, FailureCode, Finished, WorkerStatus
-from worker.coordinator.workers.executor import Features, Setback
-from worker.protocol.job import Job
+from worker.coordinator.scheduler.bulletin import Bulletin
+from worker.coordinator.scheduler.model_queue import Backlog
+from worker.coordinator.scheduler.policy import Placement
+from worker.coordinator.service import FailureCode, Finished, WorkerStatus
+from worker.coordinator.workers.executor import Opening, Setback, WorkerKind
+from worker.protocol.job import Dispatch, Job
 from worker.protocol.to_coordinator import Token
 
 
@@ -19,6 +21,7 @@ class StartJob(Struct, frozen=True, tag="start"):
     id: str  # New for each try, so that no late event can pass for part of a later one.
     worker_id: str
     job: Job
+    dispatch: Dispatch
     age: float  # Seconds since it arrived.
 
 
@@ -30,19 +33,27 @@ class JobEvent(Struct, frozen=True, tag="event", omit_defaults=True):
     """From the host. One optional field is set, or none to say that the job has its slot."""
 
     id: str
-    begun: Begun | None = None
+    opening: Opening | None = None
     token: Token | None = None
     finished: Finished | None = None
-    error: tuple[FailureCode, str, str | None] | None = None
+    error: tuple[FailureCode, str, str | None, str] | None = None  # Code, message, param, cause.
     setback: Setback | None = None
 
 
-PeerMessage = StartJob | CancelJob | JobEvent
+class JobPlaced(Struct, frozen=True, tag="placed"):
+    """To all peers, so that they route by the same prefixes."""
+
+    model: str
+    placement: Placement
+
+
+PeerMessage = StartJob | CancelJob | JobEvent | JobPlaced
 
 
 class WorkerReport(Struct, frozen=True):
-    features: Features
+    kind: WorkerKind | None  # None: as in the last report.
     status: WorkerStatus
+    has_suspect: bool
 
 
 class PeerBatch(Struct):
@@ -52,7 +63,12 @@ class PeerBatch(Struct):
     number: int  # From 0 for each receiver, so that a hole cannot pass unnoticed.
     messages: list[PeerMessage] = []
     workers: dict[str, WorkerReport | None] = {}  # By id. None: it has left.
-    backlogs: dict[str, list[Place]] = {}  # By model.
+    backlogs: dict[str, Backlog] = {}  # By model.
+    news: Bulletin | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.messages or self.workers or self.backlogs or self.news)
 
 
 _BATCH = msgspec.json.Decoder(PeerBatch)

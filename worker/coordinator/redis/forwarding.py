@@ -10,46 +10,60 @@ from loguru import logger
 from worker.coordinator.redis.batches import (
     CancelJob,
     JobEvent,
+    JobPlaced,
     PeerBatch,
     PeerMessage,
     StartJob,
     WorkerReport,
 )
-from worker.coordinator.scheduler.pending_job import is_constrained
+from worker.coordinator.scheduler.model_queue import ModelQueue
 from worker.coordinator.scheduler.scheduler import Scheduler
-from worker.coordinator.service import Begun, Finished, ServiceError, WorkerStatus
+from worker.coordinator.service import Finished, ServiceError, WorkerStatus
 from worker.coordinator.workers.connected_worker import ConnectedWorker
-from worker.coordinator.workers.executor import JobHandle, Setback
+from worker.coordinator.workers.executor import JobHandle, Opening, Setback
 from worker.protocol.to_coordinator import Token
 
 
 class RemoteWorker:
     """At a job's home: the executor that stands for one of a peer's workers."""
 
+    is_remote = True
+
     def __init__(self, worker_id: str, report: WorkerReport, peer: "Peer") -> None:
+        assert report.kind
         self.id = worker_id
-        self.features = report.features
+        self.name = report.status.name
+        self.kind = report.kind
         self.in_transit = 0  # Jobs that the host's reports do not count yet.
         self._peer = peer
         self._job_ids: dict[JobHandle, str] = {}
         self.follow(report)
 
     def follow(self, report: WorkerReport) -> None:
-        self._status, self.slots = report.status, report.status.slots
+        self._report, self.slots = report, report.status.slots
+        self.kind = report.kind or self.kind
 
     @property
     def running(self) -> int:
-        return self._status.running + self.in_transit
+        return self._report.status.running + self.in_transit
+
+    @property
+    def has_suspect(self) -> bool:
+        return self._report.has_suspect or any(
+            handle.dispatch.deaths and job_id in self._peer.in_transit
+            for handle, job_id in self._job_ids.items()
+        )
 
     def status(self) -> WorkerStatus:
-        return self._status
+        return self._report.status
 
     def start(self, handle: JobHandle) -> None:
         job_id = self._job_ids[handle] = uuid.uuid4().hex
         self.in_transit += 1
         self._peer.in_transit[job_id] = self
         self._peer.sent_jobs[job_id] = self, handle
-        self._peer.send(StartJob(job_id, self.id, handle.job, time.monotonic() - handle.arrived_at))
+        age = time.monotonic() - handle.arrived_at
+        self._peer.send(StartJob(job_id, self.id, handle.job, handle.dispatch, age))
 
     def cancel(self, handle: JobHandle) -> None:
         if handle in self._job_ids:
@@ -58,16 +72,18 @@ class RemoteWorker:
     def receive(self, event: JobEvent, handle: JobHandle) -> None:
         if event.token:
             handle.add(event.token)
-            if handle.is_over:
-                self.cancel(handle)
-        elif event.begun:
-            handle.begin(event.begun)
+        elif event.opening:
+            handle.begin(event.opening)
         elif event.setback:
             self._forget(handle)
             handle.give_back(event.setback)
-        elif outcome := ServiceError(*event.error) if event.error else event.finished:
+        elif event.finished:
             self._forget(handle)
-            handle.end(outcome)
+            handle.end(event.finished)
+        elif event.error:
+            self._forget(handle)
+            code, message, param, cause = event.error
+            handle.end(ServiceError(code, message, param, cause=cause))
 
     def _forget(self, handle: JobHandle) -> str:
         job_id = self._job_ids.pop(handle)
@@ -80,18 +96,17 @@ class ForwardedJob:
 
     def __init__(self, start: StartJob, worker: ConnectedWorker, peer: "Peer") -> None:
         self.job = start.job
+        self.dispatch = start.dispatch
         self.arrived_at = time.monotonic() - start.age
         self.is_over = False
-        self.can_move = worker.features.can_resume and not is_constrained(start.job)
-        self._has_begun = False
+        self.can_move = worker.kind.can_continue(start.job) and not start.job.is_constrained
         self._id = start.id
         self._worker = worker
         self._peer = peer
 
-    def begin(self, begun: Begun) -> None:
-        if not self._has_begun:
-            self._has_begun = True
-            self._tell(begun=begun)
+    def begin(self, opening: Opening) -> None:
+        self.can_move &= opening.can_continue
+        self._tell(opening=opening)
 
     def add(self, token: Token) -> None:
         self._tell(token=token)
@@ -100,7 +115,7 @@ class ForwardedJob:
         if isinstance(outcome, Finished):
             self._tell(finished=outcome)
         else:
-            self._tell(error=(outcome.code, str(outcome), outcome.param))
+            self._tell(error=(outcome.code, str(outcome), outcome.param, outcome.cause))
         self.close()
 
     def give_back(self, setback: Setback) -> None:
@@ -155,13 +170,16 @@ class Peer:
         for worker_id, report in batch.workers.items():
             self._follow(worker_id, report)
         for model, backlog in batch.backlogs.items():
-            self._scheduler.queue(model).remote_backlogs[self.id] = backlog
+            queue = self._scheduler.queue(model)
+            queue.remote_backlogs[self.id] = backlog
+            queue.is_offered |= backlog.has_had_workers
         has_news = bool(batch.workers or batch.backlogs)
         for message in batch.messages:
             match message:
                 case JobEvent():
                     if worker := self.in_transit.pop(message.id, None):
                         worker.in_transit -= 1
+                        self._queue_of(worker).refresh(worker)
                         has_news = True
                     if sent := self.sent_jobs.get(message.id):
                         sent[0].receive(message, sent[1])
@@ -169,6 +187,10 @@ class Peer:
                     self._host(message)
                 case CancelJob() if hosted := self.hosted_jobs.get(message.id):
                     hosted.close()
+                case JobPlaced():
+                    self._scheduler.queue(message.model).router.remember(message.placement)
+        if batch.news:
+            self._scheduler.hear(batch.news)
         if has_news:
             self._dispatch()
 
@@ -184,36 +206,35 @@ class Peer:
         for job_id, (worker, handle) in list(self.sent_jobs.items()):
             worker.cancel(handle)
             if job_id in self.in_transit:
-                handle.give_back(Setback("returned"))
+                handle.give_back(Setback("unplaced"))
             else:
                 logger.info("An answer was interrupted: {}", reason)
-                handle.give_back(Setback("interrupted", reason))
+                handle.give_back(Setback("moved", reason))
         self._dispatch()
 
     def _follow(self, worker_id: str, report: WorkerReport | None) -> None:
         worker = self.workers.get(worker_id)
         if worker and report:
             worker.follow(report)
+            self._queue_of(worker).refresh(worker)
         elif worker:
-            self._scheduler.queue(worker.features.config.model_id).leave(
-                self.workers.pop(worker_id)
-            )
+            self._queue_of(worker).leave(self.workers.pop(worker_id))
         elif report:
-            self.workers[worker_id] = RemoteWorker(worker_id, report, self)
-            self._scheduler.queue(report.features.config.model_id).add_remote(
-                self.workers[worker_id]
-            )
+            worker = self.workers[worker_id] = RemoteWorker(worker_id, report, self)
+            self._queue_of(worker).join(worker)
+
+    def _queue_of(self, worker: RemoteWorker | ConnectedWorker) -> ModelQueue:
+        return self._scheduler.queue(worker.kind.config.model_id)
 
     def _host(self, start: StartJob) -> None:
         worker = self._find_worker(start.worker_id)
         if worker is None or worker.running >= worker.slots:  # Another job was quicker.
-            self.send(JobEvent(start.id, setback=Setback("returned")))
+            self.send(JobEvent(start.id, setback=Setback("unplaced")))
             return
         self.send(JobEvent(start.id))
         self.hosted_jobs[start.id] = ForwardedJob(start, worker, self)
         worker.start(self.hosted_jobs[start.id])
-        queue = self._scheduler.queue(worker.features.config.model_id)
-        queue.on_change(queue, worker)  # No dispatch yet: the batch may claim more slots.
+        self._queue_of(worker).refresh(worker)  # No dispatch yet: the batch may claim more slots.
 
     def _dispatch(self) -> None:
         for queue in self._scheduler.queues.values():

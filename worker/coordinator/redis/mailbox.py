@@ -19,7 +19,7 @@ LEASE_SECONDS = 5  # A coordinator that is silent for this long counts as dead.
 _KEY_SECONDS = 30  # Every key expires at most this long after its last use.
 
 # The number goes up when a batch changes in a way that running coordinators cannot read.
-_PREFIX = "inference:2:"
+_PREFIX = "inference:3:"
 _INDEX, _LEASE, _INBOX = (_PREFIX + name for name in ("coordinators", "coordinator:", "inbox:"))
 
 
@@ -39,6 +39,8 @@ def redis_client(url: str) -> Redis:
         raise ConfigError(
             "Bad setting. REDIS_URL: expected a URL such as redis://host:6379/0"
         ) from None
+    if str(client.connection_pool.connection_kwargs["protocol"]) != "2":  # The URL's wins.
+        raise ConfigError("Bad setting. REDIS_URL: only protocol=2 works, so leave `protocol` out")
     return client
 
 

@@ -10,10 +10,12 @@ from loguru import logger
 from msgspec.structs import replace
 from redis.exceptions import RedisError
 
-from worker.coordinator.redis.batches import PeerBatch, WorkerReport
+from worker.coordinator.redis.batches import JobPlaced, PeerBatch, WorkerReport
 from worker.coordinator.redis.forwarding import ForwardedJob, Peer
 from worker.coordinator.redis.mailbox import REDIS_TIMEOUT, Mailbox, redis_client
-from worker.coordinator.scheduler.model_queue import ModelQueue, Place
+from worker.coordinator.scheduler.bulletin import Bulletin
+from worker.coordinator.scheduler.model_queue import Backlog, ModelQueue
+from worker.coordinator.scheduler.policy import Placement
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.workers.connected_worker import ConnectedWorker
 from worker.coordinator.workers.executor import Setback
@@ -23,6 +25,7 @@ from worker.runtime.logs import log_bug
 OUTAGE_SECONDS = 5  # Waiting jobs wait this long for Redis to return.
 _BEAT_SECONDS = 0.5
 _BATCH_SECONDS = 0.002  # The pause after a write, in which the next batch gathers.
+_USUAL_NEWS_SECONDS = 0.05
 _NEWS_SECONDS = 0.25  # Ample for a batch to arrive.
 _NO_REDIS = "The coordinator cannot reach Redis. Try again shortly."
 
@@ -46,7 +49,7 @@ class RedisPeers:
         # What may have changed, and what the peers were last told.
         self._changed_queues: set[ModelQueue] = set()
         self._changed_workers: set[str] = set()
-        self._backlogs: dict[str, list[Place]] = {}
+        self._backlogs: dict[str, Backlog] = {}
         self._reports: dict[str, WorkerReport] = {}
 
     @asynccontextmanager
@@ -66,6 +69,19 @@ class RedisPeers:
     def now(self) -> float:
         return time.monotonic() + self._clock_offset
 
+    def news_delay(self) -> float:
+        return _USUAL_NEWS_SECONDS if self._peers else 0
+
+    def announce(self, news: Bulletin) -> None:
+        for peer in self._peers.values():
+            peer.unsent.news = peer.unsent.news or Bulletin()
+            peer.unsent.news.merge(news)
+        self._has_mail.set()
+
+    def notice_placement(self, model: str, placement: Placement) -> None:
+        for peer in self._peers.values():
+            peer.send(JobPlaced(model, placement))
+
     def notice(self, queue: ModelQueue, worker: ConnectedWorker | None) -> None:
         self._changed_queues.add(queue)
         if worker and (worker.id in queue.local_workers or worker.id in self._reports):
@@ -76,7 +92,7 @@ class RedisPeers:
 
     def count_in_transit(self, model: str) -> int:
         workers = (worker for peer in self._peers.values() for worker in peer.in_transit.values())
-        return sum(worker.features.config.model_id == model for worker in workers)
+        return sum(worker.kind.config.model_id == model for worker in workers)
 
     async def catch_up(self) -> None:
         await asyncio.sleep(_NEWS_SECONDS)
@@ -119,9 +135,7 @@ class RedisPeers:
             self._lose(self._peers, "the connection to Redis was lost")
             if time.monotonic() - lost_at > OUTAGE_SECONDS:
                 has_given_up = True
-                for queue in self._scheduler.queues.values():
-                    for pending in list(queue.waiting):
-                        queue.withdraw(pending, _NO_REDIS)
+                self._scheduler.fail_waiting_jobs(_NO_REDIS)
             with suppress(RedisError, OSError):
                 await self._redis.connection_pool.disconnect()
             await asyncio.sleep(next(delays))
@@ -178,8 +192,7 @@ class RedisPeers:
             batches = {
                 peer.id: peer.take_batch()
                 for peer in self._peers.values()
-                if self._is_beat_due
-                or (peer.unsent.messages or peer.unsent.workers or peer.unsent.backlogs)
+                if self._is_beat_due or not peer.unsent.is_empty
             }
             self._is_beat_due = False
             if batches:
@@ -187,12 +200,11 @@ class RedisPeers:
 
     def _meet(self, peer_id: str) -> None:
         if peer_id not in self._peers:
-            backlogs = {
-                model: backlog
-                for model, backlog in self._backlogs.items()
-                if backlog or self._scheduler.queues[model].has_had_workers
-            }  # A model that we only heard of must not stay known for ever through us.
-            greeting = PeerBatch(self._mailbox.id, 0, [], {**self._reports}, backlogs)
+            # A model that we only heard of must not stay known for ever through us.
+            backlogs = {model: each for model, each in self._backlogs.items() if _is_ours(each)}
+            news = Bulletin()
+            news.merge(self._scheduler.bulletin)
+            greeting = PeerBatch(self._mailbox.id, 0, [], {**self._reports}, backlogs, news)
             self._peers[peer_id] = Peer(
                 peer_id, greeting, self._scheduler, self._find_host, self._has_mail.set
             )
@@ -218,16 +230,24 @@ class RedisPeers:
                 status = worker.status()
                 if not self._is_hosting:
                     status = replace(status, state="draining", slots=0)
-                report = self._reports[worker_id] = WorkerReport(worker.features, status)
+                report = WorkerReport(worker.kind, status, worker.has_suspect)
+                self._reports[worker_id] = report
+            is_same_kind = report and former and report.kind is former.kind
             for peer in self._peers.values() if report != former else ():
-                peer.unsent.workers[worker_id] = report
+                # A kind is long and seldom changes, so it is left out where the peer has it.
+                is_brief = is_same_kind and worker_id not in peer.unsent.workers
+                peer.unsent.workers[worker_id] = (
+                    replace(report, kind=None) if report and is_brief else report
+                )
         while self._changed_queues:
             queue = self._changed_queues.pop()
             backlog = queue.backlog()
-            if backlog != self._backlogs.get(queue.model, None if queue.has_had_workers else []):
+            if backlog != self._backlogs.get(queue.model, Backlog()):
                 self._backlogs[queue.model] = backlog
                 for peer in self._peers.values():
                     peer.unsent.backlogs[queue.model] = backlog
+        for model in self._backlogs.keys() - self._scheduler.queues.keys():
+            del self._backlogs[model]
 
     def _find_worker(self, worker_id: str) -> ConnectedWorker | None:
         found = (queue.local_workers.get(worker_id) for queue in self._scheduler.queues.values())
@@ -238,3 +258,8 @@ class RedisPeers:
 
     def _hosted_jobs(self) -> list[ForwardedJob]:
         return [hosted for peer in self._peers.values() for hosted in peer.hosted_jobs.values()]
+
+
+def _is_ours(backlog: Backlog) -> bool:
+    is_running = any(share.running for share in backlog.shares.values())
+    return bool(backlog.has_had_workers or backlog.places or is_running)

@@ -3,54 +3,101 @@
 import asyncio
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Self
 
-import msgspec
+from msgspec.structs import replace
 
-from worker.coordinator.service import AffinityKey, Begun, Event, Finished, ServiceError
-from worker.coordinator.workers.executor import Executor, Setback
-from worker.protocol.job import FinishReason, Job, Resume
+from worker.coordinator.service import Event, Finished, JobOptions, ServiceError, plain_error
+from worker.coordinator.workers.executor import Executor, Opening, Setback, WorkerKind
+from worker.protocol.features import needs_of
+from worker.protocol.job import MAX_DEATHS, Dispatch, FinishReason, Job, JobError, Resume
+from worker.protocol.prefixes import prefixes_of
 from worker.protocol.to_coordinator import Token
 
-MAX_HAND_OVERS = 3
+# Interruptions since the answer last advanced, whoever is to blame.
+MAX_FAILURES = 10
+MAX_FAILURES_PER_WORKER = 4
+
 MAX_UNREAD_EVENTS = 16_384
-MAX_ANSWER_LENGTH = 8 * 2**20  # Characters.
+MAX_ANSWER_LENGTH = 32 * 2**20  # Roughly the bytes that it takes here.
+_ITEM_LENGTH = 32  # What a frame, a call or a log probability adds to that.
 
 
-def is_constrained(job: Job) -> bool:
-    return job.json_schema is not None or job.tool_choice == "required"
+class Output:
+    """What workers have generated for a job since it last started from nothing."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.length = 0
+        self.held: list[Token] = []  # Not yet passed on to the client.
+        self.is_seen = False  # By the client, so it cannot be taken back.
+        self._raw: list[str] = []
+        self._finish_reason: FinishReason | None = None
+
+    def add(self, token: Token) -> None:
+        raw = token.text if token.raw is None else token.raw
+        self._raw.append(raw)
+        self.tokens += token.tokens
+        self._finish_reason = token.finish_reason or self._finish_reason
+        self.length += _ITEM_LENGTH + max(len(raw), len(token.text) + len(token.reasoning))
+        for call in token.tool_calls:
+            self.length += _ITEM_LENGTH + len(call.name) + len(call.arguments)
+        for entry in token.logprobs:
+            self.length += _ITEM_LENGTH + len(entry.token)
+            self.length += sum(len(text) + 1 for text, _ in entry.top)
+
+    def as_resume(self) -> Resume | None:
+        return Resume("".join(self._raw), self.tokens, self._finish_reason) if self._raw else None
 
 
 class PendingJob:
     """A job of one of this coordinator's clients, who iterates over it for the events.
 
-    It keeps the output so far, so that another worker can continue where one stopped.
+    It keeps the output so far, so that another worker can continue where one stopped. It also
+    keeps the evidence of what went wrong, and ends itself when another try would be wrong.
     """
 
     def __init__(
         self,
         job: Job,
-        affinity: AffinityKey,
+        options: JobOptions,
         rank: float,
-        requeue: Callable[["PendingJob", Setback], None],
+        on_release: Callable[["PendingJob", Executor, Setback | None], None],
     ) -> None:
-        self.job = job
-        self.affinity = affinity
-        self.rank = rank  # The lowest is served first. It is kept through hand-overs.
+        """`on_release` hears when it is off a worker: with a setback, if it needs another."""
+        self.options = options
+        self.rank = rank  # When it arrived. It is kept through hand-overs.
+        self.prefixes = prefixes_of(job)
+        self.dispatch = Dispatch()
         self.worker: Executor | None = None
         self.arrived_at = time.monotonic()
-        self.deadline = math.inf  # For finding a worker, on the event loop's clock.
-        self.given_up_at: dict[str, float] = {}  # By the id of the worker that gave it up.
         self.is_over = False
-        self._has_begun = False
-        self._requeue = requeue
+        self.opening: Opening | None = None  # How the output so far began.
+
+        # Since the answer last advanced.
+        self.deaths = 0
+        self.failures: Counter[str] = Counter()  # By worker id.
+
+        # What narrows the choice of a worker. The queue keeps these, on the event loop's clock.
+        self.deadline = math.inf
+        self.picky_until = -math.inf
+        self.not_before = -math.inf
+        self.given_up_at: dict[str, float] = {}  # By worker id.
+        self.declined_by: set[str] = set()  # Ids of kinds, and of single workers.
+        self.too_long_for = (-1, -1)  # The size of a kind.
+        self.uncut_too_long_for = (-1, -1)  # The same, unless its prompt is truncated.
+        self.last_setback: Setback | None = None
+
+        self._on_release = on_release
         self._unread: asyncio.Queue[Event | ServiceError] = asyncio.Queue()
-        self._hand_overs = 0
-        self._raw: list[str] = []
-        self._tokens = 0
-        self._finish_reason: FinishReason | None = None
-        self._length = 0
+        self._worker_name: str | None = None
+        self._output = Output()
+        self._is_holding = False
+        self._tokens_at_start = 0  # Of this attempt.
+        self._most_tokens_discarded = 0
+        self._set_job(job)
 
     def __aiter__(self) -> Self:
         return self
@@ -63,54 +110,142 @@ class PendingJob:
             raise event
         return event
 
-    def begin(self, begun: Begun) -> None:
-        """Only the first call counts: to the client there is one answer."""
-        if not (self._has_begun or self.is_over):
-            self._has_begun = True
-            self._unread.put_nowait(begun)
+    def objection(self, kind: WorkerKind) -> JobError | None:
+        if kind.id not in self._objections:
+            self._objections[kind.id] = kind.objection(self.job, self.needs)
+        return self._objections[kind.id]
+
+    def start_on(self, worker: Executor, may_decline: bool) -> None:
+        stamp = self.opening.prompt if self.opening and self.job.resume else None
+        self.dispatch = Dispatch(self.options.request_id, may_decline, self.deaths, stamp)
+        self.worker, self._worker_name = worker, worker.name
+        self._tokens_at_start = self._output.tokens
+        worker.start(self)
+
+    def begin(self, opening: Opening) -> None:
+        """To the client there is one answer, so a later opening has to agree with the first."""
+        if self.opening and not self._agrees(self.opening, opening):
+            self._take_back(Setback("other_prompt", "a worker could not build the same prompt"))
+        elif opening.begun.truncated and self.dispatch.may_decline:  # Not all workers read that.
+            self._take_back(Setback("too_long", "the prompt would have been cut"))
+        else:
+            if not self.opening:
+                self._unread.put_nowait(opening.begun)
+            if self.opening and self.job.resume:
+                opening = replace(self.opening, can_continue=opening.can_continue)
+            self.opening = opening
+            may_start_again = self.job.is_constrained or not opening.can_continue
+            self._is_holding |= may_start_again and not self.options.is_streamed
 
     def add(self, token: Token) -> None:
         """Past a bound, this ends the job instead."""
-        raw = token.text if token.raw is None else token.raw
-        self._length += max(len(raw), len(token.text) + len(token.reasoning), 1)
-        if self._length > MAX_ANSWER_LENGTH:
-            self.end(ServiceError("generation_failed", "The answer passed the size limit."))
+        output = self._output
+        output.add(token)
+        if output.length > MAX_ANSWER_LENGTH:
+            self.abort(plain_error("generation_failed", "The answer passed the size limit."))
         elif self._unread.qsize() >= MAX_UNREAD_EVENTS:
-            self.end(ServiceError("client_too_slow", "The client fell too far behind the answer."))
-        elif not self.is_over:
-            self._raw.append(raw)
-            self._tokens += token.tokens
-            self._finish_reason = token.finish_reason or self._finish_reason
+            self.abort(plain_error("client_too_slow", "The client fell too far behind the answer."))
+        elif self._is_holding:  # An empty token goes on, so that timings and counts stay true.
+            output.held.append(replace(token, tokens=0))
+            self._unread.put_nowait(Token(token.request_id, "", -1, None, tokens=token.tokens))
+        else:
+            if token.text or token.reasoning or token.tool_calls or token.logprobs:
+                output.is_seen = True
             self._unread.put_nowait(token)
 
     def end(self, outcome: Finished | ServiceError) -> None:
         """Only the first call counts."""
-        if not self.is_over:
-            self.is_over = True
-            self._unread.put_nowait(outcome)
+        if self.is_over:
+            return
+        self.is_over = True
+        if isinstance(outcome, ServiceError):
+            outcome.worker_name = self._worker_name
+        else:
+            for token in self._output.held:
+                self._unread.put_nowait(token)
+        self._unread.put_nowait(outcome)
+        worker, self.worker = self.worker, None
+        if worker:
+            self._on_release(self, worker, None)
+
+    def abort(self, error: ServiceError) -> None:
+        if self.worker:
+            self.worker.cancel(self)
+        self.end(error)
 
     def give_back(self, setback: Setback) -> None:
-        """Queue the rest of the answer, or end the job where continuing would be wrong."""
-        worker, self.worker = self.worker, None
-        if setback.worker_id:
-            self.given_up_at[setback.worker_id] = time.monotonic()
-        self._hand_overs += setback.kind == "interrupted"
-        if obstacle := self._obstacle(worker is None or worker.features.can_resume):
-            message = f"The answer was interrupted ({setback.reason}), and {obstacle}."
-            self.end(ServiceError("unavailable", message))
-            return
-        if self._raw:
-            resume = Resume("".join(self._raw), self._tokens, self._finish_reason)
-            self.job = msgspec.structs.replace(self.job, resume=resume)
-        self._requeue(self, setback)
+        """Ask for another worker, or end the job where going on would be wrong."""
+        worker = self.worker
+        assert worker
+        has_output = self._output.tokens > self._tokens_at_start
+        has_advanced, is_stuck = has_output, False
+        if self._should_start_again(has_output):
+            has_advanced = has_output and self._output.tokens > self._most_tokens_discarded
+            is_stuck = has_output and not has_advanced  # Though to its worker, it advanced.
+            self.start_again()
+        elif resume := self._output.as_resume():
+            self._set_job(replace(self.job, resume=resume))
+        if has_advanced:
+            self.deaths = 0
+            self.failures.clear()
+        elif setback.kind in ("moved", "failed", "lost"):
+            self.failures[worker.id] += 1
+        if setback.deaths is not None and not is_stuck:
+            self.deaths = setback.deaths
+        elif self.failures[worker.id] == 1:  # A worker that fails it again may fail everything.
+            self.deaths += setback.kind == "lost" or (is_stuck and setback.kind == "failed")
 
-    def _obstacle(self, is_output_replayable: bool) -> str | None:
-        if self._hand_overs > MAX_HAND_OVERS:
-            return f"it was already handed over {MAX_HAND_OVERS} times"
-        if not self._raw:
+        if error := self._verdict(setback, worker):
+            self.end(error)
+        else:
+            self.worker, self.last_setback = None, setback
+            self._on_release(self, worker, setback)
+
+    def start_again(self) -> None:
+        """Discard the output, unless the client has seen some of it."""
+        if not self._output.is_seen:
+            self._most_tokens_discarded = max(self._most_tokens_discarded, self._output.tokens)
+            self._output = Output()
+            self._set_job(replace(self.job, resume=None))
+
+    def _set_job(self, job: Job) -> None:
+        self.job, self.needs = job, needs_of(job)
+        self._objections: dict[str, JobError | None] = {}  # By the id of a kind.
+
+    def _take_back(self, setback: Setback) -> None:
+        assert self.worker
+        self.worker.cancel(self)
+        self.give_back(setback)
+
+    def _agrees(self, first: Opening, later: Opening) -> bool:
+        if first.begun.truncated not in (None, later.begun.truncated):
+            return False
+        if not (self.job.resume or self.job.debug):  # Nothing else rests on the first prompt.
+            return True
+        if first.prompt and later.prompt and first.prompt.digest != later.prompt.digest:
+            return False
+        return first.begun.prompt_tokens == later.begun.prompt_tokens
+
+    def _should_start_again(self, has_output: bool) -> bool:
+        if self._output.is_seen or not self.opening:
+            return False
+        # A fresh start has the grammar, so it is tried first and whenever a continuation fails.
+        is_better = self.job.is_constrained and not (has_output and self._most_tokens_discarded)
+        return is_better or not self.opening.can_continue
+
+    def _verdict(self, setback: Setback, worker: Executor) -> ServiceError | None:
+        if self.deaths >= MAX_DEATHS:
+            message = f"The request was stopped, as {MAX_DEATHS} servers or workers died under it."
+            return plain_error("crashes_servers", message)
+        if self.job.resume and self.opening and not self.opening.can_continue:
+            output = "constrained output" if self.job.is_constrained else "output"
+            obstacle = f"that worker's {output} cannot be continued"
+        elif self.failures[worker.id] >= MAX_FAILURES_PER_WORKER or (
+            self.failures.total() >= MAX_FAILURES
+        ):
+            obstacle = f"it did not advance in {self.failures.total()} tries"
+        else:
             return None
-        if is_constrained(self.job):
-            return "constrained output cannot be continued"
-        if not is_output_replayable:
-            return "that worker's output cannot be continued"
-        return None
+        message = f"The answer was interrupted ({setback.reason}), and {obstacle}."
+        cause = f"The answer was interrupted, and {obstacle}."
+        return ServiceError("unavailable", message, cause=cause)

@@ -6,9 +6,14 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Protocol
 
-from worker.coordinator.scheduler.model_queue import ModelQueue
+from msgspec.structs import replace
+
+from worker.coordinator.scheduler.bulletin import Bulletin, DrainOrder, newest_first
+from worker.coordinator.scheduler.model_queue import ModelQueue, QueueListener
 from worker.coordinator.scheduler.pending_job import PendingJob
+from worker.coordinator.scheduler.policy import Placement
 from worker.coordinator.service import (
+    AbsentWorker,
     AffinityKey,
     Event,
     FailedRequest,
@@ -17,15 +22,19 @@ from worker.coordinator.service import (
     ModelStatus,
     ServedModel,
     ServiceError,
+    plain_error,
 )
 from worker.coordinator.settings import CoordinatorSettings
 from worker.coordinator.workers.connected_worker import ConnectedWorker
 from worker.protocol.job import Job
 
+MAX_MODELS = 256  # That workers can make known.
+ABSENCE_SECONDS = 900  # For so long, the status shows a worker that left or was refused.
+
 _SHUTTING_DOWN = "The coordinator is shutting down."
 
 
-class Peers(Protocol):
+class Peers(QueueListener, Protocol):
     """The other coordinators. They put their workers and backlogs into the scheduler's queues."""
 
     outage: str | None  # Why they cannot be reached.
@@ -33,11 +42,7 @@ class Peers(Protocol):
     def joined(self, scheduler: "Scheduler") -> AbstractAsyncContextManager[None]:
         """Serve, and close the workers' links, inside this."""
 
-    def now(self) -> float:
-        """By a clock that all of them share."""
-
-    def notice(self, queue: ModelQueue, worker: ConnectedWorker | None) -> None:
-        """Tell them of the queue's backlog, and of the worker."""
+    def announce(self, news: Bulletin) -> None: ...
 
     def count_in_transit(self, model: str) -> int:
         """Jobs on their way to a peer, which may yet return them."""
@@ -60,7 +65,16 @@ class NoPeers:
     def now(self) -> float:
         return time.monotonic()
 
+    def news_delay(self) -> float:
+        return 0
+
     def notice(self, queue: ModelQueue, worker: ConnectedWorker | None) -> None:
+        pass
+
+    def notice_placement(self, model: str, placement: Placement) -> None:
+        pass
+
+    def announce(self, news: Bulletin) -> None:
         pass
 
     def count_in_transit(self, model: str) -> int:
@@ -78,13 +92,14 @@ class Scheduler:
 
     def __init__(self, settings: CoordinatorSettings, peers: Peers) -> None:
         self.queues: dict[str, ModelQueue] = {}  # They outlive their workers, which may restart.
+        self.bulletin = Bulletin()
         self._settings = settings
         self._peers = peers
         self._open: dict[PendingJob, ModelQueue] = {}
         self._is_draining = False
         self._drained = asyncio.Event()
         self._early_arrivals: set[asyncio.Event] = set()
-        self._failures: list[FailedRequest] = []
+        self._declared: set[str] = set()
         self.start_grace()
 
     def start_grace(self) -> None:
@@ -95,61 +110,120 @@ class Scheduler:
         """This makes the model known."""
         if model not in self.queues:
             timeout = self._settings.coordinator_queue_timeout
-            self.queues[model] = ModelQueue(model, timeout, self._peers.notice)
+            self.queues[model] = ModelQueue(model, timeout, self._peers, self.queues.values())
             self._wake_early_arrivals()
         return self.queues[model]
+
+    def make_room_for(self, model: str) -> bool:
+        """Whether a worker may offer it. At the limit, a model that nobody uses is forgotten."""
+        if model in self.queues or len(self.queues.keys() - self._declared) < MAX_MODELS:
+            return True
+        if unused := next(filter(self._is_unused, self.queues.values()), None):
+            del self.queues[unused.model]
+        return unused is not None
+
+    def join(self, worker: ConnectedWorker) -> None:
+        worker.set_drained(self.bulletin.is_drained(worker.name))
+        queue = self.queue(worker.kind.config.model_id)
+        queue.join(worker)
+        queue.dispatch()
+
+    def update(self, worker: ConnectedWorker) -> None:
+        queue = self.queue(worker.kind.config.model_id)
+        queue.refresh(worker)
+        queue.dispatch()
+
+    def leave(self, worker: ConnectedWorker) -> None:
+        queue = self.queue(worker.kind.config.model_id)
+        queue.leave(worker)
+        queue.dispatch()  # A job that was waiting for it may now settle for another.
+
+    def report_absence(self, absence: AbsentWorker) -> None:
+        self._publish(Bulletin(absences={absence.state: [absence]}))
+
+    def hear(self, news: Bulletin) -> None:
+        self.bulletin.merge(news)
+        for queue in self.queues.values() if news.drains else ():
+            for worker in queue.local_workers.values():
+                worker.set_drained(self.bulletin.is_drained(worker.name))
+                queue.refresh(worker)
+            queue.dispatch()
 
     async def is_ready(self) -> bool:
         return not (self._is_draining or self._peers.outage)
 
     async def models(self) -> list[ServedModel]:
         self._require_peers()
-        served = (
-            each for each in self.queues.values() if each.local_workers or each.remote_workers
-        )
-        return [ServedModel(queue.model, queue.created) for queue in served]
+        return [queue.describe() for queue in self.queues.values() if queue.workers]
 
     def knows(self, model: str) -> bool:
         return model in self.queues
 
     def declare(self, models: Iterable[str]) -> None:
-        for model in models:
+        former, self._declared = self._declared, set(models)
+        for model in sorted(self._declared):
             self.queue(model)
-
-    def report_failure(self, failure: FailedRequest) -> None:
-        self._failures = [failure, *self._failures[:49]]
-
-    async def set_drained(self, worker_name: str, is_drained: bool) -> bool:
-        raise ServiceError("unavailable", "Workers cannot be drained yet.")
+        for queue in [self.queues[model] for model in former]:
+            if self._is_unused(queue) and not queue.is_offered:
+                del self.queues[queue.model]
 
     def share(self) -> list[ModelStatus]:
         return [queue.local_status() for queue in self.queues.values()]
 
     async def status(self) -> FleetStatus:
-        models = [each.status() for each in self.queues.values()]
-        return FleetStatus(await self.is_ready(), models, failures=self._failures)
+        models = [queue.status() for queue in self.queues.values()]
+        present = {(worker.name, model.name) for model in models for worker in model.workers}
+        absent = [
+            each
+            for each in newest_first(self.bulletin.absences.values())
+            if each.time > time.time() - ABSENCE_SECONDS and (each.name, each.model) not in present
+        ]
+        failures = newest_first(self.bulletin.failures.values())
+        return FleetStatus(await self.is_ready(), models, absent, failures)
+
+    def report_failure(self, failure: FailedRequest) -> None:
+        failure = replace(failure, model=failure.model[:256], cause=failure.cause[:1000])
+        self._publish(Bulletin(failures={failure.key_name: [failure]}))
+
+    async def set_drained(self, worker_name: str, is_drained: bool) -> bool:
+        self._require_peers()
+        names = {worker.name for queue in self.queues.values() for worker in queue.workers.values()}
+        names.update(each.name for each in self.bulletin.absences.get("left", ()))
+        former = self.bulletin.drains.get(worker_name)
+        if not (former or worker_name in names):
+            return False
+        now = max(self._peers.now(), former.time + 1e-3 if former else 0)
+        self._publish(Bulletin(drains={worker_name: DrainOrder(now, is_drained)}))
+        await self._peers.catch_up()
+        return True
 
     @asynccontextmanager
     async def run(
         self, model: str, job: Job, options: JobOptions | AffinityKey
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        affinity = options if isinstance(options, AffinityKey) else options.affinity
+        if isinstance(options, AffinityKey):
+            options = JobOptions(options)
         queue = await self._find_queue(model)
-        pending = PendingJob(job, affinity, self._peers.now(), queue.requeue)
+        pending = PendingJob(job, options, self._peers.now(), queue.release)
         self._open[pending] = queue
         try:
             queue.submit(pending)
-            if self._is_past_the_bound(pending, queue):
+            if not self._has_room_for(pending, queue):
                 await self._peers.catch_up()
-                if self._is_past_the_bound(pending, queue):
-                    message = "Too many requests are waiting for this model."
-                    raise ServiceError("queue_full", message)
+                if not self._has_room_for(pending, queue):
+                    raise plain_error("queue_full", "Too many requests are waiting for this model.")
             yield pending
         finally:
-            queue.withdraw(pending, "The client left.")
+            if not pending.is_over:
+                queue.withdraw(pending, plain_error("unavailable", "The client left."))
             del self._open[pending]
             if self._is_draining and not self._open:
                 self._drained.set()
+
+    def fail_waiting_jobs(self, reason: str) -> None:
+        for pending, queue in self._open.items():
+            if not pending.worker:
+                queue.withdraw(pending, plain_error("unavailable", reason))
 
     async def drain(self) -> None:
         """Refuse new jobs and wait for the rest. Cancelling it fails them."""
@@ -160,28 +234,35 @@ class Scheduler:
                 await self._drained.wait()
         finally:
             for pending, queue in self._open.items():
-                queue.withdraw(pending, _SHUTTING_DOWN)
+                queue.withdraw(pending, plain_error("unavailable", _SHUTTING_DOWN))
         await self._peers.stop_hosting()  # Until now, our workers have served everyone.
+
+    def _publish(self, news: Bulletin) -> None:
+        self.hear(news)
+        self._peers.announce(news)
+
+    def _is_unused(self, queue: ModelQueue) -> bool:
+        return not (queue.workers or queue.model in self._declared or queue in self._open.values())
 
     def _require_peers(self) -> None:
         if self._peers.outage:
-            raise ServiceError("unavailable", self._peers.outage)
+            raise plain_error("unavailable", self._peers.outage)
 
-    def _is_past_the_bound(self, pending: PendingJob, queue: ModelQueue) -> bool:
-        if pending not in queue.waiting:
-            return False
-        ahead = queue.count_ahead(pending) + self._peers.count_in_transit(queue.model)
-        return ahead >= self._settings.coordinator_queue_size
+    def _has_room_for(self, pending: PendingJob, queue: ModelQueue) -> bool:
+        in_transit = self._peers.count_in_transit(queue.model)
+        return queue.has_room_for(pending, in_transit, self._settings.coordinator_queue_size)
 
     async def _find_queue(self, model: str) -> ModelQueue:
         if not (self.knows(model) or self._peers.outage):
             await self._peers.catch_up()
             await self._wait_out_the_grace(model)
         if self._is_draining:
-            raise ServiceError("unavailable", _SHUTTING_DOWN)
+            raise plain_error("unavailable", _SHUTTING_DOWN)
         self._require_peers()
         if not self.knows(model):
-            known = ", ".join(self.queues) or "none, as no worker has connected"
+            if not any(queue.is_offered for queue in self.queues.values()):
+                raise plain_error("unavailable", "No worker has connected yet. Try again shortly.")
+            known = ", ".join(self.queues)
             message = f"The model {model[:200]!r} is unknown. Known models: {known}."
             raise ServiceError("model_not_found", message, "model")
         return self.queues[model]
@@ -191,7 +272,7 @@ class Scheduler:
             if (patience := self._grace_ends_at - time.monotonic()) <= 0:
                 return
             if len(self._early_arrivals) >= self._settings.coordinator_queue_size:
-                raise ServiceError("queue_full", "Too many requests are waiting for a worker.")
+                raise plain_error("queue_full", "Too many requests are waiting for a worker.")
             self._early_arrivals.add(news := asyncio.Event())
             try:
                 with suppress(TimeoutError):

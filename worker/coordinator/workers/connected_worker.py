@@ -1,103 +1,131 @@
 """One connected worker: what it can do, what it holds, and what its frames mean. No I/O."""
 
-import re
 import time
 import uuid
+import zlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from loguru import logger
+from msgspec.structs import replace
 
-from worker.coordinator.service import Begun, Finished, ServiceError, WorkerStatus
+from worker.coordinator.service import Begun, Finished, ServiceError, WorkerStatus, plain_error
 from worker.coordinator.workers import open_assistant
-from worker.coordinator.workers.executor import Features, JobHandle, Setback
+from worker.coordinator.workers.executor import JobHandle, Opening, Setback, WorkerKind
 from worker.coordinator.workers.pace import Pace, median_ms
 from worker.protocol import to_worker
+from worker.protocol.features import KNOWN, Features
+from worker.protocol.job import MAX_DEATHS
 from worker.protocol.to_coordinator import (
     Capability,
     Capacity,
     Error,
     GeneratedText,
+    ModelConfig,
     Pong,
-    Progress,
     Response,
-    SafePrompt,
     Started,
     Token,
     WorkerInfo,
 )
+
+# What a worker says is cut to these.
+MAX_NAME_LENGTH = 128
+MAX_REASON_LENGTH = 500
+MAX_ERROR_LENGTH = 4000
+MAX_COUNT = 2**31  # Of slots or tokens.
+
+_SERVER_FAILED = "the generation server failed"  # From workers that do not count deaths.
 
 
 @dataclass
 class Attempt:
     """A job's stay on one worker. It fills a slot until the terminal frame, even if unwanted."""
 
-    handle: JobHandle
+    handle: JobHandle | None  # None once it is cancelled.
+    is_suspect: bool
     heard_at: float = field(default_factory=time.monotonic)
+    has_begun: bool = False
     texts: list[str] = field(default_factory=list)
-    is_cancelled: bool = False
 
 
 class ConnectedWorker:
     """The executor at the end of one websocket: jobs become frames, and frames become events."""
 
+    is_remote = False
+
     def __init__(self, info: WorkerInfo, send: Callable[[object], None]) -> None:
         self.id = uuid.uuid4().hex
-        # The name goes into a header, so it keeps only what is safe there.
-        self.name = re.sub(r"[^!-~]+", "_", (info.name or "")[:64]) or f"worker-{self.id[:8]}"
-        self.slots = info.config.max_parallel_requests
-        self.capabilities = [known for known in Capability if known in info.capabilities]
+        self.name = readable_name(info.name or "") or f"worker-{self.id[:8]}"
         self.attempts: dict[str, Attempt] = {}  # By request id.
-        self.is_draining = False
         self.pace = Pace()
+        self.slots = 0
+        self._capabilities = [known for known in Capability if known in info.capabilities]
+        config = info.config.model_config
+        lengths = Features(config.max_input_length, config.max_total_length)
+        self.kind = self._kind_with(config, info.features or lengths)
+        self._capacity = Capacity(info.config.max_parallel_requests)
         self._hardware = _describe_hardware(info.hardware_info)
         self._send = send
-        takes_jobs = Capability.JOB in self.capabilities
-        can_resume = takes_jobs and Capability.RESUME in self.capabilities
-        self.features = Features(info.config.model_config, takes_jobs, can_resume)
+        self.set_drained(False)
         if info.capabilities:
-            send(to_worker.Accept(self.id, list(self.capabilities)))
+            send(to_worker.Accept(self.id, list(self._capabilities)))
 
     @property
     def running(self) -> int:
         return len(self.attempts)
 
+    @property
+    def has_suspect(self) -> bool:
+        return any(attempt.is_suspect for attempt in self.attempts.values())
+
+    def set_drained(self, is_drained: bool) -> None:
+        """By an admin's order. The worker is not told: it just gets no new jobs."""
+        self._is_drained = is_drained
+        self.slots = 0 if is_drained else _count(self._capacity.slots)
+
     def status(self) -> WorkerStatus:
+        is_draining = self._is_drained or self._capacity.draining
         return WorkerStatus(
             name=self.name,
-            state="draining" if self.is_draining else "serving" if self.slots > 0 else "paused",
+            state="draining" if is_draining else "serving" if self.slots else "paused",
             hardware=self._hardware,
-            slots=max(self.slots, 0),
+            slots=self.slots,
             running=self.running,
             tokens_per_second=self.pace.tokens_per_second(time.monotonic()),
             first_token_ms=median_ms(self.pace.first_token_delays),
+            reason=self._capacity.reason,
+            is_drained=self._is_drained,
         )
 
     def start(self, handle: JobHandle) -> None:
         # An id per attempt, so that no late frame can pass for part of a later one.
         request_id = str(uuid.uuid4())
-        self.attempts[request_id] = Attempt(handle)
-        if self.features.takes_jobs:
-            self._send(to_worker.JobFrame(request_id, handle.job))
-        else:
-            self._send(open_assistant.work_frame(request_id, handle.job, self.features.config))
+        self.attempts[request_id] = Attempt(handle, is_suspect=handle.dispatch.deaths > 0)
+        job = handle.job
+        if Capability.JOB not in self._capabilities:
+            self._send(open_assistant.work_frame(request_id, job, self.kind.config))
+            return
+        if Capability.FEATURES in self._capabilities:
+            job = replace(job, dispatch=handle.dispatch)
+        self._send(to_worker.JobFrame(request_id, job))
 
     def cancel(self, handle: JobHandle) -> None:
         for request_id, attempt in self.attempts.items():
-            if attempt.handle is handle and not attempt.is_cancelled:
-                attempt.is_cancelled = True
-                if Capability.CANCEL in self.capabilities:
+            if attempt.handle is handle:
+                attempt.handle, attempt.heard_at = None, time.monotonic()
+                if Capability.CANCEL in self._capabilities:
                     self._send(to_worker.Cancel(request_id))
 
     def receive(self, frame: Response) -> bool:
-        """Return whether the worker's room may have changed."""
+        """Return whether the jobs that the worker can take may have changed."""
         match frame:
             case Pong():
                 return False
             case Capacity():
-                self.slots, self.is_draining = frame.slots, frame.draining
+                self._resize(frame)
             case _ if frame.request_id not in self.attempts:
                 logger.warning("Worker {} answered a request that it does not hold", self.name)
                 return False
@@ -106,76 +134,147 @@ class ConnectedWorker:
             case Error():
                 self._fail(frame)
             case _:
-                self._progress(frame)
-                return False
+                return self._advance(self.attempts[frame.request_id], frame)
         return True
 
-    def disconnect(self) -> None:
+    def disconnect(self, was_dismissed: bool) -> None:
+        """A worker that was neither dismissed nor draining may have died of one of its jobs."""
+        is_expected = was_dismissed or self._capacity.draining
+        setback = Setback("moved" if is_expected else "lost", "the link to its worker was lost")
         for attempt in self.attempts.values():
-            self._interrupt(attempt.handle, "the link to its worker was lost")
+            if attempt.handle:
+                self._interrupt(attempt.handle, setback)
 
-    def longest_silence(self) -> float:
+    def end_stalls(self, timeout: float) -> float:
+        """Move on the jobs that have been silent for so long.
+
+        Returns the time until the next might stall, which is 0 or less if a cancel was ignored.
+        """
         now = time.monotonic()
-        return max((now - attempt.heard_at for attempt in self.attempts.values()), default=0)
+        for attempt in list(self.attempts.values()):
+            if (handle := attempt.handle) and now - attempt.heard_at >= timeout:
+                self.cancel(handle)
+                self._interrupt(handle, Setback("lost", f"it made no progress for {timeout:g} s"))
+        return min((each.heard_at for each in self.attempts.values()), default=now) + timeout - now
 
-    def _progress(self, frame: Started | Progress | SafePrompt | Token) -> None:
-        attempt = self.attempts[frame.request_id]
-        if attempt.is_cancelled and Capability.CANCEL in self.capabilities:
-            return  # Only the terminal frame is news now: a worker that runs on has stalled.
-        attempt.heard_at = time.monotonic()
-        handle = attempt.handle
+    def _kind_with(self, config: ModelConfig, features: Features) -> WorkerKind:
+        bounded = Features(
+            _count(features.max_input_length),
+            _count(features.max_total_length),
+            features.knows & KNOWN,
+            {
+                name: why[:MAX_REASON_LENGTH]
+                for name, why in features.lacks.items()
+                if name in KNOWN
+            },
+            features.task,
+        )
+        return WorkerKind.of(config, bounded, self._capabilities)
+
+    def _resize(self, frame: Capacity) -> None:
+        reason = frame.reason and frame.reason[:MAX_REASON_LENGTH]
+        self._capacity = Capacity(frame.slots, frame.draining, reason)
+        self.set_drained(self._is_drained)
+        if frame.features:
+            self.kind = self._kind_with(self.kind.config, frame.features)
+
+    def _advance(self, attempt: Attempt, frame: Response) -> bool:
+        """Return whether this cleared a suspect."""
+        # After a cancel only the terminal frame is news: a worker that runs on has stalled.
+        if attempt.handle or Capability.CANCEL not in self._capabilities:
+            attempt.heard_at = time.monotonic()
         if isinstance(frame, Started):
-            handle.begin(Begun(self.name, frame.truncated, frame.debug, frame.prompt_tokens))
-        elif isinstance(frame, Token) and not handle.is_over:
-            if not attempt.texts:
-                self._begin_unannounced(handle)
-                if handle.job.resume is None:
-                    self.pace.first_token_delays.append(attempt.heard_at - handle.arrived_at)
+            self._begin(attempt, frame)
+        if not isinstance(frame, Token):
+            return False
+        if not attempt.has_begun:
+            self._begin(attempt, None)
+        if handle := attempt.handle:
+            if not attempt.texts and handle.job.resume is None:
+                self.pace.first_token_delays.append(attempt.heard_at - handle.arrived_at)
+            if not 0 <= frame.tokens <= MAX_COUNT:
+                frame.tokens = _count(frame.tokens)
             self.pace.count(frame.tokens, attempt.heard_at)
             attempt.texts.append(frame.text)
             handle.add(frame)
-        if handle.is_over:
-            self.cancel(handle)
+        if attempt.is_suspect and frame.tokens:
+            attempt.is_suspect = False
+            return True
+        return False
+
+    def _begin(self, attempt: Attempt, frame: Started | None) -> None:
+        """A plain worker sends no such frame."""
+        if attempt.has_begun or not (handle := attempt.handle):
+            return
+        attempt.has_begun = True
+        can_continue = self.kind.can_continue(handle.job)
+        if frame:
+            begun = Begun(self.name, frame.truncated, frame.debug, _count(frame.prompt_tokens))
+            handle.begin(Opening(begun, frame.prompt, can_continue and frame.can_continue))
+        else:
+            begun = Begun(self.name, open_assistant.truncated(handle.job, self.kind.config))
+            handle.begin(Opening(begun, None, can_continue))
 
     def _finish(self, frame: GeneratedText) -> None:
-        attempt = self.attempts.pop(frame.request_id)
-        handle = attempt.handle
-        if handle.is_over:
+        attempt = self.attempts[frame.request_id]
+        if frame.text and not attempt.texts and Capability.JOB not in self._capabilities:
+            self._advance(attempt, Token(frame.request_id, frame.text, -1, None))
+        self._begin(attempt, None)
+        del self.attempts[frame.request_id]
+        if not (handle := attempt.handle):
             return
-        self._begin_unannounced(handle)
-        if self.features.takes_jobs and frame.text != "".join(attempt.texts):
-            logger.error("Worker {} sent a final text that differs from its stream", self.name)
-            handle.end(ServiceError("generation_failed", "The answer was damaged on its way."))
-            return
-        if frame.text and not attempt.texts:
-            handle.add(Token(frame.request_id, frame.text, -1, None))
-        handle.end(
-            Finished(frame.finish_reason, frame.usage, frame.timings, frame.stop, frame.embeddings)
-        )
+        inputs = handle.job.embedding.inputs if handle.job.embedding else []
+        is_whole = frame.text == "".join(attempt.texts) or Capability.JOB not in self._capabilities
+        if is_whole and len(frame.embeddings or ()) == len(inputs):
+            reason = frame.finish_reason
+            handle.end(Finished(reason, frame.usage, frame.timings, frame.stop, frame.embeddings))
+        else:
+            logger.error("Worker {} sent a result that does not match its stream or job", self.name)
+            handle.end(plain_error("generation_failed", "The answer was damaged on its way."))
 
     def _fail(self, frame: Error) -> None:
         attempt = self.attempts.pop(frame.request_id)
-        handle = attempt.handle
-        if handle.is_over:
+        if not (handle := attempt.handle):
             return
-        if frame.code == "returned" and not attempt.texts:
-            handle.give_back(Setback("returned", worker_id=self.id))
-        elif frame.code in ("returned", "unavailable"):
-            self._interrupt(handle, frame.error)
-        elif frame.code == "invalid_request" or frame.code == "context_length_exceeded":
-            handle.end(ServiceError(frame.code, frame.error, frame.param))
+        reason, param = frame.error[:MAX_ERROR_LENGTH], frame.param and frame.param[:200]
+        deaths = _count(frame.deaths) if Capability.FEATURES in self._capabilities else None
+        if frame.code == "context_length_exceeded":
+            handle.give_back(Setback("too_long", reason, param))
+        elif frame.declined:
+            handle.give_back(Setback("declined", reason, param))
+        elif frame.code == "invalid_request":
+            handle.end(ServiceError(frame.code, reason, param))
+        elif frame.code == "returned" and not attempt.texts:
+            handle.give_back(Setback("returned"))
+        elif frame.code in ("returned", "unavailable") or frame.deaths >= MAX_DEATHS:
+            if deaths is None and reason.startswith(_SERVER_FAILED):
+                self._interrupt(handle, Setback("lost", reason))
+            else:
+                is_drain = self._capacity.draining
+                self._interrupt(
+                    handle, Setback("moved" if is_drain else "failed", reason, None, deaths)
+                )
         else:
-            logger.warning("A request failed on worker {}", self.name)
-            logger.debug("Worker {} said: {}", self.name, frame.error)
-            handle.end(ServiceError("generation_failed", frame.error, frame.param))
+            logger.warning("Request {} failed on worker {}", handle.dispatch.trace_id, self.name)
+            logger.debug("Worker {} said: {}", self.name, reason)
+            handle.end(ServiceError("generation_failed", reason, param))
 
-    def _interrupt(self, handle: JobHandle, reason: str) -> None:
-        if not handle.is_over:
-            logger.info("An answer was interrupted on worker {}", self.name)
-            handle.give_back(Setback("interrupted", reason, self.id))
+    def _interrupt(self, handle: JobHandle, setback: Setback) -> None:
+        trace_id = handle.dispatch.trace_id
+        logger.info("An answer was interrupted on worker {} (request {})", self.name, trace_id)
+        handle.give_back(setback)
 
-    def _begin_unannounced(self, handle: JobHandle) -> None:
-        handle.begin(Begun(self.name, open_assistant.truncated(handle.job, self.features.config)))
+
+def readable_name(name: str) -> str:
+    """One visible word of bounded length. A checksum keeps names apart that were cut."""
+    shown = "".join(c if c.isprintable() and c != " " else "_" for c in name[:MAX_NAME_LENGTH])
+    if len(name) > MAX_NAME_LENGTH:
+        return f"{shown[:-9]}~{zlib.crc32(name.encode()):08x}"
+    return shown
+
+
+def _count(number: int) -> int:
+    return min(max(number, 0), MAX_COUNT)
 
 
 def _describe_hardware(info: dict[str, Any]) -> str:

@@ -1,8 +1,8 @@
 """The websockets that workers open."""
 
 import asyncio
+import time
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
@@ -10,12 +10,18 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from loguru import logger
 
 from worker.coordinator.access.keys import Keys
-from worker.coordinator.workers.connected_worker import ConnectedWorker
+from worker.coordinator.service import AbsentWorker
+from worker.coordinator.workers.connected_worker import (
+    MAX_REASON_LENGTH,
+    ConnectedWorker,
+    readable_name,
+)
 from worker.protocol import codec, to_coordinator, to_worker
 from worker.runtime.logs import log_bug
 
 INFO_TIMEOUT = 30
 CLOSE_TIMEOUT = 2
+MAX_MODEL_ID_LENGTH = 256
 
 _KEY_HEADER = "X-API-Key"
 
@@ -25,31 +31,33 @@ class BrokenLinkError(Exception):
 
 
 class WorkerPool(Protocol):
-    """Those who give work to one model's workers."""
+    """Those who give work to the workers."""
+
+    def make_room_for(self, model: str) -> bool:
+        """Whether a worker may offer it."""
 
     def join(self, worker: ConnectedWorker) -> None: ...
 
     def update(self, worker: ConnectedWorker) -> None:
-        """Its room may have changed."""
+        """The jobs that it can take may have changed."""
 
     def leave(self, worker: ConnectedWorker) -> None: ...
 
+    def report_absence(self, absence: AbsentWorker) -> None: ...
+
 
 class Links:
-    """Admits workers, and keeps each in its model's pool for as long as its link is sound."""
+    """Admits workers, and keeps each in the pool for as long as its link is sound."""
 
     def __init__(
-        self,
-        find_pool: Callable[[str], WorkerPool],
-        keys: Keys,
-        heartbeat_timeout: float,
-        stall_timeout: float,
+        self, pool: WorkerPool, keys: Keys, heartbeat_timeout: float, stall_timeout: float
     ) -> None:
-        self._find_pool = find_pool
+        self._pool: WorkerPool = getattr(pool, "__self__", pool)
         self._keys = keys
         self._ping_after = heartbeat_timeout * 2 / 3  # aiohttp waits half as long for the pong.
         self._stall_timeout = stall_timeout
         self._sockets: dict[web.WebSocketResponse, str] = {}  # With the key that each offered.
+        self._dismissed: dict[web.WebSocketResponse, str] = {}  # With the reason.
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         socket = web.WebSocketResponse(
@@ -57,64 +65,86 @@ class Links:
         )
         await socket.prepare(request)
         self._sockets[socket] = request.headers.get(_KEY_HEADER, "")
+        unsent: asyncio.Queue[object] = asyncio.Queue()  # At most a job and a cancel per slot.
         try:
-            if refusal := self._refusal(request):
-                await _send(socket, refusal)
-            else:
-                await self._run(socket, await _receive_info(socket))
+            if worker := await self._register(request, socket, unsent):
+                await self._run(socket, worker, unsent)
         except (BrokenLinkError, ConnectionError) as error:
             logger.warning("A worker at {} did not register: {}", request.remote, error)
         finally:
             del self._sockets[socket]
+            self._dismissed.pop(socket, None)
         await _close(socket, WSCloseCode.OK)
         if request.transport and request.transport.get_write_buffer_size():
             request.transport.abort()  # A plain close would wait for a dead peer to read.
         return socket
 
     async def close(self) -> None:
-        await asyncio.gather(*(_close(socket, WSCloseCode.GOING_AWAY) for socket in self._sockets))
+        await self._dismiss(list(self._sockets), WSCloseCode.GOING_AWAY, "its coordinator stopped")
 
     async def close_revoked(self) -> None:
         """End the links whose key is no longer valid. Their answers move to other workers."""
         revoked = [socket for socket, key in self._sockets.items() if not self._keys.admit(key)]
-        await asyncio.gather(*(_close(socket, WSCloseCode.POLICY_VIOLATION) for socket in revoked))
+        await self._dismiss(revoked, WSCloseCode.POLICY_VIOLATION, "its key was revoked")
 
-    def _refusal(self, request: web.Request) -> to_worker.CoordinatorFrame | None:
+    async def _dismiss(
+        self, sockets: list[web.WebSocketResponse], code: WSCloseCode, reason: str
+    ) -> None:
+        self._dismissed.update(dict.fromkeys(sockets, reason))
+        await asyncio.gather(*(_close(socket, code) for socket in sockets))
+
+    async def _register(
+        self, request: web.Request, socket: web.WebSocketResponse, unsent: asyncio.Queue[object]
+    ) -> ConnectedWorker | None:
+        """None if it is refused."""
+        frame_id, name = str(uuid.uuid4()), request.remote or ""
+        refusal: to_worker.CoordinatorFrame | None = None
         if request.headers.get("X-Protocol-Version") != to_worker.VERSION:
-            logger.warning("Refused a worker at {}: another protocol version", request.remote)
-            return to_worker.UpgradeProtocol(str(uuid.uuid4()))
-        if not self._keys.admit(request.headers.get(_KEY_HEADER, "")):
-            logger.warning("Refused a worker at {}: wrong API key", request.remote)
-            return to_worker.WrongApiKey(str(uuid.uuid4()))
+            reason, refusal = "another protocol version", to_worker.UpgradeProtocol(frame_id)
+        elif not self._keys.admit(request.headers.get(_KEY_HEADER, "")):
+            reason, refusal = "wrong API key", to_worker.WrongApiKey(frame_id)
+        else:
+            info = await _receive_info(socket)
+            model, name = info.config.model_config.model_id, readable_name(info.name or name)
+            if not (0 < len(model) <= MAX_MODEL_ID_LENGTH and model.isprintable()):
+                reason = f"a model's id must have 1 to {MAX_MODEL_ID_LENGTH} printable characters"
+            elif not self._pool.make_room_for(model):
+                reason = "the coordinator serves too many models"
+            else:
+                return ConnectedWorker(info, unsent.put_nowait)
+        logger.warning("Refused a worker at {}: {}", request.remote, reason)
+        self._pool.report_absence(AbsentWorker(time.time(), name, None, "refused", reason))
+        await _send(socket, refusal or to_worker.Rejection(frame_id, reason))
         return None
 
-    async def _run(self, socket: web.WebSocketResponse, info: to_coordinator.WorkerInfo) -> None:
-        unsent: asyncio.Queue[object] = asyncio.Queue()  # At most a job and a cancel per slot.
-        worker = ConnectedWorker(info, unsent.put_nowait)
-        model = worker.features.config.model_id
-        pool = self._find_pool(model)
-        pool.join(worker)
+    async def _run(
+        self, socket: web.WebSocketResponse, worker: ConnectedWorker, unsent: asyncio.Queue[object]
+    ) -> None:
+        model = worker.kind.config.model_id
+        self._pool.join(worker)
         logger.info("Worker {} joined: {}, {} at once", worker.name, model, worker.slots)
         reason = "the link closed"
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(_write(socket, unsent))
                 tasks.create_task(self._watch(worker))
-                await _read(socket, worker, pool)
+                await _read(socket, worker, self._pool)
         except* (BrokenLinkError, ConnectionError) as errors:
-            reason = str(errors.exceptions[0])
+            reason = str(errors.exceptions[0])[:MAX_REASON_LENGTH]
         except* Exception as errors:
             log_bug("A link failed", errors.exceptions[0])
         finally:
+            reason = self._dismissed.get(socket, reason)
             logger.info("Worker {} left: {}", worker.name, reason)
-            pool.leave(worker)
-            worker.disconnect()
+            self._pool.leave(worker)
+            self._pool.report_absence(AbsentWorker(time.time(), worker.name, model, "left", reason))
+            worker.disconnect(was_dismissed=socket in self._dismissed)
 
     async def _watch(self, worker: ConnectedWorker) -> None:
         """Workers have deadlines of their own, so one that outlasts this has lost track."""
-        while (patience := self._stall_timeout - worker.longest_silence()) > 0:
+        while (patience := worker.end_stalls(self._stall_timeout)) > 0:
             await asyncio.sleep(patience)
-        raise BrokenLinkError(f"a request made no progress for {self._stall_timeout:g} s")
+        raise BrokenLinkError(f"it did not end a cancelled request in {self._stall_timeout:g} s")
 
 
 async def _receive_info(socket: web.WebSocketResponse) -> to_coordinator.WorkerInfo:

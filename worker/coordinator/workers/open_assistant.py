@@ -8,23 +8,16 @@ from typing import Any
 
 import msgspec
 
-from worker.coordinator.service import ServiceError
-from worker.protocol.job import Job, Message, Sampling
+from worker.protocol.features import param_of
+from worker.protocol.job import Job, JobError, Message, Sampling
 from worker.protocol.to_coordinator import ModelConfig
 
 _JOB_FIELDS = ("messages", "sampling", "truncate", "safety_level")
 _SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "typical_p", "repetition_penalty")
-_AS_THE_CLIENT_SAID = {
-    "debug": "debug_info",
-    "json_schema": "response_format",
-    "render_only": "render",
-    "template_kwargs": "chat_template_kwargs",
-    "top_logprobs": "logprobs",
-}
 _MARKER_TOKENS = 16  # Ample for the markers around one message.
 
 
-def refusal(job: Job, config: ModelConfig) -> ServiceError | None:
+def objection(job: Job, config: ModelConfig) -> JobError | None:
     """What the client is told if only such workers serve its model. None if they can do the job."""
     if not (param := _inexpressible(job, config)):
         return None
@@ -32,7 +25,7 @@ def refusal(job: Job, config: ModelConfig) -> ServiceError | None:
     if param == "truncate":
         problem = "may truncate a prompt of this length. Allow that with `truncate: true`"
     message = f"This model has only plain protocol-1 workers, which {problem}."
-    return ServiceError("invalid_request", message, param)
+    return JobError("invalid_request", message, param, declined=True)
 
 
 def truncated(job: Job, config: ModelConfig) -> bool | None:
@@ -47,7 +40,7 @@ def _inexpressible(job: Job, config: ModelConfig) -> str | None:
         *_changed(job.sampling, Sampling(), besides=(*_SAMPLING_FIELDS, "seed", "max_new_tokens")),
     ]
     if lost:
-        return _AS_THE_CLIENT_SAID.get(lost[0], lost[0])
+        return param_of(lost[0])
     _, turns = _split_system(job.messages)
     if not turns or turns[-1].role != "user" or not all(map(_is_plain_turn, turns)):
         return "messages"

@@ -1,0 +1,215 @@
+"""Which job may wait, which goes next, and to which worker. No I/O, and no clock of its own.
+
+Every coordinator applies these rules to the same merged queue. It starts its own jobs, and leaves a
+slot free for each of the others', so they agree without asking each other.
+"""
+
+import heapq
+import math
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from operator import attrgetter
+
+from msgspec import Struct
+
+from worker.coordinator.scheduler.pending_job import PendingJob
+from worker.coordinator.service import Priority
+from worker.coordinator.workers.executor import Executor, WorkerKind
+from worker.protocol.prefixes import PrefixIndex
+
+SECOND_OFFER_DELAY = 0.5  # Before a worker is offered a job that it gave up.
+MAX_AFFINITY_KEYS = 65_536
+
+# A worker's load is the share of its slots in use. These make it seem less or more loaded.
+_PREFIX_BONUS = 0.5  # It holds all of a long prompt. Less of it earns less.
+_CONVERSATION_BONUS = 0.25  # It served the conversation last.
+_TIE_BREAK = 1e-9  # The same, where the key may be a coincidence.
+_REMOTE_PENALTY = 0.25  # Its tokens would cross Redis.
+
+_URGENCY: dict[Priority, int] = {"high": 1, "normal": 2, "low": 3}
+_UNDER_WAY = 0  # An answer that was interrupted goes before all others.
+
+
+class Place(Struct, frozen=True, array_like=True):
+    """A waiting job, as far as the order of the queue depends on it."""
+
+    rank: float  # When it arrived.
+    urgency: int  # The lowest goes first.
+    key_name: str
+    max_running: int | None
+    unfit: frozenset[str] = frozenset()  # For peers: the ids of kinds and workers that it avoids.
+
+
+class KeyShare(Struct, frozen=True, array_like=True):
+    """What one key has of a model's workers."""
+
+    running: int = 0
+    served_at: float = 0.0
+
+
+class Placement(Struct, frozen=True, array_like=True):
+    """A job went to a worker, whose cache now holds its prompt."""
+
+    worker_id: str
+    affinity_key: str
+    prefixes: list[int]
+
+
+def place_of(pending: PendingJob) -> Place:
+    options = pending.options
+    urgency = _UNDER_WAY if pending.opening else _URGENCY[options.priority]
+    return Place(pending.rank, urgency, options.key_name, options.max_running)
+
+
+def may_wait(place: Place, places: Iterable[Place], in_transit: int, size: int) -> bool:
+    """There is room while the queue is short, and always for a key's even share of it.
+
+    Each priority of a key has a share, so that its batch cannot shut out its own chats.
+    """
+    ahead: dict[tuple[int, str], int] = defaultdict(int)
+    for other in places:
+        if other is not place and other.rank <= place.rank:
+            ahead[other.urgency, other.key_name] += 1
+    ahead[place.urgency, place.key_name] += in_transit
+    total = sum(ahead.values())
+    interrupted = [count for (urgency, _), count in ahead.items() if urgency == _UNDER_WAY]
+    own = ahead[place.urgency, place.key_name]
+    return total < size or own < size / (len(ahead) - len(interrupted) or 1)
+
+
+class Turns:
+    """The order of the queue: by urgency, then evenly among keys, then by arrival.
+
+    The key with the fewest running jobs goes next, or of two such the one that was served longer
+    ago. Keys at their `max_running` are passed over. Call `take` for each place that gets a slot.
+    """
+
+    def __init__(
+        self,
+        places: Iterable[Place],
+        share_of: Callable[[str], KeyShare],
+        running_anywhere: Callable[[str], int],
+    ) -> None:
+        self._lines: dict[tuple[int, str], list[Place]] = defaultdict(list)  # The next is last.
+        for place in sorted(places, key=attrgetter("rank"))[::-1]:
+            self._lines[place.urgency, place.key_name].append(place)
+        self._shares = {key_name: share_of(key_name) for _, key_name in self._lines}
+        self._running = {
+            key_name: running_anywhere(key_name)
+            for (_, key_name), line in self._lines.items()
+            if line[-1].max_running is not None
+        }
+        self._taken: dict[str, int] = defaultdict(int)
+
+    def __iter__(self) -> Iterator[Place]:
+        heap = sorted(self._turn(*line) for line in self._lines)
+        while heap:
+            urgency, *_, key_name = heapq.heappop(heap)
+            line = self._lines[urgency, key_name]
+            cap = line[-1].max_running
+            if cap is None or self._running.get(key_name, 0) + self._taken[key_name] < cap:
+                yield line.pop()
+                if line:
+                    heapq.heappush(heap, self._turn(urgency, key_name))
+
+    def take(self, place: Place) -> None:
+        self._taken[place.key_name] += 1
+
+    def _turn(self, urgency: int, key_name: str) -> tuple[int, int, float, float, str]:
+        share, taken = self._shares[key_name], self._taken[key_name]
+        served_at = math.inf if taken else share.served_at
+        rank = self._lines[urgency, key_name][-1].rank
+        return urgency, share.running + taken, served_at, rank, key_name
+
+
+class Candidates(Struct, frozen=True):
+    """The workers that a job would take now."""
+
+    kinds: list[WorkerKind]
+    avoided: set[str]  # Ids of workers.
+    avoids_suspects: bool
+
+
+def able_kinds(pending: PendingJob, kinds: Iterable[WorkerKind]) -> list[WorkerKind]:
+    """Those that can do the job, for all that is known."""
+    return [
+        kind
+        for kind in kinds
+        if kind.size > pending.too_long_for
+        and kind.id not in pending.declined_by
+        and not pending.objection(kind)
+    ]
+
+
+def candidates_of(
+    pending: PendingJob,
+    serving: Iterable[WorkerKind],
+    workers_of: Callable[[WorkerKind], Collection[Executor]],
+    now: float,
+) -> Candidates:
+    """`serving` are the kinds that have a worker which is not paused."""
+    kinds = able_kinds(pending, serving)
+    if not pending.last_setback:
+        return Candidates(kinds, set(), avoids_suspects=False)
+
+    def has_worker(kind: WorkerKind, besides: Container[str]) -> bool:
+        return any(worker.slots and worker.id not in besides for worker in workers_of(kind))
+
+    kinds = [kind for kind in kinds if has_worker(kind, besides=pending.declined_by)]
+    kinds = [kind for kind in kinds if kind.size > pending.uncut_too_long_for] or kinds
+    recently = now - SECOND_OFFER_DELAY
+    avoided = pending.declined_by | {id for id, at in pending.given_up_at.items() if at > recently}
+    is_picky = now < pending.picky_until
+    tried = pending.declined_by | pending.given_up_at.keys()
+    if is_picky and any(has_worker(kind, besides=tried) for kind in kinds):
+        avoided = tried  # It rather waits for a worker that has not failed it.
+    # Suspects stay apart, so that one which kills servers cannot take an innocent one with it.
+    return Candidates(kinds, avoided, avoids_suspects=is_picky and pending.deaths > 0)
+
+
+def may_decline(pending: PendingJob, worker: Executor, candidates: Candidates) -> bool:
+    """Whether the worker should leave the job to a larger one, rather than cut anything."""
+    if pending.opening and pending.opening.begun.truncated:
+        return False  # The client has been told of the cut.
+    return any(kind.size > worker.kind.size for kind in candidates.kinds)
+
+
+class Router:
+    """Picks the least loaded worker, unless a busier one probably has the prompt in its cache."""
+
+    def __init__(self, workers: Container[str]) -> None:
+        self._workers = workers  # The ids of those that are still there.
+        self._prefixes: PrefixIndex[str] = PrefixIndex()
+        self._last_workers: OrderedDict[str, str] = OrderedDict()  # Ids, by affinity key.
+        self._last_used: dict[str, int] = {}  # By worker id, in placements.
+        self._placements = 0
+
+    def choose(self, pending: PendingJob, workers: Iterable[Executor]) -> Executor | None:
+        savings = self._prefixes.savings(pending.prefixes, self._workers)
+        bonuses = {id: _PREFIX_BONUS * saving for id, saving in savings.items()}
+        affinity = pending.options.affinity
+        if familiar := self._last_workers.get(affinity.key):
+            bonus = _CONVERSATION_BONUS if affinity.is_under_way else _TIE_BREAK
+            bonuses[familiar] = bonuses.get(familiar, 0) + bonus
+
+        def reluctance(worker: Executor) -> tuple[bool, float, bool, int]:
+            load = worker.running / worker.slots
+            load += _REMOTE_PENALTY * worker.is_remote - bonuses.get(worker.id, 0)
+            has_failed_it = worker.id in pending.given_up_at
+            return has_failed_it, load, worker.is_remote, self._last_used.get(worker.id, 0)
+
+        return min(workers, key=reluctance, default=None)
+
+    def remember(self, placement: Placement) -> None:
+        if placement.worker_id not in self._workers:
+            return
+        self._placements += 1
+        self._last_used[placement.worker_id] = self._placements
+        self._prefixes.add(placement.prefixes, placement.worker_id)
+        self._last_workers[placement.affinity_key] = placement.worker_id
+        self._last_workers.move_to_end(placement.affinity_key)
+        if len(self._last_workers) > MAX_AFFINITY_KEYS:
+            self._last_workers.popitem(last=False)
+
+    def forget(self, worker: Executor) -> None:
+        self._last_used.pop(worker.id, None)
