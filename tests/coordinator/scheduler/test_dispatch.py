@@ -145,10 +145,10 @@ def test_an_answer_carries_on_from_the_raw_output_of_every_lost_worker(hub):
     first.take().start().token("One", raw=" One").token("", raw=" <", tokens=2)
     first.vanish()
     work = hub.worker().take()
-    assert work.job["resume"] == {"raw": " One <", "tokens": 3, "finish_reason": None}
+    assert work.job["resume"] == {"raw": " One <", "tokens": 3}
     work.start().token(" <two", raw="two").token(",").fail("unavailable").worker.vanish()
     work = hub.worker().take()
-    assert work.job["resume"] == {"raw": " One <two,", "tokens": 5, "finish_reason": None}
+    assert work.job["resume"] == {"raw": " One <two,", "tokens": 5}
     work.answer(" three").worker.vanish()
     deltas = [chunk.choices[0].delta for chunk in pending.result()]
     assert [delta.content for delta in deltas] == ["", "One", " <two", ",", " three", None]
