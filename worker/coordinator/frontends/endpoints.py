@@ -1,10 +1,15 @@
 """Every route that runs jobs. The HTTP server and its OpenAPI document are made from this table."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from worker.coordinator.frontends import embeddings, openai_common
+from worker.coordinator.frontends import blocks, embeddings, openai_common
 from worker.coordinator.frontends.completions import chat_request, text_request, writer
 from worker.coordinator.frontends.frontend import Frontend
+from worker.coordinator.frontends.messages import request as message_request
+from worker.coordinator.frontends.messages import writer as message_writer
+from worker.coordinator.frontends.responses import request as response_request
+from worker.coordinator.frontends.responses import shapes
 
 
 class Endpoint(NamedTuple):
@@ -18,7 +23,7 @@ class Endpoint(NamedTuple):
 
 
 _QUESTION = "What is the capital of France?"
-_CHAT = {"model": "MODEL", "messages": [{"role": "user", "content": _QUESTION}]}
+_CHAT: dict[str, Any] = {"model": "MODEL", "messages": [{"role": "user", "content": _QUESTION}]}
 
 ENDPOINTS = [
     Endpoint(
@@ -45,6 +50,36 @@ ENDPOINTS = [
         openai_common.frontend(chat_request.parse_render),
         takes=chat_request.ChatRequest,
         returns=dict[str, Any],
+        example=_CHAT,
+    ),
+    Endpoint(
+        ["/v1/responses"],
+        "Answer a conversation, in the shape of OpenAI's Responses API. Nothing is stored.",
+        replace(
+            openai_common.frontend(response_request.parse),
+            encode_event=blocks.encode_named_event,
+            end_of_stream=b"",
+        ),
+        takes=response_request.ResponseRequest,
+        returns=shapes.ResponseBody,
+        example={"model": "MODEL", "input": _QUESTION},
+        streams=shapes.ResponseEvent,
+    ),
+    Endpoint(
+        ["/v1/messages"],
+        "Answer a conversation, in the shape of Anthropic's Messages API.",
+        message_writer.frontend(message_request.parse),
+        takes=message_request.MessageRequest,
+        returns=message_writer.MessageBody,
+        example=_CHAT | {"max_tokens": 100},
+        streams=message_writer.MessageEvent,
+    ),
+    Endpoint(
+        ["/v1/messages/count_tokens"],
+        "Count the tokens of such a conversation's prompt.",
+        message_writer.frontend(message_request.parse_count),
+        takes=message_request.CountRequest,
+        returns=message_writer.TokenCount,
         example=_CHAT,
     ),
     Endpoint(

@@ -1,0 +1,210 @@
+"""The body of a request for a message, and the job that it becomes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from worker.coordinator.frontends import conversation, fields
+from worker.coordinator.frontends.common_fields import (
+    Effort,
+    GenerationFields,
+    Stops,
+    TemplateVariables,
+)
+from worker.coordinator.frontends.conversation import MAX_MESSAGES, Part
+from worker.coordinator.frontends.fields import Checked, NonNegative, Object, Positive, note
+from worker.coordinator.frontends.frontend import ParsedRequest, ParseOptions
+from worker.coordinator.frontends.messages.writer import (
+    CountWriter,
+    MessageWriter,
+    TextBlock,
+    ThinkingBlock,
+    ToolUseBlock,
+)
+from worker.protocol import codec
+from worker.protocol.job import MAX_TOOLS, Image, Job, Message, Role, invalid
+
+_THINKING_ON = {"enable_thinking": True, "thinking": True}  # Templates read one or the other.
+
+
+class Base64Source(Struct, tag="base64"):
+    media_type: Annotated[str, note("Such as `image/png`.")]
+    data: Annotated[str, note("The image's file, in base64.")]
+
+
+class ImageBlock(Checked, tag="image"):
+    source: Annotated[Base64Source, note("The image itself. No URL is fetched.")]
+
+
+class ToolResultBlock(Struct, tag="tool_result"):
+    tool_use_id: Annotated[str, note("The call that this answers.")]
+    content: str | list[TextBlock | ImageBlock] = ""
+    is_error: Annotated[bool, note("The model sees `Error:` before the content.")] = False
+
+
+class RedactedThinkingBlock(Struct, tag="redacted_thinking"):
+    """Left out, as only Anthropic's models can read it."""
+
+
+Block = (
+    TextBlock | ImageBlock | ToolUseBlock | ToolResultBlock | ThinkingBlock | RedactedThinkingBlock
+)
+
+
+class AnthropicMessage(Checked):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[Block]
+
+
+class CustomTool(Checked, tag="custom"):
+    name: str
+    input_schema: Annotated[Object, note("The JSON Schema of the arguments.")]
+    description: str | None = None
+    strict: bool = False
+
+
+class ToolUseChoice(Checked):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: Annotated[str | None, note("With the type `tool`: the one to call.")] = None
+    disable_parallel_tool_use: Annotated[bool, note("Keeps only the first call.")] = False
+
+
+class ThinkingOptions(Checked):
+    type: Annotated[
+        Literal["enabled", "disabled", "adaptive"], note("`adaptive` leaves it to the model.")
+    ] = "adaptive"
+    budget_tokens: Annotated[NonNegative | None, note("Closes the thinking after so many.")] = None
+    display: Annotated[str | None, note("No effect: the thinking comes in full.")] = None
+
+
+class OutputFormat(Checked, tag="json_schema"):
+    schema: Object
+
+
+class OutputConfig(Checked):
+    effort: Effort = None
+    format: OutputFormat | None = None
+
+
+class KeepThinking(Checked, tag="clear_thinking_20251015"):
+    keep: Annotated[Literal["all"] | Object, note("No effect: the template decides.")] = "all"
+
+
+class ContextManagement(Checked):
+    edits: Annotated[list[KeepThinking], note("Only the one that Claude Code sends.")] = []
+
+
+class CountRequest(GenerationFields, kw_only=True):
+    messages: Annotated[
+        list[AnthropicMessage],
+        Meta(max_length=MAX_MESSAGES),
+        note("The conversation. The answer continues a last message by the assistant."),
+    ]
+    system: Annotated[str | list[TextBlock], note("The system prompt.")] = ""
+    max_tokens: Positive | None = None
+    stop_sequences: Annotated[Stops, note("Texts that end the answer.")] = []
+    tools: Annotated[list[CustomTool], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: ToolUseChoice = field(default_factory=ToolUseChoice)
+    thinking: Annotated[ThinkingOptions, note("Whether and how long the model thinks.")] = field(
+        default_factory=ThinkingOptions
+    )
+    output_config: Annotated[OutputConfig, note("The answer's form.")] = field(
+        default_factory=OutputConfig
+    )
+    output_format: Annotated[OutputFormat | None, note("The older `output_config.format`.")] = None
+    context_management: Annotated[ContextManagement | None, note("No effect.")] = None
+    chat_template_kwargs: TemplateVariables = {}
+
+
+class MessageRequest(CountRequest, kw_only=True):
+    max_tokens: Positive
+
+
+def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
+    """Raises JobError."""
+    request = fields.read(fields.decode(body), MessageRequest, options.ignored_fields)
+    writer = MessageWriter(request.model, not request.tool_choice.disable_parallel_tool_use)
+    return request.parsed([_job(request, options)], writer)
+
+
+def parse_count(body: bytes, options: ParseOptions) -> ParsedRequest:
+    """One job that ends when its prompt is built. Raises JobError."""
+    request = fields.read(fields.decode(body), CountRequest, options.ignored_fields)
+    job = _job(request, options._replace(truncate=False))  # A cut prompt's count would mislead.
+    writer = CountWriter()
+    return request.parsed([job], writer).render_only(writer)
+
+
+def _job(request: CountRequest, options: ParseOptions) -> Job:
+    job = request.base_job(options, request.max_tokens, request.stop_sequences)
+    messages = conversation.turns(_pieces(request), joined_roles={"user", "assistant"})
+    thinking, wanted = request.thinking, request.output_config.format or request.output_format
+    budget = thinking.budget_tokens
+    if budget is not None and request.max_tokens and budget >= request.max_tokens - 1:
+        budget = None  # It could never act, so no worker should be passed over for lacking it.
+    variables = _THINKING_ON if thinking.type == "enabled" else {}
+    return replace(
+        _with_tools(job, request),
+        messages=messages,
+        partial=bool(messages) and messages[-1].role == "assistant",
+        report_stop=bool(job.stop),
+        json_schema=wanted.schema if wanted else None,
+        reasoning_effort="none" if thinking.type == "disabled" else request.output_config.effort,
+        max_thinking_tokens=budget,
+        template_kwargs=variables | request.chat_template_kwargs,
+    )
+
+
+def _with_tools(job: Job, request: CountRequest) -> Job:
+    tools = [
+        conversation.function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+        for tool in request.tools
+    ]
+    choice = request.tool_choice
+    if (choice.type == "tool") != (choice.name is not None):
+        raise invalid("tool_choice.name", "goes with the type tool, which requires it")
+    if choice.type == "any" or choice.type == "tool":
+        return conversation.with_tools(job, tools, "required", choice.name)
+    return conversation.with_tools(job, tools, choice.type)
+
+
+def _pieces(request: CountRequest) -> Iterator[Message]:
+    if request.system:
+        yield conversation.message_of("system", _parts(request.system))
+    for index, message in enumerate(request.messages):
+        content = message.content or ""
+        for place, block in enumerate(
+            [TextBlock(content)] if isinstance(content, str) else content
+        ):
+            yield _piece(block, message.role, f"messages[{index}].content[{place}]")
+
+
+def _piece(block: Block, role: Role, path: str) -> Message:
+    match block, role:
+        case TextBlock() | ImageBlock(), _:
+            return conversation.message_of(role, _parts([block]))
+        case ToolResultBlock(), "user":
+            parts = ["Error:", *_parts(block.content)] if block.is_error else _parts(block.content)
+            return conversation.message_of("tool", parts, tool_call_id=block.tool_use_id)
+        case ToolUseBlock(), "assistant":
+            arguments = codec.encode(block.input).decode()
+            call = conversation.earlier_call(block.id, block.name, arguments)
+            return Message(role, "", tool_calls=[call])
+        case ThinkingBlock(), "assistant":
+            return Message(role, "", reasoning_content=block.thinking)
+        case RedactedThinkingBlock(), "assistant":
+            return Message(role, "")
+    raise invalid(path, f"cannot be in a message of the role {role}")
+
+
+def _parts(content: str | Sequence[TextBlock | ImageBlock]) -> list[Part]:
+    if isinstance(content, str):
+        return [content]
+    return [
+        block.text
+        if isinstance(block, TextBlock)
+        else Image(f"data:{block.source.media_type};base64,{block.source.data}")
+        for block in content
+    ]

@@ -1,0 +1,257 @@
+"""The shapes of Anthropic's messages, events and errors, and how a job's events become them."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from worker.coordinator.frontends.blocks import BlockKind, BlockWriter, encode_named_event, new_id
+from worker.coordinator.frontends.fields import Object, note
+from worker.coordinator.frontends.frontend import (
+    Frontend,
+    ParsedRequest,
+    ParseOptions,
+    Problem,
+    RequestStats,
+)
+from worker.coordinator.service import Begun, Event, Finished, plain_error
+from worker.protocol import codec
+from worker.protocol.to_coordinator import Token, ToolCall, Usage
+
+StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+
+_ARGUMENTS = msgspec.json.Decoder(Object)
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+class TextBlock(Struct, tag="text"):
+    text: str
+
+
+class ThinkingBlock(Struct, tag="thinking"):
+    thinking: str
+    signature: Annotated[str, note("Empty in answers, and never checked.")] = ""
+
+
+class ToolUseBlock(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: Annotated[Object, note("The call's arguments.")]
+
+
+AnswerBlock = TextBlock | ThinkingBlock | ToolUseBlock
+
+
+class MessageUsage(Struct):
+    input_tokens: Annotated[int, note("The prompt's tokens that were not in the server's cache.")]
+    output_tokens: int
+    cache_read_input_tokens: Annotated[int, note("The prompt's other tokens.")] = 0
+
+
+class MessageBody(Struct, tag="message"):
+    id: str
+    model: str
+    usage: MessageUsage
+    truncated: bool | None
+    role: Literal["assistant"] = "assistant"
+    content: list[AnswerBlock] = []
+    stop_reason: StopReason | None = None
+    stop_sequence: str | None = None
+
+
+class TextDelta(Struct, tag="text_delta"):
+    text: str
+
+
+class ThinkingDelta(Struct, tag="thinking_delta"):
+    text: str = msgspec.field(name="thinking")
+
+
+class InputJsonDelta(Struct, tag="input_json_delta"):
+    text: Annotated[str, note("All of the arguments, as a call comes whole.")] = msgspec.field(
+        name="partial_json"
+    )
+
+
+class StopDelta(Struct):
+    stop_reason: StopReason
+    stop_sequence: str | None
+
+
+class MessageStart(Struct, tag="message_start"):
+    message: Annotated[MessageBody, note("The answer, still empty.")]
+
+
+class BlockStart(Struct, tag="content_block_start"):
+    index: int
+    content_block: Annotated[AnswerBlock, note("The block, still empty.")]
+
+
+class BlockDelta(Struct, tag="content_block_delta"):
+    index: int
+    delta: TextDelta | ThinkingDelta | InputJsonDelta
+
+
+class BlockStop(Struct, tag="content_block_stop"):
+    index: int
+
+
+class MessageDelta(Struct, tag="message_delta"):
+    delta: StopDelta
+    usage: MessageUsage
+
+
+class MessageStop(Struct, tag="message_stop"):
+    """The last event."""
+
+
+class MessagePing(Struct, tag="ping"):
+    """Keeps the connection alive."""
+
+
+class AnthropicErrorObject(Struct):
+    type: str
+    message: Annotated[str, note("What went wrong.")]
+
+
+class AnthropicError(Struct, tag="error"):
+    """The body of a refusal, and the last event of a stream that broke off."""
+
+    error: AnthropicErrorObject
+
+
+class TokenCount(Struct):
+    input_tokens: int
+
+
+MessageEvent = (MessageStart | MessageDelta | MessageStop | MessagePing | AnthropicError) | (
+    BlockStart | BlockDelta | BlockStop
+)
+
+
+def error_body(problem: Problem) -> AnthropicError:
+    usual = "api_error" if problem.status >= 500 else "invalid_request_error"
+    # These words make Claude Code shorten the conversation and try again.
+    lead = "prompt is too long. " if problem.code == "context_length_exceeded" else ""
+    kind = _ERROR_TYPES.get(problem.status, usual)
+    return AnthropicError(AnthropicErrorObject(kind, lead + problem.message))
+
+
+def frontend(parse: Callable[[bytes, ParseOptions], ParsedRequest]) -> Frontend:
+    return Frontend(
+        parse,
+        encode_event=encode_named_event,
+        keep_alive=encode_named_event(MessagePing()),
+        end_of_stream=b"",
+        error_body=error_body,
+        error_type=AnthropicError,
+    )
+
+
+class MessageWriter(BlockWriter[MessageEvent]):
+    """The ResponseWriter of /v1/messages."""
+
+    fail = staticmethod(error_body)
+
+    def __init__(self, model: str, parallel_calls: bool) -> None:
+        super().__init__(parallel_calls)
+        self._model = model
+        self._has_calls = False
+        # This API always has a usage, so these stand in where a worker reports none.
+        self._prompt_tokens = self._output_tokens = 0
+
+    def write(self, index: int, event: Event, stats: RequestStats) -> list[MessageEvent]:
+        if isinstance(event, Token):
+            self._output_tokens += event.tokens
+        return super().write(index, event, stats)
+
+    def fold(self, chunks: list[MessageEvent]) -> MessageBody:
+        start, end = chunks[0], chunks[-2]
+        assert isinstance(start, MessageStart) and isinstance(end, MessageDelta)
+        texts: dict[int, list[str]] = defaultdict(list)
+        for chunk in chunks:
+            if isinstance(chunk, BlockDelta):
+                texts[chunk.index].append(chunk.delta.text)
+        content = [
+            _filled(chunk.content_block, "".join(texts[chunk.index]))
+            for chunk in chunks
+            if isinstance(chunk, BlockStart)
+        ]
+        stop = msgspec.structs.asdict(end.delta)
+        return replace(start.message, content=content, usage=end.usage, **stop)
+
+    def begin(self, begun: Begun) -> list[MessageEvent]:
+        self._prompt_tokens = begun.prompt_tokens or 0
+        usage = MessageUsage(self._prompt_tokens, 0)
+        message = MessageBody(new_id("msg"), self._model, usage, begun.truncated)
+        return [MessageStart(message), MessagePing()]
+
+    def open(self, kind: BlockKind) -> list[MessageEvent]:
+        return [BlockStart(self.index, TextBlock("") if kind == "text" else ThinkingBlock(""))]
+
+    def delta(self, kind: BlockKind, text: str) -> MessageEvent:
+        return BlockDelta(self.index, TextDelta(text) if kind == "text" else ThinkingDelta(text))
+
+    def close(self, kind: BlockKind, is_cut: bool) -> list[MessageEvent]:
+        return [BlockStop(self.index)]
+
+    def call(self, call: ToolCall) -> list[MessageEvent]:
+        _input(call.arguments)  # The SDK would complete broken JSON in silence.
+        self._has_calls = True
+        return [
+            BlockStart(self.index, ToolUseBlock(new_id("toolu"), call.name, {})),
+            BlockDelta(self.index, InputJsonDelta(call.arguments)),
+            BlockStop(self.index),
+        ]
+
+    def end(self, finished: Finished) -> list[MessageEvent]:
+        if finished.reason == "length":
+            stop = StopDelta("max_tokens", None)
+        elif self._has_calls:
+            stop = StopDelta("tool_use", None)
+        else:
+            stop = StopDelta("stop_sequence" if finished.stop else "end_turn", finished.stop)
+        usage = finished.usage or Usage(self._prompt_tokens, self._output_tokens)
+        cached = min(usage.cached_tokens or 0, usage.prompt_tokens)
+        counts = MessageUsage(usage.prompt_tokens - cached, usage.completion_tokens, cached)
+        return [MessageDelta(stop, counts), MessageStop()]
+
+
+class CountWriter:
+    """The ResponseWriter of /v1/messages/count_tokens."""
+
+    fail = staticmethod(error_body)
+
+    def write(self, index: int, event: Event, stats: RequestStats) -> list[TokenCount]:
+        if not isinstance(event, Begun):
+            return []
+        if event.prompt_tokens is None:
+            raise plain_error("invalid_request", "This model's worker cannot count tokens.")
+        return [TokenCount(event.prompt_tokens)]
+
+    def fold(self, chunks: list[TokenCount]) -> TokenCount:
+        return chunks[0]
+
+
+def _filled(block: AnswerBlock, text: str) -> AnswerBlock:
+    if isinstance(block, ToolUseBlock):
+        return replace(block, input=_input(text))
+    return type(block)(text)
+
+
+def _input(arguments: str) -> Object:
+    """Raises ServiceError."""
+    try:
+        return codec.decode(arguments or "{}", _ARGUMENTS)
+    except ValueError:
+        raise plain_error("generation_failed", "A call's arguments are no JSON object.") from None

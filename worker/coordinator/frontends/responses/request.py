@@ -1,0 +1,237 @@
+"""The body of a request for a response, and the job that it becomes."""
+
+import time
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from worker.coordinator.frontends import conversation, fields
+from worker.coordinator.frontends.blocks import new_id
+from worker.coordinator.frontends.common_fields import (
+    GenerationFields,
+    ReasoningOptions,
+    TemplateVariables,
+)
+from worker.coordinator.frontends.conversation import MAX_MESSAGES, Part
+from worker.coordinator.frontends.fields import Checked, Object, Positive, note
+from worker.coordinator.frontends.frontend import ParsedRequest, ParseOptions
+from worker.coordinator.frontends.responses.shapes import OutputText, ReasoningText, ResponseBody
+from worker.coordinator.frontends.responses.writer import OutputWriter
+from worker.protocol.job import MAX_TOOLS, Image, Job, Message, invalid
+
+
+class InputText(Struct, tag="input_text"):
+    text: str
+
+
+class InputRefusal(Struct, tag="refusal"):
+    text: str = field(name="refusal")
+
+
+class InputImage(Checked, tag="input_image"):
+    image_url: str
+    detail: str | None = None
+
+
+InputContent = str | list[InputText | OutputText | InputRefusal | InputImage]
+
+
+class InputMessage(Struct, tag="message"):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: InputContent
+
+
+class InputCall(Struct, tag="function_call"):
+    call_id: str
+    name: str
+    arguments: str
+    namespace: str | None = None
+
+
+class InputCallOutput(Struct, tag="function_call_output"):
+    call_id: str
+    output: Annotated[InputContent, note("What the function returned.")]
+
+
+class SummaryText(Struct, tag="summary_text"):
+    text: str
+
+
+class InputReasoning(Struct, tag="reasoning"):
+    content: list[ReasoningText] = []
+    summary: Annotated[list[SummaryText], note("Stands in for a missing `content`.")] = []
+
+
+InputItem = InputMessage | InputCall | InputCallOutput | InputReasoning
+
+
+class FunctionTool(Checked, tag="function"):
+    name: str
+    description: str | None = None
+    parameters: Annotated[Object | None, note("The JSON Schema of the arguments.")] = None
+    strict: bool = False
+
+
+class NamespaceTool(Checked, tag="namespace"):
+    """A group of functions. The model sees each as NAMESPACE__NAME."""
+
+    name: Annotated[str, Meta(max_length=256), note("The group's name.")]
+    tools: Annotated[list[FunctionTool], Meta(max_length=MAX_TOOLS)]
+    description: Annotated[str, note("Goes before the first function's description.")] = ""
+
+
+class FunctionChoice(Checked, tag="function"):
+    name: str
+
+
+class AllowedFunctions(Checked, tag="allowed_tools"):
+    mode: Literal["auto", "required"]
+    tools: Annotated[
+        list[FunctionChoice], Meta(max_length=MAX_TOOLS), note("The model sees these.")
+    ]
+
+
+class TextFormat(Checked):
+    type: Literal["text", "json_object", "json_schema"]
+    schema: Object | None = None
+    name: Annotated[str | None, note("No effect.")] = None
+    description: Annotated[str | None, note("No effect: the model does not see it.")] = None
+    strict: Annotated[bool, note("No effect: the schema always holds.")] = True
+
+
+class TextOptions(Checked):
+    format: TextFormat | None = None
+
+
+class ResponseRequest(GenerationFields, kw_only=True):
+    input: Annotated[
+        str | Annotated[list[InputItem], Meta(max_length=MAX_MESSAGES)],
+        note("A question, or the whole conversation, with the items of earlier responses."),
+    ] = []
+    instructions: str | None = None
+    max_output_tokens: Positive | None = None
+    tools: Annotated[list[FunctionTool | NamespaceTool], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["auto", "none", "required"] | FunctionChoice | AllowedFunctions = "auto"
+    parallel_tool_calls: bool = True
+    text: Annotated[TextOptions, note("The answer's form.")] = field(default_factory=TextOptions)
+    reasoning: ReasoningOptions = field(default_factory=ReasoningOptions)
+    truncation: Literal["auto", "disabled"] | None = None
+    include: Annotated[list[str], note("No effect. Log probabilities are refused.")] = []
+    stream_options: Annotated[Object, note("No effect.")] = {}
+    max_tool_calls: Annotated[int | None, note("No effect: it limits hosted tools.")] = None
+    metadata: Object = {}
+    chat_template_kwargs: TemplateVariables = {}
+
+
+def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
+    """Raises JobError."""
+    request = fields.read(fields.decode(body), ResponseRequest, options.ignored_fields)
+    if "message.output_text.logprobs" in request.include:
+        raise invalid("include", "cannot have log probabilities. Use /v1/chat/completions")
+    if request.truncation:
+        request.truncate = request.truncation == "auto"
+    messages = conversation.turns(_pieces(request), joined_roles={"assistant"})
+    if not messages:
+        raise invalid("input", "is required")
+    job = replace(
+        _with_tools(request.base_job(options, request.max_output_tokens, []), request),
+        messages=messages,
+        json_schema=_json_schema(request.text.format or TextFormat("text")),
+        reasoning_effort=request.reasoning.job_effort,
+        max_thinking_tokens=request.reasoning.max_tokens,
+        template_kwargs=request.chat_template_kwargs,
+    )
+    members = {
+        _full_name(group.name, tool.name): (group.name, tool.name)
+        for group in request.tools
+        if isinstance(group, NamespaceTool)
+        for tool in group.tools
+    }
+    return request.parsed([job], OutputWriter(_empty_response(request, job), members))
+
+
+def _pieces(request: ResponseRequest) -> Iterator[Message]:
+    if request.instructions:
+        yield Message("system", request.instructions)
+    if isinstance(request.input, str):
+        yield Message("user", request.input)
+        return
+    for item in request.input:
+        match item:
+            case InputMessage():
+                role = "system" if item.role == "developer" else item.role
+                yield conversation.message_of(role, _parts(item.content))
+            case InputCall():
+                name = _full_name(item.namespace, item.name)
+                call = conversation.earlier_call(item.call_id, name, item.arguments)
+                yield Message("assistant", "", tool_calls=[call])
+            case InputCallOutput():
+                parts = _parts(item.output)
+                yield conversation.message_of("tool", parts, tool_call_id=item.call_id)
+            case InputReasoning():
+                if thought := "\n".join(part.text for part in item.content or item.summary):
+                    yield Message("assistant", "", reasoning_content=thought)
+
+
+def _parts(content: InputContent) -> list[Part]:
+    if isinstance(content, str):
+        return [content]
+    return [
+        Image(part.image_url, part.detail) if isinstance(part, InputImage) else part.text
+        for part in content
+    ]
+
+
+def _with_tools(job: Job, request: ResponseRequest) -> Job:
+    tools = [
+        conversation.function_tool(tool.name, tool.description, tool.parameters, tool.strict)
+        for tool in _functions(request.tools)
+    ]
+    choice = request.tool_choice
+    if isinstance(choice, AllowedFunctions):
+        names = [tool.name for tool in choice.tools]
+        return conversation.with_tools(job, tools, choice.mode, allowed=names)
+    if isinstance(choice, FunctionChoice):
+        return conversation.with_tools(job, tools, "required", choice.name)
+    return conversation.with_tools(job, tools, choice)
+
+
+def _functions(tools: list[FunctionTool | NamespaceTool]) -> Iterator[FunctionTool]:
+    """Chat templates know no namespaces, so each function stands alone."""
+    for tool in tools:
+        if isinstance(tool, FunctionTool):
+            yield tool
+            continue
+        for index, member in enumerate(tool.tools):
+            texts = (tool.description if index == 0 else "", member.description)
+            name = _full_name(tool.name, member.name)
+            yield replace(member, name=name, description="\n".join(filter(None, texts)))
+
+
+def _full_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
+
+
+def _json_schema(wanted: TextFormat) -> Object | None:
+    if (wanted.type == "json_schema") != (wanted.schema is not None):
+        raise invalid("text.format.schema", "goes with the type json_schema, which requires it")
+    return {"type": "object"} if wanted.type == "json_object" else wanted.schema
+
+
+def _empty_response(request: ResponseRequest, job: Job) -> ResponseBody:
+    return ResponseBody(
+        id=new_id("resp"),
+        created_at=int(time.time()),
+        model=request.model,
+        instructions=request.instructions,
+        max_output_tokens=request.max_output_tokens,
+        metadata=request.metadata,
+        parallel_tool_calls=request.parallel_tool_calls,
+        temperature=request.temperature,
+        top_p=request.top_p,
+        tool_choice=request.tool_choice,
+        tools=request.tools,
+        truncation="auto" if job.truncate else "disabled",
+    )

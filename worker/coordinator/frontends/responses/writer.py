@@ -1,0 +1,118 @@
+"""How a job's events become a response's."""
+
+from itertools import count
+from typing import Any
+
+from msgspec.structs import replace
+
+from worker.coordinator.frontends.blocks import BlockKind, BlockWriter, new_id
+from worker.coordinator.frontends.frontend import Problem, RequestStats
+from worker.coordinator.frontends.openai_common import error_body
+from worker.coordinator.frontends.responses import shapes
+from worker.coordinator.frontends.responses.shapes import ItemStatus, ResponseBody, ResponseEvent
+from worker.coordinator.service import Begun, Event, Finished
+from worker.protocol.to_coordinator import Token, ToolCall, Usage
+
+
+class OutputWriter(BlockWriter[ResponseEvent]):
+    """The ResponseWriter of /v1/responses. Each block is one item of the output."""
+
+    def __init__(self, empty: ResponseBody, members: dict[str, tuple[str, str]]) -> None:
+        """`members` gives the namespace and the name of each function that is in a namespace."""
+        super().__init__(empty.parallel_tool_calls)
+        self._response = empty
+        self._members = members
+        self._numbers = count()
+        self._items: list[shapes.OutputItem] = []  # Those that are done.
+        self._item_id = ""
+        self._texts: list[str] = []  # Of the open item.
+        self._reasoning_tokens = 0
+
+    def write(self, index: int, event: Event, stats: RequestStats) -> list[ResponseEvent]:
+        if isinstance(event, Token) and event.reasoning:
+            self._reasoning_tokens += event.tokens
+        chunks = super().write(index, event, stats)
+        for chunk in chunks:
+            chunk.sequence_number = next(self._numbers)
+        return chunks
+
+    def fail(self, problem: Problem) -> ResponseEvent:
+        failure = shapes.ResponseFailure("server_error", problem.message)
+        if problem.status in (400, 429):
+            failure.code = "invalid_prompt" if problem.status == 400 else "rate_limit_exceeded"
+        response = replace(self._response, status="failed", output=self._items, error=failure)
+        error = error_body(problem).error
+        return shapes.ResponseFailed(response, error, sequence_number=next(self._numbers))
+
+    def fold(self, chunks: list[ResponseEvent]) -> ResponseBody:
+        last = chunks[-1]  # This API's stream ends with its own fold.
+        assert isinstance(last, shapes.ResponseCompleted | shapes.ResponseIncomplete)
+        return last.response
+
+    def begin(self, begun: Begun) -> list[ResponseEvent]:
+        self._response.truncated = begun.truncated
+        return [shapes.ResponseCreated(self._response), shapes.ResponseInProgress(self._response)]
+
+    def open(self, kind: BlockKind) -> list[ResponseEvent]:
+        self._item_id, self._texts = new_id("msg" if kind == "text" else "rs"), []
+        part = shapes.OutputText("") if kind == "text" else shapes.ReasoningText("")
+        return [
+            shapes.ItemAdded(self.index, self._item(kind, "in_progress", [])),
+            shapes.PartAdded(self._item_id, self.index, part),
+        ]
+
+    def delta(self, kind: BlockKind, text: str) -> ResponseEvent:
+        self._texts.append(text)
+        shape = shapes.OutputTextDelta if kind == "text" else shapes.ReasoningTextDelta
+        return shape(self._item_id, self.index, text)
+
+    def close(self, kind: BlockKind, is_cut: bool) -> list[ResponseEvent]:
+        text = "".join(self._texts)
+        part = shapes.OutputText(text) if kind == "text" else shapes.ReasoningText(text)
+        done = shapes.OutputTextDone if kind == "text" else shapes.ReasoningTextDone
+        self._items.append(self._item(kind, "incomplete" if is_cut else "completed", [part]))
+        return [
+            done(self._item_id, self.index, text),
+            shapes.PartDone(self._item_id, self.index, part),
+            shapes.ItemDone(self.index, self._items[-1]),
+        ]
+
+    def call(self, call: ToolCall) -> list[ResponseEvent]:
+        namespace, name = self._members.get(call.name, (None, call.name))
+        item = shapes.OutputCall(
+            new_id("fc"), "completed", new_id("call"), name, call.arguments, namespace
+        )
+        self._items.append(item)
+        return [
+            shapes.ItemAdded(self.index, replace(item, status="in_progress", arguments="")),
+            shapes.ArgumentsDelta(item.id, self.index, call.arguments),
+            shapes.ArgumentsDone(item.id, self.index, name, call.arguments),
+            shapes.ItemDone(self.index, item),
+        ]
+
+    def end(self, finished: Finished) -> list[ResponseEvent]:
+        is_cut = finished.reason == "length"
+        chunks = []
+        if not self._items:  # Agent frameworks take an empty output for a reason to ask again.
+            self.index = 0
+            chunks = self.open("text") + self.close("text", is_cut)
+        usage = self._usage(finished.usage) if finished.usage else None
+        response = replace(self._response, status="completed", output=self._items, usage=usage)
+        if not is_cut:
+            return [*chunks, shapes.ResponseCompleted(response)]
+        response.status = "incomplete"
+        response.incomplete_details = shapes.IncompleteDetails("max_output_tokens")
+        return [*chunks, shapes.ResponseIncomplete(response)]
+
+    def _item(self, kind: BlockKind, status: ItemStatus, parts: list[Any]) -> shapes.OutputItem:
+        shape = shapes.OutputMessage if kind == "text" else shapes.OutputReasoning
+        return shape(self._item_id, status, parts)
+
+    def _usage(self, usage: Usage) -> shapes.ResponseUsage:
+        return shapes.ResponseUsage(
+            usage.prompt_tokens,
+            shapes.InputTokensDetails(usage.cached_tokens or 0),
+            usage.completion_tokens,
+            shapes.OutputTokensDetails(min(self._reasoning_tokens, usage.completion_tokens)),
+            usage.prompt_tokens + usage.completion_tokens,
+        )
