@@ -10,11 +10,11 @@ import ssl
 from contextlib import suppress
 
 import uvloop
-from aiohttp import web
 from loguru import logger
 
-from worker.coordinator.access.keys import Keys, follow_key_files
+from worker.coordinator.access.policy import AccessPolicy
 from worker.coordinator.http.routes import build_app
+from worker.coordinator.http.server import BACKLOG, HttpServer
 from worker.coordinator.redis.peers import RedisPeers
 from worker.coordinator.scheduler.scheduler import NoPeers, Scheduler
 from worker.coordinator.settings import CoordinatorSettings
@@ -23,9 +23,6 @@ from worker.protocol import to_worker
 from worker.runtime import logs
 from worker.runtime.environment import HostPort
 from worker.runtime.exits import ConfigError, ExitError
-
-BACKLOG = 2048  # A whole fleet reconnects at once after a restart.
-FLUSH_TIMEOUT = 2  # For the last responses to leave.
 
 
 def main(args: list[str]) -> int:
@@ -36,10 +33,10 @@ def main(args: list[str]) -> int:
     ).parse_args(args)
     settings = CoordinatorSettings.load()
     logs.configure(settings.loguru_level, settings.log_format)
-    tls = _tls_context(settings)
+    policy, tls = AccessPolicy(settings), _tls_context(settings)
     _allow_many_connections()
-    with _listen(settings) as listener:
-        uvloop.run(_run(settings, listener, tls))
+    with _listen(settings, policy) as listener:
+        uvloop.run(_run(settings, policy, listener, tls))
     return 0
 
 
@@ -67,17 +64,17 @@ def _tls_context(settings: CoordinatorSettings) -> ssl.SSLContext | None:
     return context
 
 
-def _listen(settings: CoordinatorSettings) -> socket.socket:
+def _listen(settings: CoordinatorSettings, policy: AccessPolicy) -> socket.socket:
     address = settings.coordinator_address
     try:
         resolved = socket.getaddrinfo(*address, address.family, socket.SOCK_STREAM)[0][4]
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"Bad setting. COORDINATOR_ADDRESS: {error}") from None
-    has_keys = settings.worker_api_keys and settings.client_api_keys
-    if not (has_keys or ipaddress.ip_address(resolved[0]).is_loopback):
+    is_open = policy.workers.is_open or policy.clients.is_open
+    if is_open and not ipaddress.ip_address(resolved[0]).is_loopback:
         raise ConfigError(
             f"Bad setting. Other machines can reach COORDINATOR_ADDRESS {address}, "
-            "so set both WORKER_API_KEYS and CLIENT_API_KEYS."
+            "so set WORKER_API_KEYS, and CLIENT_API_KEYS or keys in COORDINATOR_CONFIG_FILE."
         )
     try:
         return socket.create_server(resolved, family=address.family, backlog=BACKLOG)
@@ -86,45 +83,47 @@ def _listen(settings: CoordinatorSettings) -> socket.socket:
 
 
 async def _run(
-    settings: CoordinatorSettings, listener: socket.socket, tls: ssl.SSLContext | None
+    settings: CoordinatorSettings,
+    policy: AccessPolicy,
+    listener: socket.socket,
+    tls: ssl.SSLContext | None,
 ) -> None:
     redis_url = settings.redis_url and settings.redis_url.get_secret_value()
     peers = RedisPeers(redis_url) if redis_url else NoPeers()
     scheduler = Scheduler(settings, peers)
     async with peers.joined(scheduler):
-        await _serve(settings, scheduler, listener, tls)
+        await _serve(settings, policy, scheduler, listener, tls)
 
 
 async def _serve(
     settings: CoordinatorSettings,
+    policy: AccessPolicy,
     scheduler: Scheduler,
     listener: socket.socket,
     tls: ssl.SSLContext | None,
 ) -> None:
-    worker_keys, client_keys = Keys(settings.worker_api_keys), Keys(settings.client_api_keys)
     links = Links(
         scheduler.queue,
-        worker_keys,
+        policy.workers,
         settings.coordinator_heartbeat_timeout,
         settings.coordinator_stall_timeout,
     )
-    app = build_app(scheduler, settings, client_keys)
+    app = build_app(scheduler, settings, policy)
     app.router.add_get(to_worker.PATH, links.serve)
-    keys = {"WORKER_API_KEYS": worker_keys, "CLIENT_API_KEYS": client_keys}
-    reloading = asyncio.create_task(
-        follow_key_files(keys, CoordinatorSettings.load, on_change=links.close_revoked)
-    )
+
+    async def apply_policy() -> None:
+        scheduler.declare(policy.config.models)
+        await links.close_revoked()
+
+    await apply_policy()
+    reloading = asyncio.create_task(policy.follow_files(CoordinatorSettings.load, apply_policy))
 
     signals = asyncio.Semaphore(0)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.release)
 
-    # With handler_cancellation, a client that hangs up cancels its job at once.
-    runner = web.AppRunner(
-        app, access_log=None, handler_cancellation=True, shutdown_timeout=FLUSH_TIMEOUT
-    )
-    await runner.setup()
-    await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=tls).start()
+    server = HttpServer(app)
+    await server.start(listener, tls)
     scheme = "https" if tls else "http"
     logger.info("Listening on {}://{}", scheme, HostPort(*listener.getsockname()[:2]))
     await signals.acquire()
@@ -141,4 +140,4 @@ async def _serve(
     await asyncio.wait([drain])
     reloading.cancel()
     await links.close()
-    await runner.cleanup()
+    await server.stop()

@@ -9,6 +9,7 @@ import msgspec
 T = TypeVar("T")
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_MAYBE_SURROGATE = re.compile(r"[\ud800-\udfff]|\\u[dD][89a-fA-F]")
 
 encode = msgspec.json.Encoder().encode
 
@@ -26,7 +27,7 @@ def decode(data: bytes | str, decoder: msgspec.json.Decoder[T]) -> T:
             raise
         except (msgspec.DecodeError, UnicodeError):
             text = data if isinstance(data, str) else data.decode(errors="replace")
-            value: T = msgspec.convert(_without_surrogates(json.loads(text)), decoder.type)
+            value: T = msgspec.convert(_load_leniently(text), decoder.type)
             return value
     except (msgspec.ValidationError, RecursionError) as error:
         raise ValueError(str(error)) from None
@@ -37,5 +38,7 @@ def storable(text: str) -> str:
     return _SURROGATE.sub("\ufffd", text).replace("\0", "")
 
 
-def _without_surrogates(value: Any) -> Any:
-    return json.loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
+def _load_leniently(text: str) -> Any:
+    if _MAYBE_SURROGATE.search(text):  # Reading joins the pairs, so those that remain are lone.
+        text = _SURROGATE.sub("\ufffd", json.dumps(json.loads(text), ensure_ascii=False))
+    return json.loads(text)

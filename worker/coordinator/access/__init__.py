@@ -1,1 +1,1 @@
-"""Who may connect."""
+"""Who may connect, and what each client may do."""

@@ -1,73 +1,56 @@
-"""Sets of API keys, kept in step with the files that they came from."""
+"""API keys, and the rules that come with each."""
 
-import asyncio
 import hashlib
-import hmac
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from typing import Literal, NamedTuple
 
-from loguru import logger
 from pydantic import SecretStr
 
-from worker.runtime.environment import read_variables
-from worker.runtime.exits import ConfigError
+_COMMENT = re.compile(r"(^|\s)#.*")
 
-RELOAD_INTERVAL = 1
+
+class KeyRules(NamedTuple):
+    """What the holder of one key may do. The name stands for the key in logs and metrics."""
+
+    name: str
+    priority: Literal["low", "normal", "high"] = "normal"
+    max_running: int | None = None
+    models: frozenset[str] | None = None  # None allows all.
+    is_admin: bool = False
+
+    def allows(self, model: str) -> bool:
+        return self.models is None or model in self.models
+
+
+ANONYMOUS = KeyRules("anonymous")
 
 
 class Keys:
-    """Keys separated by commas or line breaks. An empty set admits everyone."""
+    """The keys that are valid now. Without any, everyone is admitted."""
 
-    def __init__(self, keys: SecretStr | None) -> None:
-        self._digests = _digests(keys)
+    def __init__(self, by_digest: dict[str, KeyRules]) -> None:
+        self.by_digest = by_digest
 
     @property
     def is_open(self) -> bool:
-        return not self._digests
+        return not self.by_digest
 
-    def replace(self, keys: SecretStr | None) -> bool:
-        """Tells whether that changed anything. It never leaves the set empty, and so open."""
-        previous, self._digests = self._digests, _digests(keys) or self._digests
-        return self._digests != previous
-
-    def admit(self, key: str) -> bool:
-        """Takes the same time whichever key matches, and however much of it."""
-        offered = _digest(key)
-        matches = [hmac.compare_digest(offered, digest) for digest in self._digests]
-        return self.is_open or any(matches)
+    def admit(self, key: str) -> KeyRules | None:
+        """Only digests are compared, so the time that it takes says nothing about a key."""
+        return self.by_digest.get(digest(key)) if self.by_digest else ANONYMOUS
 
 
-async def follow_key_files(
-    keys: Mapping[str, Keys],
-    load_settings: Callable[[], object],
-    on_change: Callable[[], Awaitable[None]],
-) -> None:
-    """`keys` are by variable. While a file is unreadable or empty, the last keys stay valid."""
-    variables = read_variables()
-    from_files = [name for name in keys if name not in variables and not keys[name].is_open]
-    last_problem = None
-    while from_files:
-        await asyncio.sleep(RELOAD_INTERVAL)
-        try:
-            settings = await asyncio.to_thread(load_settings)
-        except ConfigError as error:
-            if str(error) != last_problem:
-                logger.warning("The keys stay as they were. {}", error)
-            last_problem = str(error)
-            continue
-        last_problem = None
-        changed = [
-            name for name in from_files if keys[name].replace(getattr(settings, name.lower()))
-        ]
-        if changed:
-            logger.info("Reloaded {}", " and ".join(changed))
-            await on_change()
+def digest(key: str) -> str:
+    return hashlib.sha256(key.strip().encode(errors="surrogateescape")).hexdigest()
 
 
-def _digests(keys: SecretStr | None) -> list[bytes]:
-    listed = re.split(r"[,\n]", keys.get_secret_value()) if keys else []
-    return [_digest(key) for key in listed if key.strip()]
+def unnamed_keys(listed: SecretStr | None) -> dict[str, KeyRules]:
+    """Of a list with commas or line breaks. Each key is named after its place in the list."""
+    parts = re.split(r"[,\n]", listed.get_secret_value()) if listed else []
+    keys = filter(str.strip, parts)
+    return {digest(key): KeyRules(f"unnamed:{place}") for place, key in enumerate(keys, 1)}
 
 
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest()
+def without_comments(key_file: str) -> str:
+    lines = key_file.replace("\ufeff", "").splitlines()  # Joined files have BOMs inside.
+    return "\n".join(_COMMENT.sub("", line) for line in lines)

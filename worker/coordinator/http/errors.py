@@ -8,7 +8,6 @@ from worker.coordinator.frontends.frontend import Problem
 from worker.coordinator.service import FailureCode, ServiceError
 from worker.protocol import codec
 from worker.protocol.job import JobError
-from worker.runtime.logs import log_bug
 
 RETRY_AFTER = 1
 
@@ -19,6 +18,7 @@ _STATUS: dict[FailureCode, int] = {
     "client_too_slow": 408,
     "queue_full": 429,
     "generation_failed": 502,
+    "crashes_servers": 502,
     "unavailable": 503,
 }
 _ERROR_BODY = {path: each.frontend.error_body for each in ENDPOINTS for path in each.paths}
@@ -28,9 +28,19 @@ class HangUpError(Exception):
     """The client left or stopped reading, so there is nobody to tell."""
 
 
-def problem_of(error: Exception) -> Problem:
-    """Logs the error if it is a bug."""
+class RefusalError(Exception):
+    """The HTTP server's own refusal. Its message quotes nothing of a conversation."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.problem = Problem(status, code, message, param)
+
+
+def problem_of(error: BaseException) -> Problem:
+    """What the client is told."""
     match error:
+        case RefusalError():
+            return error.problem
         case ServiceError():
             return Problem(_STATUS[error.code], error.code, str(error), error.param)
         case JobError():
@@ -38,15 +48,28 @@ def problem_of(error: Exception) -> Problem:
         case web.HTTPException():
             code = error.reason.lower().replace(" ", "_")
             return Problem(error.status, code, error.text or error.reason)
-    log_bug("A request failed", error)
     return Problem(500, "internal_error", "The coordinator failed. Its log has the details.")
 
 
+def cause_of(error: BaseException) -> str:
+    """What others are told. Unlike the client's message, it never quotes the conversation."""
+    if not isinstance(error, ServiceError | JobError):
+        return problem_of(error).message
+    cause = error.cause if isinstance(error, ServiceError) else "The request was not valid."
+    return f"{cause} Field: {error.param[:100]}" if error.param else cause
+
+
 def error_response(request: web.Request, problem: Problem) -> web.Response:
-    body = _ERROR_BODY.get(request.path, openai_common.error_body)(problem)
+    """A path that does not exist has the shape of the nearest one above it."""
+    above = (
+        body for path, body in _ERROR_BODY.items() if f"{request.path}/".startswith(f"{path}/")
+    )
+    body = next(above, openai_common.error_body)(problem)
     response = web.json_response(body=codec.encode(body), status=problem.status)
     if problem.status in (429, 503):
         response.headers["Retry-After"] = str(RETRY_AFTER)
     if problem.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
+    if problem.code == "crashes_servers":  # OpenAI's and Anthropic's SDKs retry any other 5xx.
+        response.headers["x-should-retry"] = "false"
     return response

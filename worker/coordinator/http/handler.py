@@ -7,19 +7,24 @@ from contextlib import AsyncExitStack, suppress
 
 from aiohttp import web
 
-from worker.coordinator.frontends.frontend import Frontend, ParsedRequest, RequestStats
-from worker.coordinator.http.errors import HangUpError, problem_of
-from worker.coordinator.http.metrics import CoordinatorMetrics
-from worker.coordinator.service import Begun, Event, Service
+from worker.coordinator.access.keys import KeyRules
+from worker.coordinator.access.policy import AccessPolicy
+from worker.coordinator.frontends.frontend import Frontend, ParsedRequest, ParseOptions
+from worker.coordinator.http.bodies import BodyBudget, BodyShare, read_body
+from worker.coordinator.http.errors import HangUpError, RefusalError, problem_of
+from worker.coordinator.http.record import RECORD, RequestRecord
+from worker.coordinator.service import Begun, Event, JobOptions, Service, header_safe
 from worker.coordinator.settings import CoordinatorSettings
 from worker.protocol import codec
 from worker.protocol.to_coordinator import Token, Usage
 
-BODY_TIMEOUT = 60
 WRITE_TIMEOUT = 60
 # The first chunk waits this long for a token, so that a generation server's refusal can still be
 # an HTTP status.
 REFUSAL_WINDOW = 0.5
+# A stream with this request header is told where its job is. Others are not, as the first byte
+# ends the time in which an error can be an HTTP status.
+PLACEMENT_HEADER = "X-Show-Placement"
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -32,30 +37,45 @@ class RequestHandler:
     """Serves every endpoint: its frontend parses and writes, and this does all the waiting."""
 
     def __init__(
-        self, service: Service, metrics: CoordinatorMetrics, settings: CoordinatorSettings
+        self, service: Service, settings: CoordinatorSettings, policy: AccessPolicy
     ) -> None:
         self._service = service
-        self._metrics = metrics
-        self._settings = settings
+        self._policy = policy
+        self._keepalive_interval = settings.coordinator_keepalive_interval
+        self._parse_options = ParseOptions(
+            settings.coordinator_truncate, settings.coordinator_ignore_fields
+        )
+        self._budget = BodyBudget()
 
-    async def serve(self, frontend: Frontend, request: web.Request) -> web.StreamResponse:
-        stream = EventStream(request, frontend, self._settings.coordinator_keepalive_interval)
+    async def serve(
+        self, frontend: Frontend, request: web.Request, key: KeyRules
+    ) -> web.StreamResponse:
+        record = request[RECORD]
+        stream = EventStream(request, frontend, self._keepalive_interval)
         try:
-            with self._metrics.count_request() as stats:
-                truncate = self._settings.coordinator_truncate
-                parsed = frontend.parse(await _read_body(request), truncate)
-                stats.model = parsed.model
-                async with AsyncExitStack() as cleanup:
-                    jobs = JobGroup(parsed, stats, cleanup)
-                    await jobs.start(self._service)
-                    if not parsed.stream:
-                        return await _respond_whole(jobs, parsed)
-                    cleanup.callback(asyncio.create_task(stream.keep_alive()).cancel)
-                    await _respond_streaming(jobs, stream)
-                    await stream.write(frontend.end_of_stream)
+            async with AsyncExitStack() as cleanup:
+                share = BodyShare(self._budget, key.name)
+                cleanup.callback(share.release)
+                parsed = frontend.parse(await read_body(request, share), self._parse_options)
+                record.stats.model = model = self._policy.resolve(parsed.model)
+                if not key.allows(model):
+                    message = f"The key {key.name!r} may not use this model."
+                    raise RefusalError(403, "model_not_allowed", message, "model")
+                share.grow_to(share.size * parsed.jobs_per_prompt)  # Each job is sent on its own.
+                jobs = JobGroup(parsed, record, cleanup)
+                if parsed.stream and PLACEMENT_HEADER in request.headers:
+                    jobs.placements = placements = asyncio.Queue()
+                    cleanup.callback(asyncio.create_task(stream.tell(placements)).cancel)
+                await jobs.start(self._service, model, key)
+                if not parsed.stream:
+                    return await _respond_whole(jobs, parsed)
+                cleanup.callback(asyncio.create_task(stream.keep_alive()).cancel)
+                await _respond_streaming(jobs, stream)
+                await stream.write(frontend.end_of_stream)
         except Exception as error:
             if not stream.is_open:
                 raise
+            record.error = error
             if not isinstance(error, HangUpError):
                 with suppress(HangUpError):
                     await stream.send([parsed.writer.fail(problem_of(error))])
@@ -63,29 +83,42 @@ class RequestHandler:
 
 
 class JobGroup:
-    """A request's jobs, run side by side. Each event goes into the stats, then to the writer."""
+    """A request's jobs, run side by side. Each event goes into the record, then to the writer."""
 
-    def __init__(self, parsed: ParsedRequest, stats: RequestStats, cleanup: AsyncExitStack) -> None:
-        self.stats = stats
+    def __init__(
+        self, parsed: ParsedRequest, record: RequestRecord, cleanup: AsyncExitStack
+    ) -> None:
+        self.stats = record.stats
         self.headers: dict[str, str] = {}  # Complete by the first chunk.
+        self.placements: asyncio.Queue[str | None] | None = None  # For a client that asks.
         self._parsed = parsed
+        self._record = record
         self._cleanup = cleanup  # Cancels every job that still runs.
         self._events: list[AsyncIterator[Event]] = []
         self._usages: dict[int, Usage | None] = {}  # Of the finished jobs.
         # Short, so that a slow client's backlog stays with the service, which bounds it.
         self._merged: asyncio.Queue[tuple[int, Event] | Exception] = asyncio.Queue(len(parsed.jobs))
 
-    async def start(self, service: Service) -> None:
+    async def start(self, service: Service, model: str, key: KeyRules) -> None:
         """Raises ServiceError."""
+        options = JobOptions(
+            self._parsed.affinity,
+            request_id=self._record.id,
+            key_name=key.name,
+            priority="low" if self._parsed.is_low_priority else key.priority,
+            max_running=key.max_running,
+            is_streamed=self._parsed.stream,
+            on_placed=self._note_placement,
+        )
         for job in self._parsed.jobs:
-            run = service.run(self._parsed.model, job, self._parsed.affinity)
+            run = service.run(model, job, options)
             self._events.append(await self._cleanup.enter_async_context(run))
 
     async def first_chunks(self) -> list[object]:
         """Waits until a worker takes the first job. Raises ServiceError."""
         begun = await anext(self._events[0])
         assert isinstance(begun, Begun)
-        self.headers["X-Worker-Name"] = begun.worker_name
+        self.headers["X-Worker-Name"] = header_safe(begun.worker_name)
         self.stats.wait_ms = self.stats.elapsed_ms()
         if len(self._events) > 1:  # A single job is spared the detour.
             for index in range(len(self._events)):
@@ -101,25 +134,46 @@ class JobGroup:
             raise item
         return self._write(*item)
 
+    def _note_placement(self, worker_name: str | None) -> None:
+        if worker_name is not None:
+            self._record.workers[worker_name] = None
+        if self.placements is not None:
+            self.placements.put_nowait(worker_name)
+
     def _write(self, index: int, event: Event) -> list[object]:
-        stats = self.stats
+        record, stats = self._record, self.stats
         if isinstance(event, Token):
+            record.completion_tokens += event.tokens
             if stats.first_token_ms is None:
                 stats.first_token_ms = stats.elapsed_ms()
-        elif not isinstance(event, Begun):
+        elif isinstance(event, Begun):
+            record.workers[event.worker_name] = None
+            if self._opens_prompt(index) and not self._parsed.jobs[index].render_only:
+                record.prompt_tokens += event.prompt_tokens or 0
+        else:
             self._usages[index] = None if self._parsed.jobs[index].render_only else event.usage
             if len(self._usages) == len(self._events):
                 stats.is_finished, stats.usage = True, self._total_usage()
+                if stats.usage:
+                    record.prompt_tokens = stats.usage.prompt_tokens
+                    record.completion_tokens = stats.usage.completion_tokens
         return self._parsed.writer.write(index, event, stats)
 
+    def _opens_prompt(self, index: int) -> bool:
+        """Of the jobs that share a prompt, only the first counts its tokens."""
+        return index % self._parsed.jobs_per_prompt == 0
+
     def _total_usage(self) -> Usage | None:
-        prompt = completion = 0
-        for index, usage in self._usages.items():
-            if usage is None:
-                return None
-            prompt += 0 if index % self._parsed.jobs_per_prompt else usage.prompt_tokens
-            completion += usage.completion_tokens
-        return Usage(prompt, completion)
+        usages = {index: usage for index, usage in self._usages.items() if usage}
+        if len(usages) < len(self._usages):
+            return None
+        prompts = [usage for index, usage in usages.items() if self._opens_prompt(index)]
+        cached = [usage.cached_tokens for usage in prompts if usage.cached_tokens is not None]
+        return Usage(
+            sum(usage.prompt_tokens for usage in prompts),
+            sum(usage.completion_tokens for usage in usages.values()),
+            sum(cached) if cached else None,
+        )
 
     async def _pump(self, index: int) -> None:
         try:
@@ -154,6 +208,12 @@ class EventStream:
                 else:
                     await self.write(self._frontend.keep_alive)
 
+    async def tell(self, placements: asyncio.Queue[str | None]) -> None:
+        """Writes each as a comment. Runs until it is cancelled."""
+        with suppress(HangUpError):
+            while True:
+                await self.write(b": worker %b\n\n" % codec.encode(await placements.get()))
+
     async def write(self, data: bytes) -> None:
         """Raises HangUpError."""
         self._written_at = time.monotonic()
@@ -185,13 +245,3 @@ async def _respond_streaming(jobs: JobGroup, stream: EventStream) -> None:
     await stream.send(chunks)
     while not jobs.stats.is_finished:
         await stream.send(await jobs.next_chunks())
-
-
-async def _read_body(request: web.Request) -> bytes:
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT):
-            return await request.read()
-    except TimeoutError:
-        raise web.HTTPRequestTimeout(text=f"The body took over {BODY_TIMEOUT} s.") from None
-    except (web.RequestPayloadError, ConnectionError):
-        raise web.HTTPBadRequest(text="The body could not be read.") from None

@@ -1,19 +1,12 @@
-"""What /metrics shows. A label holds a model's name only if a worker has offered that model."""
+"""What /metrics shows. A label holds a model's name only if the service knows that model."""
 
-import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
-from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.exposition import generate_latest
 
-from worker.coordinator.frontends.frontend import RequestStats
-from worker.coordinator.http.errors import HangUpError
-from worker.coordinator.service import ModelStatus, Service, ServiceError
-from worker.protocol.job import JobError
-
-OUTCOMES = ("ok", "refused", "cancelled", "queue_full", "unavailable", "error")
+from worker.coordinator.http.record import OUTCOMES, RequestRecord
+from worker.coordinator.service import ModelStatus, Service
 
 _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _GAUGES: dict[str, tuple[str, Callable[[ModelStatus], int]]] = {
@@ -37,6 +30,18 @@ class CoordinatorMetrics:
         self._tokens = Counter(
             "coordinator_tokens", "Tokens of whole answers", ["model", "kind"], registry=registry
         )
+        self._key_requests = Counter(
+            "coordinator_key_requests",
+            "Ended requests, by the name of their key",
+            ["key", "model", "outcome"],
+            registry=registry,
+        )
+        self._key_tokens = Counter(
+            "coordinator_key_tokens",
+            "Tokens by the name of their key, however the request ended",
+            ["key", "model", "kind"],
+            registry=registry,
+        )
         self._first_token = Histogram(
             "coordinator_first_token_seconds",
             "From a request's arrival to its first token",
@@ -49,23 +54,22 @@ class CoordinatorMetrics:
             for name, (meaning, read) in _GAUGES.items()
         }
 
-    @contextmanager
-    def count_request(self) -> Iterator[RequestStats]:
-        """Counts one request, by the way in which the block ends."""
-        stats, outcome = RequestStats(), "ok"
-        try:
-            yield stats
-        except BaseException as error:
-            outcome = _outcome(error)
-            raise
-        finally:
-            model = stats.model if self._service.knows(stats.model) else ""
-            self._requests.labels(model, outcome).inc()
-            if stats.first_token_ms is not None:
-                self._first_token.labels(model).observe(stats.first_token_ms / 1000)
-            if usage := stats.usage:
-                self._tokens.labels(model, "prompt").inc(max(usage.prompt_tokens, 0))
-                self._tokens.labels(model, "completion").inc(max(usage.completion_tokens, 0))
+    def count(self, record: RequestRecord) -> None:
+        """Of an ended request to a route that runs jobs."""
+        stats, key, outcome = record.stats, record.key_name, record.outcome
+        model = stats.model if self._service.knows(stats.model) else ""
+        self._key_requests.labels(key, model, outcome).inc()
+        if record.key is None:
+            return
+        self._requests.labels(model, outcome).inc()
+        if stats.first_token_ms is not None:
+            self._first_token.labels(model).observe(stats.first_token_ms / 1000)
+        tokens = {"prompt": record.prompt_tokens, "completion": record.completion_tokens}
+        for kind, count in tokens.items():
+            if stats.usage:
+                self._tokens.labels(model, kind).inc(max(count, 0))
+            if record.workers:
+                self._key_tokens.labels(key, model, kind).inc(max(count, 0))
 
     def render(self) -> bytes:
         models = self._service.share()
@@ -78,16 +82,3 @@ class CoordinatorMetrics:
             for outcome in OUTCOMES:
                 self._requests.labels(model.name, outcome)
         return generate_latest(self._registry)
-
-
-def _outcome(error: BaseException) -> str:
-    match error:
-        case asyncio.CancelledError() | HangUpError() | ServiceError(code="client_too_slow"):
-            return "cancelled"
-        case ServiceError(code="queue_full" | "unavailable"):
-            return error.code
-        case ServiceError(code="generation_failed"):
-            return "error"
-        case ServiceError() | JobError() | web.HTTPClientError():
-            return "refused"
-    return "error"

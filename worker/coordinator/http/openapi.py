@@ -1,12 +1,13 @@
 """The OpenAPI document. Its schemas come from the types that read and write the bodies."""
 
+import re
 from typing import Any, NamedTuple
 
 import msgspec
 
 from worker.coordinator.frontends.endpoints import ENDPOINTS, Endpoint
 from worker.coordinator.frontends.openai_common import ErrorResponse, ModelCard, ModelCardList
-from worker.coordinator.service import FleetStatus
+from worker.coordinator.http.views import DrainState, StatusView
 
 _JSON, _EVENTS, _TEXT = "application/json", "text/event-stream", "text/plain"
 
@@ -17,18 +18,30 @@ class _Operation(NamedTuple):
     takes: Any = None
     error: Any = ErrorResponse
     needs_key: bool = True
+    method: str = "get"
+    example: dict[str, Any] | None = None
 
 
 def _operation(endpoint: Endpoint) -> _Operation:
     returns = {_JSON: endpoint.returns} | ({_EVENTS: endpoint.streams} if endpoint.streams else {})
-    return _Operation(endpoint.summary, returns, endpoint.takes, endpoint.frontend.error_type)
+    error, example = endpoint.frontend.error_type, endpoint.example
+    return _Operation(
+        endpoint.summary, returns, endpoint.takes, error, method="post", example=example
+    )
 
 
 _OPERATIONS = {endpoint.paths[0]: _operation(endpoint) for endpoint in ENDPOINTS} | {
     "/v1/models": _Operation("The models that have a worker now.", {_JSON: ModelCardList}),
     "/v1/models/{model}": _Operation("One of those models.", {_JSON: ModelCard}),
-    "/status": _Operation("What the status page shows.", {_JSON: FleetStatus}),
-    "/healthz": _Operation("200 while the process runs.", {_TEXT: str}, needs_key=False),
+    "/status": _Operation("What the status page shows.", {_JSON: StatusView}),
+    "/admin/workers/{name}/drain": _Operation(
+        "Give a worker no new jobs. For admin keys.", {_JSON: DrainState}, method="post"
+    ),
+    "/admin/workers/{name}/resume": _Operation(
+        "Give a drained worker jobs again. For admin keys.", {_JSON: DrainState}, method="post"
+    ),
+    "/health": _Operation("200 while the process runs.", {_JSON: dict[str, str]}, needs_key=False),
+    "/healthz": _Operation("The same, as text.", {_TEXT: str}, needs_key=False),
     "/readyz": _Operation("200, or 503 while draining.", {_TEXT: str}, needs_key=False),
     "/metrics": _Operation("Prometheus metrics.", {_TEXT: str}, needs_key=False),
 }
@@ -48,7 +61,10 @@ def document() -> dict[str, Any]:
         "paths": {path: _path(path, operation, schemas) for path, operation in _OPERATIONS.items()},
         "components": {
             "schemas": components,
-            "securitySchemes": {"clientKey": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "clientKey": {"type": "http", "scheme": "bearer"},
+                "apiKeyHeader": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
         },
     }
 
@@ -61,11 +77,11 @@ def _path(path: str, operation: _Operation, schemas: dict[Any, Any]) -> dict[str
     details: dict[str, Any] = {"summary": operation.summary, "responses": outcomes}
     if operation.needs_key:
         outcomes["default"] = {"description": "An error", **content({_JSON: operation.error})}
-        details["security"] = [{"clientKey": []}]
-    if "{model}" in path:
-        parameter = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
-        details["parameters"] = [parameter]
-    if operation.takes is None:
-        return {"get": details}
-    details["requestBody"] = {"required": True, **content({_JSON: operation.takes})}
-    return {"post": details}
+        details["security"] = [{"clientKey": []}, {"apiKeyHeader": []}]
+    for name in re.findall(r"\{(\w+)\}", path):
+        parameter = {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        details.setdefault("parameters", []).append(parameter)
+    if operation.takes:
+        body = {"schema": schemas[operation.takes], "example": operation.example}
+        details["requestBody"] = {"required": True, "content": {_JSON: body}}
+    return {operation.method: details}

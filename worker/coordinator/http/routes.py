@@ -5,21 +5,21 @@ from functools import partial
 from importlib import resources
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from msgspec.structs import replace
 
-from worker.coordinator.access.keys import Keys
+from worker.coordinator.access.keys import KeyRules
+from worker.coordinator.access.policy import AccessPolicy
 from worker.coordinator.frontends.endpoints import ENDPOINTS
-from worker.coordinator.frontends.frontend import Problem
-from worker.coordinator.frontends.openai_common import ModelCard, ModelCardList
+from worker.coordinator.frontends.openai_common import ModelCard, ModelCardList, model_card
 from worker.coordinator.http import openapi
-from worker.coordinator.http.errors import error_response, problem_of
+from worker.coordinator.http.errors import RefusalError
+from worker.coordinator.http.gate import Gate
 from worker.coordinator.http.handler import RequestHandler
 from worker.coordinator.http.metrics import CoordinatorMetrics
+from worker.coordinator.http.views import DrainState, status_for
 from worker.coordinator.service import Service, ServiceError
 from worker.coordinator.settings import CoordinatorSettings
 from worker.protocol import codec
-
-MAX_BODY_BYTES = 16 * 2**20
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PAGE_PATHS = {"status.html": "/", "docs.html": "/docs"}
@@ -34,14 +34,64 @@ _PAGE_HEADERS = {
 }
 
 
-def build_app(service: Service, settings: CoordinatorSettings, keys: Keys) -> web.Application:
-    """All that clients and operators call. `keys` are the clients'."""
+def build_app(
+    service: Service, settings: CoordinatorSettings, policy: AccessPolicy
+) -> web.Application:
+    """All that clients and operators call."""
     metrics = CoordinatorMetrics(service)
-    app = web.Application(middlewares=[_shape_errors], client_max_size=MAX_BODY_BYTES)
+    gate = Gate(service, metrics, policy.clients, settings.coordinator_allowed_origins)
+    gate.install(app := web.Application())
+    handler = RequestHandler(service, settings, policy)
+    for endpoint in ENDPOINTS:
+        serve = gate.guard(partial(handler.serve, endpoint.frontend), runs_jobs=True)
+        app.add_routes(web.post(path, serve) for path in endpoint.paths)
+    app.add_routes(_model_routes(service, policy, gate))
+    app.add_routes(_fleet_routes(service, gate))
     app.add_routes(_public_routes(service, metrics))
-    for route in _client_routes(service, RequestHandler(service, metrics, settings)):
-        app.add_routes([web.route(route.method, route.path, partial(_guard, keys, route.handler))])
     return app
+
+
+def _model_routes(service: Service, policy: AccessPolicy, gate: Gate) -> Iterator[web.RouteDef]:
+    async def cards_for(key: KeyRules) -> dict[str, ModelCard]:
+        cards = {m.name: model_card(m) for m in await service.models() if key.allows(m.name)}
+        aliases = policy.config.aliases
+        return {name: card for name, card in cards.items() if name not in aliases} | {
+            alias: replace(cards[name], id=alias)
+            for alias, name in aliases.items()
+            if name in cards
+        }
+
+    async def models(request: web.Request, key: KeyRules) -> web.Response:
+        return _json(ModelCardList(list((await cards_for(key)).values())))
+
+    async def model(request: web.Request, key: KeyRules) -> web.Response:
+        name = request.match_info["model"]
+        if card := (await cards_for(key)).get(name):
+            return _json(card)
+        if (meant := policy.resolve(name)) in policy.config.models and key.allows(meant):
+            raise ServiceError("unavailable", f"No worker serves {name!r} now.", "model")
+        raise ServiceError("model_not_found", f"No worker serves {name[:200]!r}.", "model")
+
+    yield web.get("/v1/models", gate.guard(models))
+    yield web.get("/v1/models/{model:.+}", gate.guard(model))
+
+
+def _fleet_routes(service: Service, gate: Gate) -> Iterator[web.RouteDef]:
+    async def status(request: web.Request, key: KeyRules) -> web.Response:
+        return _json(status_for(key, await service.status()))
+
+    async def set_drained(is_drained: bool, request: web.Request, key: KeyRules) -> web.Response:
+        if not key.is_admin:
+            message = "This needs a key with `admin = true` in COORDINATOR_CONFIG_FILE."
+            raise RefusalError(403, "admin_required", message)
+        name = request.match_info["name"]
+        if not await service.set_drained(name, is_drained):
+            raise RefusalError(404, "worker_not_found", f"No worker is named {name[:200]!r}.")
+        return _json(DrainState(name, is_drained))
+
+    yield web.get("/status", gate.guard(status))
+    yield web.post("/admin/workers/{name:.+}/drain", gate.guard(partial(set_drained, True)))
+    yield web.post("/admin/workers/{name:.+}/resume", gate.guard(partial(set_drained, False)))
 
 
 def _public_routes(service: Service, metrics: CoordinatorMetrics) -> Iterator[web.RouteDef]:
@@ -56,33 +106,12 @@ def _public_routes(service: Service, metrics: CoordinatorMetrics) -> Iterator[we
     yield web.get("/readyz", readiness)
     yield web.get("/metrics", scrape)
     yield _fixed("/healthz", b"ok\n", "text/plain")
+    yield _fixed("/health", b'{"status":"ok"}', "application/json")  # As llama-server answers.
     yield _fixed("/openapi.json", codec.encode(openapi.document()), "application/json")
     for file in (resources.files(__package__) / "static").iterdir():
         if content_type := _PAGE_TYPES.get(file.name.rpartition(".")[2]):
             path = _PAGE_PATHS.get(file.name, f"/static/{file.name}")
             yield _fixed(path, file.read_bytes(), content_type)
-
-
-def _client_routes(service: Service, handler: RequestHandler) -> Iterator[web.RouteDef]:
-    async def status(request: web.Request) -> web.Response:
-        return _json(await service.status())
-
-    async def models(request: web.Request) -> web.Response:
-        return _json(ModelCardList([ModelCard(m.name, m.created) for m in await service.models()]))
-
-    async def model(request: web.Request) -> web.Response:
-        name = request.match_info["model"]
-        for served in await service.models():
-            if served.name == name:
-                return _json(ModelCard(name, served.created))
-        raise ServiceError("model_not_found", f"No worker serves {name[:200]!r}.", "model")
-
-    yield web.get("/status", status)
-    yield web.get("/v1/models", models)
-    yield web.get("/v1/models/{model:.+}", model)
-    for endpoint in ENDPOINTS:
-        for path in endpoint.paths:
-            yield web.post(path, partial(handler.serve, endpoint.frontend))
 
 
 def _fixed(path: str, body: bytes, media: str) -> web.RouteDef:
@@ -94,19 +123,3 @@ def _fixed(path: str, body: bytes, media: str) -> web.RouteDef:
 
 def _json(body: object) -> web.Response:
     return web.json_response(body=codec.encode(body), headers={"Cache-Control": "no-store"})
-
-
-async def _guard(keys: Keys, handler: Handler, request: web.Request) -> web.StreamResponse:
-    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-    if keys.admit(key if scheme.lower() == "bearer" else ""):
-        return await handler(request)
-    problem = Problem(401, "invalid_api_key", "The API key is missing or wrong.")
-    return error_response(request, problem)
-
-
-@web.middleware
-async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except Exception as error:
-        return error_response(request, problem_of(error))

@@ -1,0 +1,129 @@
+"""Reads request bodies, and bounds the memory that all of them take together."""
+
+import asyncio
+import zlib
+from collections import Counter
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+
+from worker.coordinator.http.errors import RefusalError
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_VALUES = 1_000_000  # And strings. A prompt of token ids has a value for each token.
+MAX_CONTAINERS = 200_000  # Objects and arrays, which cost far more to read than other values.
+BUDGET_BYTES = 160 * 2**20  # Parsed and on its way to a worker, a body takes a few times its size.
+BODY_TIMEOUT = 60
+
+_VALUE_BYTES = 32  # What a value adds to its body's share.
+_FEW_VALUES = 1000
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+class BodyBudget:
+    """The bytes of all requests in flight, by the name of their key."""
+
+    def __init__(self) -> None:
+        self.free = BUDGET_BYTES
+        self.held: Counter[str] = Counter()
+
+
+class BodyShare:
+    """One request's part of the budget, from its first byte until its jobs have ended."""
+
+    def __init__(self, budget: BodyBudget, key_name: str) -> None:
+        self.size = 0
+        self._budget = budget
+        self._key_name = key_name
+
+    def grow_to(self, size: int) -> None:
+        """Raises RefusalError.
+
+        A request leaves as much free as it takes, so a smaller one still fits. A key leaves an
+        eighth of what it holds, so another key's request does too.
+        """
+        if size <= self.size:
+            return
+        if 2 * size > BUDGET_BYTES:
+            raise _too_large(f"The body times `n` is over {BUDGET_BYTES // 2**21} MiB.")
+        held_by_key = self._budget.held[self._key_name] - self.size
+        if 2 * size + held_by_key // 8 > self._budget.free + self.size:
+            message = "The coordinator holds too many large requests. Try again soon."
+            raise RefusalError(429, "queue_full", message)
+        self._resize(size)
+
+    def release(self) -> None:
+        self._resize(0)
+
+    def _resize(self, size: int) -> None:
+        self._budget.free -= size - self.size
+        self._budget.held[self._key_name] += size - self.size
+        self.size = size
+
+
+async def read_body(request: web.Request, share: BodyShare) -> bytes:
+    """The body, decompressed. Raises RefusalError."""
+
+    def reserve(size: int) -> None:
+        if size > MAX_BODY_BYTES:
+            raise _too_large(f"The body is over {MAX_BODY_BYTES // 2**20} MiB.")
+        share.grow_to(size)
+
+    reserve(request.content_length or 0)
+    pieces, size = [], 0
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT):
+            async for piece in _pieces(request):
+                reserve(size := size + len(piece))
+                pieces.append(piece)
+    except TimeoutError:
+        raise RefusalError(
+            408, "request_timeout", f"The body took over {BODY_TIMEOUT} s."
+        ) from None
+    except (web.RequestPayloadError, ConnectionError, zlib.error):
+        raise RefusalError(400, "bad_request", "The body could not be read.") from None
+    body = b"".join(pieces)
+    share.grow_to(size + _VALUE_BYTES * count_values(body))
+    return body
+
+
+def count_values(body: bytes) -> int:
+    """About how many values this JSON has, without building any. Raises RefusalError."""
+    if (marks := sum(map(body.count, (b",", b"[", b"{")))) < _FEW_VALUES:
+        return marks
+    # Commas and brackets inside strings are only text. Once escapes are gone, quotes alternate.
+    plain = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if plain.count(b'"') <= 2 * MAX_VALUES:
+        outside = b"".join(plain.split(b'"')[::2])
+        containers = outside.count(b"[") + outside.count(b"{")
+        values = outside.count(b",") + containers
+        if values <= MAX_VALUES and containers <= MAX_CONTAINERS:
+            return values
+    raise _too_large(
+        f"The body has over {MAX_VALUES:,} values or strings, "
+        f"or over {MAX_CONTAINERS:,} objects and arrays."
+    )
+
+
+def _pieces(request: web.Request) -> AsyncIterator[bytes]:
+    encoding = request.headers.get("Content-Encoding", "identity").lower()
+    if encoding in ("gzip", "deflate"):
+        return _decompressed(request.content.iter_any())
+    if encoding in ("br", "zstd"):
+        raise RefusalError(415, "unsupported_media_type", "Compress the body with gzip, or not.")
+    return request.content.iter_any()
+
+
+async def _decompressed(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """aiohttp could do this, but goes on decompressing what is left of a refused body."""
+    decompressor = zlib.decompressobj(_GZIP_OR_ZLIB)
+    async for piece in pieces:
+        yield decompressor.decompress(piece, MAX_BODY_BYTES + 1)
+        if decompressor.unused_data:
+            break
+    if decompressor.unused_data or not decompressor.eof:
+        raise zlib.error("the body is not one whole stream")
+
+
+def _too_large(message: str) -> RefusalError:
+    return RefusalError(413, "request_entity_too_large", message)

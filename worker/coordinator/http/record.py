@@ -1,0 +1,101 @@
+"""What is kept of one request: its id, its key, where it ran and how it ended."""
+
+import asyncio
+import re
+import secrets
+import time
+from dataclasses import dataclass, field
+
+from aiohttp import web
+from loguru import logger
+
+from worker.coordinator.access.keys import KeyRules
+from worker.coordinator.frontends.frontend import RequestStats
+from worker.coordinator.http.errors import HangUpError, cause_of, problem_of
+from worker.coordinator.service import FailedRequest, ServiceError
+
+OUTCOMES = ("ok", "refused", "cancelled", "queue_full", "unavailable", "error")
+
+_OUTCOME_OF_CODE = {
+    "client_too_slow": "cancelled",
+    "queue_full": "queue_full",
+    "unavailable": "unavailable",
+}
+_SAFE_ID = re.compile(r"[\w.:;,/+=@|{}-]{1,128}", re.ASCII)  # In a header and in a log line.
+_LONGEST_QUOTE = 200  # Of a path or a model's name, which a client may make up.
+
+
+@dataclass
+class RequestRecord:
+    """Filled in as a request runs. Its log line, metrics and entry in the status come from this."""
+
+    id: str
+    key: KeyRules | None = None  # Once it is admitted.
+    runs_jobs: bool = False
+    stats: RequestStats = field(default_factory=RequestStats)
+    workers: dict[str, None] = field(default_factory=dict)  # Their names, in order.
+    prompt_tokens: int = 0  # So far, so that an answer that is cut short counts too.
+    completion_tokens: int = 0
+    error: BaseException | None = None
+
+    @property
+    def key_name(self) -> str:
+        return self.key.name if self.key else ""
+
+    @property
+    def has_failed(self) -> bool:
+        """A client that hangs up is no failure."""
+        return not isinstance(self.error, asyncio.CancelledError | HangUpError | None)
+
+    @property
+    def outcome(self) -> str:
+        if self.error is None:
+            return "ok"
+        if not self.has_failed:
+            return "cancelled"
+        problem = problem_of(self.error)
+        return _OUTCOME_OF_CODE.get(problem.code, "refused" if problem.status < 500 else "error")
+
+    def failure(self) -> FailedRequest | None:
+        if self.error is None or not self.has_failed:
+            return None
+        blamed = self.error.worker_name if isinstance(self.error, ServiceError) else None
+        return FailedRequest(
+            time.time(),
+            self.id,
+            self.key_name,
+            self.stats.model[:_LONGEST_QUOTE],
+            blamed or next(reversed(self.workers), None),
+            problem_of(self.error).code,
+            cause_of(self.error),
+        )
+
+    def log(self, request: web.Request) -> None:
+        stats, failure = self.stats, self.failure()
+        fields: dict[str, object] = {"request_id": self.id, "key": self.key_name or None}
+        fields["model"] = stats.model[:_LONGEST_QUOTE] or None
+        if self.workers:
+            fields |= {
+                "workers": ",".join(self.workers),
+                "prompt_tokens": self.prompt_tokens,
+                "completion_tokens": self.completion_tokens,
+                "wait_ms": stats.wait_ms,
+                "first_token_ms": stats.first_token_ms,
+            }
+        fields |= {"total_ms": stats.elapsed_ms(), "outcome": self.outcome}
+        if failure:
+            fields |= {"code": failure.code, "cause": failure.cause}
+        known = {name: value for name, value in fields.items() if value is not None}
+        # The path is logged without its query, where some clients put a key.
+        logger.bind(**known).info(
+            "{} {}", request.method, request.rel_url.raw_path[:_LONGEST_QUOTE]
+        )
+
+
+RECORD = web.RequestKey("record", RequestRecord)
+
+
+def request_id_of(request: web.Request) -> str:
+    """The client's own, if it is harmless."""
+    offered = request.headers.get("X-Request-Id", "")
+    return offered if _SAFE_ID.fullmatch(offered) else secrets.token_hex(12)
