@@ -72,14 +72,14 @@ def _parse(text: str) -> _File:
     try:
         return _File.model_validate(tables)
     except ValidationError as error:
-        problem, *_ = error.errors()
-        wording = _WORDING.get(problem["type"], problem["msg"].removeprefix("Input "))
-        raise ValueError(f"{_place(tables, problem['loc'])} {wording}") from None
+        first, *_ = error.errors()
+        wording = _WORDING.get(first["type"], first["msg"].removeprefix("Input "))
+        raise ValueError(f"{_place(tables, first['loc'])} {wording}") from None
 
 
 def _place(tables: Any, path: tuple[int | str, ...]) -> str:
     """Such as `keys.alice.priority`."""
-    steps = []
+    steps: list[str] = []
     for step in path:
         tables = tables[step]
         is_table = isinstance(tables, dict) and (steps == ["models"] or _has_key(tables))

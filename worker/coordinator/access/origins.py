@@ -20,7 +20,7 @@ def parse_origin(text: str) -> str:
 
 
 def is_allowed(origin: str, allowed: frozenset[str]) -> bool:
-    """Any page can take the origin `null`, by means of a sandboxed frame, so it is never allowed."""
+    """`null` never is: any page can take that origin, by means of a sandboxed frame."""
     return origin != "null" and (EVERY_ORIGIN in allowed or origin.lower() in allowed)
 
 

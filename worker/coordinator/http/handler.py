@@ -64,8 +64,8 @@ class RequestHandler:
                 share.grow_to(share.size * parsed.jobs_per_prompt)  # Each job is sent on its own.
                 jobs = JobGroup(parsed, record, cleanup)
                 if parsed.stream and PLACEMENT_HEADER in request.headers:
-                    jobs.placements = placements = asyncio.Queue()
-                    cleanup.callback(asyncio.create_task(stream.tell(placements)).cancel)
+                    jobs.placements = asyncio.Queue()
+                    cleanup.callback(asyncio.create_task(stream.tell(jobs.placements)).cancel)
                 await jobs.start(self._service, model, key)
                 if not parsed.stream:
                     return await _respond_whole(jobs, parsed)

@@ -7,7 +7,7 @@ import msgspec
 
 from worker.coordinator.frontends.endpoints import ENDPOINTS, Endpoint
 from worker.coordinator.frontends.openai_common import ErrorResponse, ModelCard, ModelCardList
-from worker.coordinator.http.views import DrainState, StatusView
+from worker.coordinator.http.views import DESCRIPTIONS, DrainState, StatusView
 
 _JSON, _EVENTS, _TEXT = "application/json", "text/event-stream", "text/plain"
 
@@ -54,6 +54,9 @@ def document() -> dict[str, Any]:
     references, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
+    for shape, fields in DESCRIPTIONS.items():
+        for name, description in fields.items():
+            components[shape.__name__]["properties"][name]["description"] = description
     schemas = dict(zip(types, references, strict=True))
     return {
         "openapi": "3.1.0",

@@ -1,7 +1,11 @@
 import { call, chunks } from "./client.js";
 import { byId, element } from "./dom.js";
 
+// A question that fails with one of these would fail every later one too, so it is handed back.
+const REFUSALS = ["invalid_request", "context_length_exceeded", "request_entity_too_large", "crashes_servers"];
+
 const transcript = byId("transcript");
+const box = byId("question");
 let messages = [];
 let answering = null; // An AbortController, while an answer streams.
 
@@ -21,70 +25,117 @@ function followingTheEnd(change) {
   if (isAtEnd) transcript.scrollTop = transcript.scrollHeight;
 }
 
-async function streamAnswer(conversation, reasoning, text, notes) {
-  const request = { model: byId("model").value, messages: conversation, stream: true, truncate: true };
-  const options = { method: "POST", body: JSON.stringify(request), signal: answering.signal };
-  const response = await call("v1/chat/completions", options);
-  notes.push(response.headers.get("X-Worker-Name"));
-  for await (const { choices, truncated, aux_info } of chunks(response)) {
-    const [{ delta, finish_reason }] = choices;
+// One answer in the transcript, with a line below it that says where it is and how it ended.
+class Answer {
+  reasoning = element("div", "reasoning");
+  text = element("div", "text");
+  footer = element("small", "quiet");
+  node = element("div", "message assistant", this.reasoning, this.text, this.footer);
+  workers = [];
+  notes = [];
+
+  place(worker) {
+    if (worker !== null && worker !== this.workers.at(-1)) this.workers.push(worker);
+    const waiting = this.workers.length ? "interrupted, waiting for another worker" : "queued";
+    this.describe(worker === null && waiting);
+  }
+
+  take({ choices: [{ delta, finish_reason }], truncated, aux_info }) {
     followingTheEnd(() => {
-      if (delta.reasoning_content) reasoning.append(delta.reasoning_content);
-      if (delta.content) text.append(delta.content);
+      if (delta.reasoning_content) this.reasoning.append(delta.reasoning_content);
+      if (delta.content) this.text.append(delta.content);
     });
-    if (truncated) notes.push("the conversation was shortened to fit");
-    if (finish_reason === "length") notes.push("cut off at the length limit");
+    if (truncated) this.notes.push("the conversation was shortened to fit");
+    if (finish_reason === "length") this.notes.push("cut off at the length limit");
     if (aux_info?.output_len) {
       const firstToken = Math.round(aux_info.first_token_cost_time ?? aux_info.cost_time);
-      notes.push(`${aux_info.output_len} tokens, the first after ${firstToken} ms`);
+      this.notes.push(`${aux_info.output_len} tokens, the first after ${firstToken} ms`);
     }
   }
+
+  describe(state) {
+    const earlier = this.workers.slice(0, -1).join(", ");
+    const parts = [this.workers.at(-1), earlier && `moved from ${earlier}`, state, ...this.notes];
+    followingTheEnd(() => (this.footer.textContent = parts.filter(Boolean).join(" · ")));
+  }
 }
 
+async function stream(conversation, answer) {
+  const request = { model: byId("model").value, messages: conversation, stream: true, truncate: true };
+  const response = await call("v1/chat/completions", {
+    method: "POST",
+    headers: { "X-Show-Placement": "1" },
+    body: JSON.stringify(request),
+    signal: answering.signal,
+  });
+  for await (const chunk of chunks(response, (worker) => answer.place(worker))) answer.take(chunk);
+}
+
+// Some templates insist that the roles alternate, so a question with no answer joins the next one.
+function withQuestion(conversation, question) {
+  const last = conversation.at(-1);
+  if (last?.role !== "user") return [...conversation, { role: "user", content: question }];
+  return [...conversation.slice(0, -1), { role: "user", content: `${last.content}\n\n${question}` }];
+}
+
+// The model is sent what the transcript shows.
 async function ask(question) {
-  const [reasoning, text] = [element("div", "reasoning"), element("div", "text")];
-  const answer = element("div", "message assistant", reasoning, text);
-  transcript.append(element("div", "message user", question), answer);
+  const [bubble, answer] = [element("div", "message user", question), new Answer()];
+  transcript.append(bubble, answer.node);
   transcript.scrollTop = transcript.scrollHeight;
 
-  const history = messages; // Clear replaces `messages`, and this turn must not reach the new one.
-  const turn = { role: "user", content: question };
-  const notes = [];
+  const before = messages;
+  const asked = (messages = withQuestion(before, question));
+  let isRefused = false;
   setAnswering(new AbortController());
   try {
-    await streamAnswer([...history, turn], reasoning, text, notes);
+    await stream(asked, answer);
   } catch (error) {
-    if (answering.signal.aborted) notes.push("stopped");
-    else answer.append(element("div", "error", error.message));
+    if (answering.signal.aborted) answer.notes.push("stopped");
+    else answer.footer.before(element("div", "error", error.message));
+    isRefused = REFUSALS.includes(error.code) && !answer.text.textContent;
   }
-  if (text.textContent) history.push(turn, { role: "assistant", content: text.textContent });
-  followingTheEnd(() => answer.append(element("small", "quiet", notes.filter(Boolean).join(" · "))));
+  answer.describe();
   setAnswering(null);
+  if (messages !== asked) return; // It was cleared meanwhile.
+  if (answer.text.textContent) messages.push({ role: "assistant", content: answer.text.textContent });
+  if (isRefused) {
+    messages = before;
+    bubble.remove();
+    box.value = `${question}\n${box.value}`.trim();
+  }
 }
 
+// Stop has a place of its own, or the second half of a double click on Send would hit it.
 function setAnswering(controller) {
   answering = controller;
-  byId("send").hidden = controller !== null;
-  byId("stop").hidden = controller === null;
+  if (!controller && document.activeElement === byId("stop")) box.focus();
+  byId("send").ariaDisabled = String(controller !== null);
+  byId("stop").disabled = controller === null;
 }
 
 byId("chat-form").addEventListener("submit", (event) => {
   event.preventDefault();
-  const question = byId("question").value.trim();
+  const question = box.value.trim();
   if (question && !answering) {
-    byId("question").value = "";
+    box.value = "";
     ask(question);
   }
+  box.focus();
 });
-byId("question").addEventListener("keydown", (event) => {
+box.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
     event.preventDefault();
     byId("chat-form").requestSubmit();
   }
 });
-byId("stop").addEventListener("click", () => answering?.abort());
+byId("stop").addEventListener("click", () => {
+  answering?.abort();
+  box.focus();
+});
 byId("clear").addEventListener("click", () => {
   answering?.abort();
   messages = [];
   transcript.replaceChildren();
+  box.focus();
 });
