@@ -3,15 +3,17 @@
 import asyncio
 from contextlib import asynccontextmanager
 from functools import partial
-from types import SimpleNamespace
 
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
+from worker.coordinator.access.policy import AccessPolicy
 from worker.coordinator.frontends.frontend import Frontend, ParsedRequest, affinity_key
+from worker.coordinator.http.gate import Gate
 from worker.coordinator.http.handler import RequestHandler
 from worker.coordinator.http.metrics import CoordinatorMetrics
 from worker.coordinator.service import Begun, Finished, ServiceError
+from worker.coordinator.settings import CoordinatorSettings
 from worker.protocol.job import Job
 from worker.protocol.to_coordinator import Token, Usage
 
@@ -25,23 +27,26 @@ class EchoService:
     def share(self):
         return []
 
+    def report_failure(self, failure):
+        pass
+
     @asynccontextmanager
-    async def run(self, model, job, affinity):
+    async def run(self, model, job, options):
         yield self._events(job.prompt)
 
     async def _events(self, prompt):
         await asyncio.sleep(0.1 if prompt == "slow" else 0)
-        yield Begun("gpu")
+        yield Begun("gpu", prompt_tokens=len(prompt))
         yield Token("id", prompt, 0, None)
         if prompt == "bad":
             raise ServiceError("generation_failed", "It broke.")
-        yield Finished("eos_token", Usage(len(prompt), 1), None)
+        yield Finished("eos_token", Usage(len(prompt), 1, cached_tokens=1), None)
 
 
 class WordWriter:
     def write(self, index, event, stats):
         if stats.is_finished:
-            return [f"used {stats.usage.prompt_tokens}"]
+            return [f"used {stats.usage.prompt_tokens}, cached {stats.usage.cached_tokens}"]
         return [f"{index} {event.text}"] if isinstance(event, Token) else []
 
     def fail(self, problem):
@@ -54,21 +59,21 @@ class WordWriter:
 def ask(words, stream, keepalive_interval=60):
     """The response's body, and the metrics."""
 
-    def parse(body, truncate):
+    def parse(body, options):
         jobs = [Job(prompt=word) for word in body.decode().split()]
         return ParsedRequest("m", jobs, affinity_key("", False), WordWriter(), stream)
 
     frontend = Frontend(parse, lambda chunk: f"<{chunk}>".encode(), b".", b"end", str, str)
-    settings = SimpleNamespace(
-        coordinator_truncate=False, coordinator_keepalive_interval=keepalive_interval
+    settings = CoordinatorSettings.model_construct(
+        coordinator_keepalive_interval=keepalive_interval
     )
-    metrics = CoordinatorMetrics(service := EchoService())
+    metrics, policy = CoordinatorMetrics(service := EchoService()), AccessPolicy(settings)
+    gate = Gate(service, metrics, policy.clients, frozenset())
+    serve = partial(RequestHandler(service, settings, policy).serve, frontend)
 
     async def post():
-        app = web.Application()
-        app.router.add_post(
-            "/", partial(RequestHandler(service, metrics, settings).serve, frontend)
-        )
+        gate.install(app := web.Application())
+        app.router.add_post("/", gate.guard(serve, runs_jobs=True))
         async with TestClient(TestServer(app)) as client:
             return await (await client.post("/", data=words)).text()
 
@@ -77,17 +82,19 @@ def ask(words, stream, keepalive_interval=60):
 
 def test_many_jobs_fold_into_one_response_and_their_usage_adds_up():
     body, metrics = ask("slow on", stream=False)
-    assert body == '["0 slow","1 on","used 6"]'
+    assert body == '["0 slow","1 on","used 6, cached 2"]'
     assert 'coordinator_tokens_total{kind="prompt",model="m"} 6.0' in metrics
 
 
 def test_a_stream_has_the_frontends_own_framing():
     body, _ = ask("slow", stream=True, keepalive_interval=0.01)
     assert body.startswith(".")
-    assert body.replace(".", "") == "<0 slow><used 4>end"
+    assert body.replace(".", "") == "<0 slow><used 4, cached 1>end"
 
 
 def test_a_broken_stream_ends_with_the_writers_error():
     body, metrics = ask("bad", stream=True)
     assert body == "<0 bad><failed 502>"
     assert 'coordinator_requests_total{model="m",outcome="error"} 1.0' in metrics
+    assert 'coordinator_key_tokens_total{key="anonymous",kind="prompt",model="m"} 3.0' in metrics
+    assert "coordinator_tokens_total{" not in metrics

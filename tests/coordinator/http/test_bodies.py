@@ -1,0 +1,114 @@
+import gzip
+import json
+import zlib
+
+import pytest
+
+from tests.support.coordinator import coordinator, wait_until
+from worker.coordinator.http.bodies import (
+    BUDGET_BYTES,
+    MAX_BODY_BYTES,
+    MAX_CONTAINERS,
+    MAX_VALUES,
+    BodyBudget,
+    BodyShare,
+    count_values,
+)
+from worker.coordinator.http.errors import RefusalError
+
+MIB = 2**20
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with coordinator() as hub:
+        yield hub
+
+
+def post(hub, body, encoding="identity"):
+    return hub.http.post(
+        f"{hub.url}/v1/chat/completions", body, headers={"Content-Encoding": encoding}
+    )
+
+
+def chat(hub, content="Hi", **fields):
+    body = {"model": hub.model, "messages": [{"role": "user", "content": content}]}
+    return json.dumps(body | fields).encode()
+
+
+def fill(budget, key_name, size):
+    """Takes shares of this size until one is refused."""
+    shares = []
+    with pytest.raises(RefusalError, match="Try again"):
+        while True:
+            (share := BodyShare(budget, key_name)).grow_to(size)
+            shares.append(share)
+    return shares
+
+
+@pytest.mark.parametrize("size", [15 * MIB, MIB, 50_000])
+def test_large_bodies_leave_room_for_small_ones_and_for_other_keys(size):
+    budget = BodyBudget()
+    shares = fill(budget, "flood", size)
+    assert BUDGET_BYTES / 2 < len(shares) * size < BUDGET_BYTES
+    shares += (small := fill(budget, "flood", 5000))
+    shares += (others := fill(budget, "other", MIB))
+    assert small and others
+    for share in shares:
+        share.release()
+    assert (budget.free, +budget.held) == (BUDGET_BYTES, {})
+
+
+def test_only_marks_outside_strings_are_values():
+    text = '[{,\\"' * MAX_VALUES + "\\"
+    assert count_values(json.dumps([text, text, list(range(5000))]).encode()) == 5003
+
+
+@pytest.mark.parametrize(
+    ("value", "count"),
+    [(b"[]", MAX_CONTAINERS), (b"{}", MAX_CONTAINERS), (b"1", MAX_VALUES), (b'""', MAX_VALUES)],
+)
+def test_a_body_of_tiny_values_is_refused_before_it_is_parsed(hub, value, count):
+    body = b'{"a":"\\\\","messages":[%bNaN]}' % ((value + b",") * count)
+    response = post(hub, gzip.compress(body), "gzip")
+    assert response.status_code == 413
+    assert "values or strings" in response.json()["error"]["message"]
+
+
+def test_compressed_and_chunked_bodies_work_up_to_the_same_limit(hub):
+    hub.model = "compressed"
+    worker = hub.worker()
+    ways = {"gzip": gzip.compress, "deflate": zlib.compress, "identity": lambda body: iter([body])}
+    for encoding, pack in ways.items():
+        pending = hub.later(post, hub, pack(chat(hub, "é" * 50_000)), encoding)
+        assert worker.take().answer("Fine").job["messages"][0]["content"] == "é" * 50_000
+        assert pending.result().ok
+        assert post(hub, pack(b" " * (MAX_BODY_BYTES + 1)), encoding).status_code == 413
+    packed = gzip.compress(chat(hub))
+    for broken in (packed[:-9], packed + b"more", b"plain"):
+        assert post(hub, broken, "gzip").json()["error"]["message"] == "The body could not be read."
+    assert post(hub, packed, "br").status_code == 415
+
+
+def test_a_request_holds_its_share_while_its_jobs_wait(hub):
+    hub.model = "large"
+    worker = hub.worker()
+    blocker = hub.ask_later()
+    work = worker.take()
+    messages = [{"role": "user", "content": "x" * 15 * MIB}]
+    assert "times `n`" in post(hub, chat(hub, messages=messages, n=6)).text
+    large = chat(hub, messages=messages, n=5)
+    holder = hub.ask_without_reading(messages=messages, n=5)
+    wait_until(lambda: hub.metric("coordinator_requests_queued") == 5)
+    refused = post(hub, large)
+    assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+    small = hub.ask_without_reading()
+    wait_until(lambda: hub.metric("coordinator_requests_queued") == 6)
+    holder.close()
+    small.close()
+    wait_until(lambda: hub.metric("coordinator_requests_queued") == 0)
+    again = hub.ask_without_reading(messages=messages, n=5)
+    wait_until(lambda: hub.metric("coordinator_requests_queued") == 5)
+    again.close()
+    work.answer("Fine")
+    assert blocker.result().choices[0].message.content == "Fine"
