@@ -8,7 +8,7 @@ from worker.runtime.exits import ConfigError
 
 SECRET = "sk-4711"
 CONFIG = f"""
-[keys.zoë]  # The operator.
+[keys."zoë"]  # The operator.
 key = "{SECRET}"
 admin = true
 

@@ -185,7 +185,8 @@ def test_a_keys_priority_and_cap_reach_the_queue(hub):
         queued(hub, count)
     for word in reversed(waiting):
         work.answer("Done")
-        assert (work := worker.take()).job["messages"][0]["content"] == word
+        work = worker.take()
+        assert work.job["messages"][0]["content"] == word
     work.answer("Done")
     capped.answer("Done")
     worker.take().answer("Done")

@@ -24,7 +24,7 @@ class _Operation(NamedTuple):
 
 def _operation(endpoint: Endpoint) -> _Operation:
     returns = {_JSON: endpoint.returns} | ({_EVENTS: endpoint.streams} if endpoint.streams else {})
-    error, example = endpoint.frontend.error_type, getattr(endpoint, "example", None)
+    error, example = endpoint.frontend.error_type, endpoint.example
     return _Operation(
         endpoint.summary, returns, endpoint.takes, error, method="post", example=example
     )

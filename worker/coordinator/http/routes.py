@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from worker.coordinator.access.keys import KeyRules
 from worker.coordinator.access.policy import AccessPolicy
 from worker.coordinator.frontends.endpoints import ENDPOINTS
-from worker.coordinator.frontends.openai_common import ModelCard, ModelCardList
+from worker.coordinator.frontends.openai_common import ModelCard, ModelCardList, model_card
 from worker.coordinator.http import openapi
 from worker.coordinator.http.errors import RefusalError
 from worker.coordinator.http.gate import Gate
@@ -53,11 +53,7 @@ def build_app(
 
 def _model_routes(service: Service, policy: AccessPolicy, gate: Gate) -> Iterator[web.RouteDef]:
     async def cards_for(key: KeyRules) -> dict[str, ModelCard]:
-        cards = {
-            m.name: ModelCard(m.name, m.created)
-            for m in await service.models()
-            if key.allows(m.name)
-        }
+        cards = {m.name: model_card(m) for m in await service.models() if key.allows(m.name)}
         aliases = policy.config.aliases
         return {name: card for name, card in cards.items() if name not in aliases} | {
             alias: replace(cards[name], id=alias)
