@@ -90,25 +90,29 @@ def test_compressed_and_chunked_bodies_work_up_to_the_same_limit(hub):
     assert post(hub, packed, "br").status_code == 415
 
 
+def test_what_could_never_fit_is_not_told_to_try_again():
+    with pytest.raises(RefusalError) as error:
+        BodyShare(BodyBudget(), "key").grow_to(BUDGET_BYTES // 2 + 1)
+    assert error.value.problem.status == 413
+
+
 def test_a_request_holds_its_share_while_its_jobs_wait(hub):
-    hub.model = "large"
+    def add(queued, **fields):
+        clients.append(hub.ask_without_reading(**fields))
+        wait_until(lambda: hub.metric("coordinator_requests_queued") == queued)
+
+    hub.model, clients = "large", []
     worker = hub.worker()
-    blocker = hub.ask_later()
-    work = worker.take()
-    messages = [{"role": "user", "content": "x" * 15 * MIB}]
-    assert "times `n`" in post(hub, chat(hub, messages=messages, n=6)).text
-    large = chat(hub, messages=messages, n=5)
-    holder = hub.ask_without_reading(messages=messages, n=5)
-    wait_until(lambda: hub.metric("coordinator_requests_queued") == 5)
-    refused = post(hub, large)
+    add(0)
+    worker.take()
+    large = {"messages": [{"role": "user", "content": "x" * 15 * MIB}], "n": 2}
+    for queued in (2, 4, 6):
+        add(queued, **large)
+    refused = post(hub, chat(hub, **large))
     assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
-    small = hub.ask_without_reading()
-    wait_until(lambda: hub.metric("coordinator_requests_queued") == 6)
-    holder.close()
-    small.close()
-    wait_until(lambda: hub.metric("coordinator_requests_queued") == 0)
-    again = hub.ask_without_reading(messages=messages, n=5)
+    add(7)
+    clients[1].close()
     wait_until(lambda: hub.metric("coordinator_requests_queued") == 5)
-    again.close()
-    work.answer("Fine")
-    assert blocker.result().choices[0].message.content == "Fine"
+    add(7, **large)
+    for client in clients:
+        client.close()

@@ -1,13 +1,18 @@
 """The status page and the API's documentation, in headless Chromium."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.coordinator import CLIENT_KEY, PATIENCE, coordinator
+from tests.support.coordinator import CLIENT_KEY, PATIENCE, clean_environment, coordinator
 from tests.support.programs import require
 
 pytestmark = pytest.mark.xdist_group("coordinator_pages")
 
+ADMIN_KEY = "50%off"
 MARKUP = "<b>bold</b>"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
@@ -21,8 +26,9 @@ def browser():
 
 
 @pytest.fixture
-def hub():
-    with coordinator() as hub:
+def hub(tmp_path):
+    (config := tmp_path / "team.toml").write_text(f'[keys.ops]\nkey = "{ADMIN_KEY}"\nadmin = true')
+    with coordinator(COORDINATOR_CONFIG_FILE=config) as hub:
         yield hub
 
 
@@ -42,6 +48,13 @@ def ask(page, question):
     page.get_by_label("Message").press("Enter")
 
 
+def overflowing(page):
+    """The text of whatever is wider than the room that it has."""
+    return page.evaluate("""[...document.querySelectorAll("html, .card, td")]
+        .filter((node) => node.scrollWidth > node.clientWidth + 1)
+        .map((node) => node.textContent.slice(0, 60))""")
+
+
 def test_it_shows_nothing_without_the_client_key(hub, page):
     hub.worker(name="gpu-1")
     page.goto(hub.url)
@@ -52,11 +65,21 @@ def test_it_shows_nothing_without_the_client_key(hub, page):
     page.get_by_label("Client key").fill(CLIENT_KEY)
     page.get_by_role("button", name="Connect").click()
     expect(page.get_by_text("gpu-1")).to_be_visible()
+    expect(page.get_by_label("Message")).to_be_focused()
+
+
+def test_a_key_is_not_called_wrong_while_nobody_can_judge_it(hub, page):
+    page.goto(hub.url)
+    page.get_by_label("Client key").fill(CLIENT_KEY)
+    hub.process.kill()
+    page.get_by_role("button", name="Connect").click()
+    expect(page.locator("#key-hint")).to_contain_text("does not answer")
 
 
 def test_it_stays_live(hub, page):
     page.goto(f"{hub.url}/#key={CLIENT_KEY}")
     expect(page.locator("#no-workers")).to_be_visible()
+    expect(page.locator("#no-workers")).to_contain_text(f"BACKEND_URL={hub.backend_url} API_KEY=")
     assert CLIENT_KEY not in page.url
     worker = hub.worker()
     clients = [hub.ask_without_reading() for _ in range(3)]
@@ -67,6 +90,7 @@ def test_it_stays_live(hub, page):
     expect(page.locator("#workers td").last).not_to_have_text("–")
     worker.send(response_type="capacity", slots=0, draining=True)
     expect(page.locator("#workers")).to_contain_text("draining")
+    expect(page.locator("#total-slots")).to_have_text("1 / 1")
     hub.process.kill()
     expect(page.get_by_role("status")).to_have_text("unreachable")
     for client in clients:
@@ -93,11 +117,104 @@ def test_its_chat_streams_remembers_stops_and_keeps_text_as_text(hub, page):
     work.fail("cancelled")
     expect(page.get_by_role("log")).to_contain_text("stopped")
 
+    expect(page.get_by_label("Message")).to_be_focused()
+
     ask(page, "Again")
-    worker.take().start().token("Half").fail("failed", MARKUP)
-    expect(page.locator(".error")).to_have_text(MARKUP)
+    work = worker.take()
+    assert work.job["messages"][2:] == [{"role": "user", "content": "More\n\nAgain"}]
+    work.start().token("Half").fail("failed", MARKUP)
+    expect(page.locator(".message .error")).to_have_text(MARKUP)
     expect(page.locator("#workers td").first).to_have_text(MARKUP)
     assert page.locator("b").count() == 0
+
+
+def test_a_refused_question_is_handed_back(hub, page):
+    worker = hub.worker()
+    page.goto(f"{hub.url}/#key={CLIENT_KEY}")
+    ask(page, "Too much")
+    worker.take().fail("invalid_request", "That will not do.")
+    expect(page.get_by_label("Message")).to_have_value("Too much")
+    expect(page.get_by_role("log")).not_to_contain_text("Too much")
+    ask(page, "Less")
+    assert worker.take().job["messages"] == [{"role": "user", "content": "Less"}]
+
+
+def test_an_answer_outlasts_a_double_click_and_says_where_it_is(hub, page):
+    first = hub.worker("first")
+    hub.ask_later()
+    blocker = first.take()
+    page.goto(f"{hub.url}/#key={CLIENT_KEY}")
+    page.get_by_label("Message").fill("Hi")
+    page.get_by_role("button", name="Send").dblclick()
+    expect(page.get_by_label("Message")).to_be_focused()
+    expect(footer := page.locator(".assistant small")).to_have_text("queued")
+    blocker.answer("Done")
+    first.take().start().token("Hel")
+    expect(page.locator(".assistant .text")).to_have_text("Hel")
+    first.vanish()
+    expect(footer).to_contain_text("waiting for another worker")
+    hub.worker("second").take().answer("lo")
+    expect(page.locator(".assistant .text")).to_have_text("Hello")
+    expect(footer).to_have_text("second · moved from first")
+
+
+def test_an_admin_drains_and_resumes_while_text_stays_selected(hub, page):
+    hub.worker("größe/1")
+    page.goto(f"{hub.url}/#key={CLIENT_KEY}")
+    expect(page.locator("#workers")).to_contain_text("größe/1")
+    assert page.locator("#workers button").count() == 0
+    page.goto(f"{hub.url}/#key={ADMIN_KEY}")
+    page.get_by_role("button", name="Drain größe/1").click()
+    expect(page.locator("#workers")).to_contain_text("draining")
+    expect(page.get_by_role("button", name="Resume größe/1")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.locator("#workers")).to_contain_text("serving")
+    page.locator("#workers .name").select_text()
+    hub.worker("an earlier name")
+    expect(page.locator("#workers tr")).to_have_count(2)
+    assert page.evaluate("getSelection().toString()").strip() == "größe/1"
+
+
+def test_it_explains_trouble_even_on_a_phone(hub, page):
+    hub.model = "an-organisation/a-model-with-a-long-name-Instruct-2507-GGUF"
+    name = "gpu-" + "x" * 70
+    sick = hub.worker(f"{name}-1")
+    pending = hub.ask_later(extra_headers={"X-Request-Id": "trace-1"})
+    sick.take().start().fail("failed")
+    assert pending.exception()
+    sick.send(response_type="capacity", slots=0, reason="the safety server is down")
+    hub.worker(f"{name}-2").vanish()
+    hub.link(key="wrong")
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(f"{hub.url}/#key={ADMIN_KEY}")
+    expect(page.locator("#total-unhealthy")).to_have_text("1")
+    expect(page.locator("#total-absent")).to_have_text("1 left, 1 refused")
+    expect(page.locator("#workers")).to_contain_text("the safety server is down")
+    expect(page.locator("#absent")).to_contain_text(f"{name}-2")
+    expect(page.locator("#absent")).to_contain_text("API key")
+    for text in ("trace-1", hub.model, f"{name}-1", "generation_failed"):
+        expect(page.locator("#failures")).to_contain_text(text)
+    assert not overflowing(page)
+    page.goto(f"{hub.url}/docs")
+    expect(page.locator("#ChatRequest")).to_be_attached()
+    assert not overflowing(page)
+
+
+def test_the_docs_examples_work_as_they_are_shown(hub, page):
+    def run(*command):
+        options = {"env": clean_environment(CLIENT_API_KEY=CLIENT_KEY), "timeout": PATIENCE}
+        pending = hub.later(subprocess.check_output, command, text=True, **options)
+        worker.take().answer("Hel", "lo")
+        return pending.result()
+
+    worker = hub.worker()
+    page.goto(f"{hub.url}/#key={CLIENT_KEY}")
+    page.get_by_role("link", name="API").click()
+    page.get_by_role("navigation", name="Index").get_by_role("link", name="Streaming").click()
+    assert run("sh", "-c", page.inner_text("#stream-curl")).endswith("data: [DONE]\n\n")
+    assert run(sys.executable, "-c", page.inner_text("#stream-python")) == "Hello"
+    whole = run("sh", "-c", page.inner_text("[id='/v1/chat/completions'] pre"))
+    assert json.loads(whole)["choices"][0]["message"]["content"] == "Hello"
 
 
 def test_the_docs_show_the_routes_and_their_fields(hub, page):
@@ -105,8 +222,14 @@ def test_the_docs_show_the_routes_and_their_fields(hub, page):
     expect(page.get_by_role("heading", name="POST /v1/chat/completions")).to_be_visible()
     expect(page.locator("#ChatRequest")).to_contain_text("max_thinking_tokens")
     assert "undefined" not in page.inner_text("main")
+    assert page.locator("td[data-label=Meaning]:empty").count() == 0
+    targets = page.eval_on_selector_all("a[href^='#']", "links => links.map((link) => link.hash)")
+    sections = page.eval_on_selector_all("section", "cards => cards.map((card) => `#${card.id}`)")
+    assert set(targets) == set(sections)
     for path, methods in hub.get("/openapi.json").json()["paths"].items():
         for method, operation in methods.items():
             anonymous = {"headers": {"Authorization": None}, "timeout": PATIENCE}
-            response = hub.http.request(method, hub.url + path.format(model="m"), **anonymous)
+            response = hub.http.request(
+                method, hub.url + path.format(model="m", name="w"), **anonymous
+            )
             assert response.status_code == (401 if "security" in operation else 200), path
