@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-INSTALLED_PROGRAMS = Path(__file__).parents[2] / ".programs" / "bin"
+_PREFIX = Path(__file__).parents[2] / ".programs"
+INSTALLED_PROGRAMS = f"{_PREFIX}/ollama/bin{os.pathsep}{_PREFIX}/bin"
 
 
 def require(program):

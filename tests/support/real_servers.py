@@ -1,4 +1,4 @@
-"""Runs real generation servers on loopback, with a model small enough for any CPU."""
+"""Runs real generation servers on loopback, with models small enough for any CPU."""
 
 import contextlib
 import os
@@ -16,6 +16,9 @@ import requests
 from tests.support.programs import require
 
 MODEL_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOOL_MODEL_ID = "ibm-granite/granite-4.0-350m"
+VISION_MODEL_ID = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDING_MODEL_ID = "sentence-transformers/all-MiniLM-L6-v2"
 HOST = "127.0.0.1"
 START_TIMEOUT = 600  # The first start downloads the model.
 # Threads that spin while they wait for each other crawl when other tests take their cores.
@@ -35,14 +38,61 @@ class RealServer:
 
 
 @contextlib.contextmanager
-def llama_server(*extra_args):
-    """Run llama.cpp's server until the block ends."""
-    program = require("llama-server")
+def llama_server(*extra_args, model=MODEL_ID):
+    """Run llama.cpp's server until the block ends. A vision model gets its image encoder."""
+    command = [require("llama-server"), "--threads", THREADS, "--alias", model]
+    from tests.support.gguf_model import gguf_path, projector_path  # Imports torch.
+
+    command += ["--model", gguf_path(model)]
+    if model == VISION_MODEL_ID:
+        command += ["--mmproj", projector_path(model)]
+    with _serving_by_flags([*command, *extra_args]) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def llama_router(models, *extra_args):
+    """Run llama.cpp's server as a router. `models` has the hub id for each name that it serves."""
+    command = [require("llama-server"), "--threads", THREADS, "--offline"]
     from tests.support.gguf_model import gguf_path
 
-    model = ["--model", gguf_path(MODEL_ID), "--alias", MODEL_ID]
-    with _serving([program, *model, "--threads", THREADS], extra_args) as server:
-        yield server
+    with tempfile.TemporaryDirectory() as folder:
+        for name, model in models.items():
+            Path(folder, f"{name}.gguf").symlink_to(gguf_path(model))
+        # It would also list the models in the developer's own cache.
+        with _serving_by_flags(
+            [*command, "--models-dir", folder, *extra_args], LLAMA_CACHE=f"{folder}/cache"
+        ) as server:
+            yield server
+
+
+@contextlib.contextmanager
+def ollama_server(models):
+    """Run Ollama with a store of its own. `models` has the hub id for each name that it serves."""
+    program = require("ollama")
+    from tests.support.gguf_model import gguf_path
+
+    address = f"{HOST}:{_free_port()}"
+    with tempfile.TemporaryDirectory() as home:
+        variables = {
+            "HOME": home,
+            "OLLAMA_MODELS": f"{home}/models",
+            "OLLAMA_HOST": address,
+            "OLLAMA_NO_CLOUD": "1",
+        }
+        with _serving([program, "serve"], address, "/api/version", variables) as server:
+            for name, model in models.items():
+                modelfile = Path(home, "Modelfile")
+                modelfile.write_text(f"FROM {gguf_path(model)}\nPARAMETER num_thread {THREADS}\n")
+                created = subprocess.run(
+                    [program, "create", name, "--file", modelfile],
+                    env=variables,
+                    capture_output=True,
+                    text=True,
+                    timeout=START_TIMEOUT,
+                )
+                assert created.returncode == 0, created.stderr
+            yield server
 
 
 @contextlib.contextmanager
@@ -51,25 +101,30 @@ def transformers_server(*extra_args):
     program = Path(sys.executable).with_name("transformers")
     # The model's own bfloat16 is slow on many CPUs, and rounds differently from one to the next.
     command = [program, "serve", MODEL_ID, "--device", "cpu", "--dtype", "float32"]
-    with _serving(command, extra_args) as server:
+    with _serving_by_flags([*command, *extra_args]) as server:
         yield server
 
 
-@contextlib.contextmanager
-def _serving(command, extra_args):
+def _serving_by_flags(command, **variables):
     port = _free_port()
+    flags = ["--host", HOST, "--port", str(port)]
+    return _serving([*command, *flags], f"{HOST}:{port}", "/health", variables)
+
+
+@contextlib.contextmanager
+def _serving(command, address, health_route, variables):
     with tempfile.NamedTemporaryFile(prefix="server-", suffix=".log") as log:
         process = subprocess.Popen(
-            [*command, "--host", HOST, "--port", str(port), *extra_args],
-            env=os.environ | {"OMP_NUM_THREADS": THREADS, "PYTHONUNBUFFERED": "1"},
+            command,
+            env=os.environ | {"OMP_NUM_THREADS": THREADS, "PYTHONUNBUFFERED": "1"} | variables,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
         try:
-            server = RealServer(f"http://{HOST}:{port}", process, Path(log.name))
-            _wait_until_healthy(server)
+            server = RealServer(f"http://{address}", process, Path(log.name))
+            _wait_until_healthy(server, health_route)
             yield server
         finally:
             with contextlib.suppress(ProcessLookupError):
@@ -82,9 +137,9 @@ def _free_port():
         return listener.getsockname()[1]
 
 
-def _wait_until_healthy(server):
+def _wait_until_healthy(server, route):
     deadline = time.monotonic() + START_TIMEOUT
-    while not _is_healthy(server):
+    while not _is_healthy(server.url + route):
         if (code := server.process.poll()) is not None:
             raise RuntimeError(f"The server exited with code {code}:\n{server.log}")
         if time.monotonic() > deadline:
@@ -92,8 +147,8 @@ def _wait_until_healthy(server):
         time.sleep(0.1)
 
 
-def _is_healthy(server):
+def _is_healthy(url):
     try:
-        return requests.get(f"{server.url}/health", timeout=5).ok
+        return requests.get(url, timeout=5).ok
     except requests.RequestException:
         return False
