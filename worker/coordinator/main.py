@@ -103,7 +103,7 @@ async def _serve(
     tls: ssl.SSLContext | None,
 ) -> None:
     links = Links(
-        scheduler.queue,
+        scheduler,
         policy.workers,
         settings.coordinator_heartbeat_timeout,
         settings.coordinator_stall_timeout,
