@@ -1,5 +1,6 @@
-"""A real thread for CPU-bound work, which would otherwise stall every stream."""
+"""Real threads for CPU-bound work, which would otherwise stall every stream."""
 
+import bisect
 import functools
 from collections.abc import Callable
 from typing import TypeVar
@@ -7,16 +8,27 @@ from typing import TypeVar
 from gevent.threadpool import ThreadPool
 
 T = TypeVar("T")
+Check = Callable[[], None]  # Raises once nobody waits for the work any more.
+
+_INLINE_BYTES = 4000  # Below this, the work is quicker than handing it to a thread.
+_SIZE_CLASSES = (2**15, 2**18, 2**20)
+
+
+class _AbandonedError(Exception):
+    pass
 
 
 @functools.cache
-def _pool() -> ThreadPool:
+def _pool(size_class: int) -> ThreadPool:
     # Not the hub's own pool: that one resolves host names, which must not wait behind this work.
-    return ThreadPool(2)
+    return ThreadPool(2 if size_class < len(_SIZE_CLASSES) else 1)
 
 
-def in_thread(work: Callable[[], T]) -> T:
-    """Run `work` while other greenlets go on. Raises what it raises."""
+def in_thread(work: Callable[[], T], size: int = 0) -> T:
+    """Run `work` while other greenlets go on. Raises what it raises.
+
+    `size` is the bytes that it reads. Work only ever waits behind work of about its own size.
+    """
 
     def outcome() -> T | Exception:
         try:
@@ -24,7 +36,25 @@ def in_thread(work: Callable[[], T]) -> T:
         except Exception as error:  # gevent would print it, with whatever text it quotes.
             return error
 
-    result = _pool().apply(outcome)
+    result = _pool(bisect.bisect(_SIZE_CLASSES, size)).apply(outcome)
     if isinstance(result, Exception):
         raise result
     return result
+
+
+def without_stalling(work: Callable[[Check], T], size: int) -> T:
+    """Run small work at once, and other work in a thread.
+
+    A thread cannot be killed along with the greenlet that waits for it. So `work` gets a function
+    to call between its steps, which ends it.
+    """
+    is_wanted = True
+
+    def check() -> None:
+        if not is_wanted:
+            raise _AbandonedError
+
+    try:
+        return work(check) if size <= _INLINE_BYTES else in_thread(lambda: work(check), size)
+    finally:
+        is_wanted = False

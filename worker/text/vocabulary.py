@@ -1,10 +1,24 @@
 """A model's tokenizer, reduced to what the worker asks of it."""
 
-from collections.abc import Iterable, Sequence
+import copy
+import itertools
+import os
+import re
+import sys
+from array import array
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from worker.text.cache import SizedCache
+
+# Prose has 4 or 5. A text with more, such as a megabyte of spaces, counts as if it had this many.
+_MAX_CHARACTERS_PER_TOKEN = 32
 _TYPICAL_TOKEN_CHARACTERS = 6
+_SUSPECT_CHARACTERS_PER_TOKEN = 8
 _EDGE_TOKENS = 8  # A window cut from a text may tokenize differently this close to the cut.
+_FIRST_WINDOW_CHARACTERS = 2**13  # Enough to estimate how much more to read.
+_CACHE_BYTES = 2**25
+_WORTH_CACHING_CHARACTERS = 512
 
 
 class Prompt(NamedTuple):
@@ -12,6 +26,23 @@ class Prompt(NamedTuple):
 
     text: str
     ids: list[int]
+
+
+def max_characters(tokens: int) -> int:
+    """A longer text is over this many tokens, without being read. That bounds all work on it."""
+    return (tokens + _EDGE_TOKENS) * _MAX_CHARACTERS_PER_TOKEN
+
+
+def any_of(strings: Iterable[str]) -> str:
+    """A regex for the longest of these strings. It is a tree, so their number costs no time."""
+    ordered = sorted(set(strings))
+    if not ordered:
+        return "(?!)"
+    shared = os.path.commonprefix(ordered)  # noqa: RUF071 (These are not paths.)
+    rests = [string[len(shared) :] for string in ordered if string != shared]
+    branches = [any_of(group) for _, group in itertools.groupby(rests, lambda rest: rest[0])]
+    optional = "?" if shared in ordered else ""
+    return re.escape(shared) + (f"(?:{'|'.join(branches)}){optional}" if rests else "")
 
 
 class Vocabulary:
@@ -23,6 +54,7 @@ class Vocabulary:
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
+        self._check: Callable[[], object] = lambda: None
         self.size: int = backend.get_vocab_size()
         added = backend.get_added_tokens_decoder()
         self.added: dict[int, str] = {id_: token.content for id_, token in added.items()}
@@ -41,16 +73,25 @@ class Vocabulary:
         self._automatic_bos = bos if bos and adds_bos else ""
         # SentencePiece starts every text with a space, which decoding takes off again.
         self.is_sentencepiece = self.decode(self._anchor) == " a"
+        self._sections = _SectionCache(backend, self._anchor, unmarked)
+
+    def checking(self, check: Callable[[], object]) -> "Vocabulary":
+        """The same vocabulary, but it calls `check` before each piece of work, which may raise."""
+        checked = copy.copy(self)
+        checked._check = check
+        return checked
 
     def prompt(self, text: str) -> Prompt:
         """Where the tokenizer adds a BOS of its own, the text's is taken off."""
+        self._check()
         text = text.removeprefix(self._automatic_bos)
+        if len(text) >= _WORTH_CACHING_CHARACTERS and self._sections.is_exact:
+            return Prompt(text, self._sections.prompt_ids(text))
         return Prompt(text, self._backend.encode_batch_fast([text])[0].ids)
 
     def encode(self, text: str) -> list[int]:
-        # The batch calls release the GIL; the single one does not.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        self._check()
+        return _encode(self._backend, [text])[0]
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text that these tokens add to what came before them, leading space included."""
@@ -61,29 +102,109 @@ class Vocabulary:
         normalizer = self._backend.normalizer
         return normalizer.normalize_str(text) if normalizer else text
 
+    def may_fit(self, text: str, tokens: int) -> bool:
+        """False if the text is surely longer. That is found without reading much more than fits."""
+        if len(text) <= tokens * _SUSPECT_CHARACTERS_PER_TOKEN:
+            return True
+        cap = tokens + 2  # A BOS in the text may be taken off.
+        return len(text) <= max_characters(tokens) and self.count(text, cap) < cap
+
     def count(self, text: str, cap: int) -> int:
         """The number of tokens, or `cap` if there are more. Reads only as much as that takes."""
+        if len(text) > max_characters(cap):
+            return cap
+        if len(text) <= (cap + _EDGE_TOKENS) * _TYPICAL_TOKEN_CHARACTERS:
+            self._check()
+            return min(len(self._sections.ids_of([text])[0]), cap)
         return min(len(self._window(text, cap, from_end=False)[1]), cap)
 
     def head(self, text: str, tokens: int) -> str:
         """The first `tokens` tokens, cut between characters."""
         window, encoding = self._window(text, tokens, from_end=False)
-        return text if len(encoding) <= tokens else window[: encoding.token_to_chars(tokens)[0]]
+        return window if len(encoding) <= tokens else window[: encoding.token_to_chars(tokens)[0]]
 
     def tail(self, text: str, tokens: int) -> str:
         """The last `tokens` tokens, cut between characters."""
         window, encoding = self._window(text, tokens, from_end=True)
         if len(encoding) <= tokens:
-            return text
+            return window
         # Not `offsets`, which lists every token's while it holds the GIL.
         return window[encoding.token_to_chars(len(encoding) - tokens - 1)[1] :]
 
     def _window(self, text: str, tokens: int, from_end: bool) -> tuple[str, Any]:
-        """One end of the text with more than `tokens` tokens, or else all of it."""
-        size = (tokens + _EDGE_TOKENS) * _TYPICAL_TOKEN_CHARACTERS
+        """One end of the text with more than `tokens` tokens, or else as much as may be read."""
+        wanted, most = tokens + _EDGE_TOKENS, min(len(text), max_characters(tokens))
+        size = min(wanted * _TYPICAL_TOKEN_CHARACTERS, most, _FIRST_WINDOW_CHARACTERS)
         while True:
-            window = text[-size:] if from_end else text[:size]
+            self._check()
+            window = text[len(text) - size :] if from_end else text[:size]
             encoding = self._backend.encode_batch([window], add_special_tokens=False)[0]
-            if size >= len(text) or len(encoding) > tokens + _EDGE_TOKENS:
+            if size == most or len(encoding) > wanted:
                 return window, encoding
-            size *= 2
+            estimate = size * wanted // (len(encoding) or 1)
+            size = min(max(estimate + estimate // 8, size + size // 2), most)
+
+
+class _SectionCache:
+    """Remembers the ids of a prompt's sections, so that a growing chat is tokenized only once.
+
+    A tokenizer first cuts a text at its added tokens, and then reads each part by itself. So a
+    section, from one such token up to the next, has the same ids wherever it stands.
+    """
+
+    def __init__(self, backend: Any, bare_ids: list[int], prompt_ids: list[int]) -> None:
+        """The two lists are one text's ids without and with what the tokenizer puts around it."""
+        self._backend = backend
+        self._ids: SizedCache[array[int]] = SizedCache(_CACHE_BYTES)
+        self._opener = re.compile(any_of(_section_openers(backend)))
+        places = [
+            place
+            for place in range(len(prompt_ids))
+            if prompt_ids[place : place + len(bare_ids)] == bare_ids
+        ]
+        start = places[0] if places else 0
+        self._before, self._after = prompt_ids[:start], prompt_ids[start + len(bare_ids) :]
+        self.is_exact = len(places) == 1 and not backend.encode_special_tokens
+
+    def prompt_ids(self, text: str) -> list[int]:
+        cuts = [0, *(match.start() for match in self._opener.finditer(text)), len(text)]
+        ids = array("I", self._before)
+        for section in self.ids_of([text[start:end] for start, end in itertools.pairwise(cuts)]):
+            ids += section
+        ids.extend(self._after)
+        return ids.tolist()
+
+    def ids_of(self, texts: Sequence[str]) -> "list[array[int]]":
+        known = {text: ids for text in texts if (ids := self._ids.get(text)) is not None}
+        if new := list({text for text in texts if text not in known}):
+            for text, fresh in zip(new, _encode(self._backend, new), strict=True):
+                known[text] = ids = array("I", fresh)
+                self._ids.put(text, ids, sys.getsizeof(text) + sys.getsizeof(ids))
+        return [known[text] for text in texts]
+
+
+def _section_openers(backend: Any) -> list[str]:
+    """The added tokens that are sure to start a token, whatever text comes before them."""
+    added = backend.get_added_tokens_decoder().values()
+    # The others are looked for later, within the parts that these leave.
+    first = [token for token in added if not token.normalized]
+    contents = {token.content for token in first}
+    endings = {text[n:] for text in contents for n in range(1, len(text))}
+    # In sorted order, whatever starts with a text comes right after it.
+    parts = itertools.pairwise(sorted(contents | endings))
+    inside_others = {text for text, following in parts if following.startswith(text)}
+
+    def may_overlap(text: str) -> bool:
+        return text in inside_others or any(text[: n + 1] in endings for n in range(len(text)))
+
+    return [
+        token.content
+        for token in first
+        if not (token.lstrip or token.single_word or token.content[0].isspace())
+        and not may_overlap(token.content)
+    ]
+
+
+def _encode(backend: Any, texts: list[str]) -> list[list[int]]:
+    # The batch calls release the GIL; the single one does not.
+    return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]

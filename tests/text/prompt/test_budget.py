@@ -77,10 +77,10 @@ def test_the_work_depends_on_what_is_kept(messages):
         def __getattr__(self, name):
             def method(*args, **kwargs):
                 if name.startswith("encode_batch"):
-                    self.characters += len(args[0][0])
+                    self.characters += sum(map(len, args[0]))
                 return getattr(smol_tokenizer(), name)(*args, **kwargs)
 
-            return None if name == "normalizer" else method
+            return None if name in ("normalizer", "encode_special_tokens") else method
 
     backend = Counting()
     assert len(build(messages, 512, Vocabulary(backend, None, "<|im_end|>")).prompt.ids) > 380

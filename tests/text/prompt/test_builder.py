@@ -19,8 +19,9 @@ TOOL = {"type": "function", "function": {"name": "now", "parameters": {"type": "
 
 
 def template(source):
-    def apply(chat, variables):
-        return render(source, chat, {"bos_token": "<s>", "eos_token": "</s>", **variables})
+    def apply(chat, variables, add_generation_prompt):
+        variables = {"bos_token": "<s>", "eos_token": "</s>", **variables}
+        return render(source, chat, variables, add_generation_prompt)
 
     return TemplateFormat(source, apply, ["<s>", "</s>", "  "])
 
@@ -165,10 +166,9 @@ def test_odd_earlier_arguments_are_rendered(arguments, shown):
     assert f'"arguments": {shown}}}' in with_earlier_call(arguments)
 
 
-@pytest.mark.parametrize("arguments", ["{a", "[" * 800 + "]" * 800], ids=["broken", "deep"])
-def test_unreadable_earlier_arguments_are_refused(arguments):
+def test_earlier_arguments_that_are_nested_without_end_are_refused():
     with pytest.raises(JobError) as refusal:
-        with_earlier_call(arguments)
+        with_earlier_call("[" * 800 + "]" * 800)
     assert refusal.value.param == "tool_calls"
 
 

@@ -58,6 +58,7 @@ class Model:
         self.tokenizer_id = options.tokenizer_id or options.model_id or self.id
         self.render_error: ExitError | None = None
         self._files = self._load()
+        self.tokenizer = self._files.vocabulary if self._files else None
         self.max_length = self._files.max_length if self._files else None
         self.has_vision = self._files.has_vision if self._files else None  # None: unknown.
         self.stop_words = [*options.stop_words_str, *map(self._spell, options.stop_words_list)]
@@ -95,8 +96,8 @@ class Model:
 
     def name_at(self, server: ServerInfo) -> str:
         """What requests to this server call the model."""
-        if self._options.served_model_name:
-            return self._options.served_model_name
+        if name := server.name or self._options.served_model_name:
+            return name
         ours = self._options.model_id or self.id
         return server.names[0] if len(server.names) == 1 else ours
 
@@ -168,7 +169,8 @@ class Model:
         if not self._files:
             return Defuser(WELL_KNOWN_MARKERS)
         vocabulary = self._files.vocabulary
-        return Defuser(WELL_KNOWN_MARKERS | set(vocabulary.special.values()), vocabulary.normalize)
+        markers = WELL_KNOWN_MARKERS - {"<s>", "</s>"}  # Unless they are its tokens, they are HTML.
+        return Defuser(markers | set(vocabulary.special.values()), vocabulary.normalize)
 
     def _spell(self, ids: list[int]) -> str:
         """Stops are matched as text, because not every server streams ids."""

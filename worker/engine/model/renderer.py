@@ -1,19 +1,40 @@
 """What it takes to write a model's prompts and to read its output."""
 
 import functools
+import sys
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
 
 from worker.engine.model import templates
 from worker.engine.model.files import ModelFiles
 from worker.engine.model.stops import Stops
-from worker.engine.threads import in_thread
-from worker.protocol.job import FinishReason, Job
+from worker.engine.threads import Check, without_stalling
+from worker.protocol.job import Dispatch, FinishReason, Job, JobError, Sampling
+from worker.runtime.exits import ConfigError
+from worker.text.cache import SizedCache
+from worker.text.families import Family, find_family
+from worker.text.families.family import THINK
 from worker.text.prompt import formats
 from worker.text.prompt.budget import Fit
 from worker.text.prompt.builder import Opening, PromptBuilder
 from worker.text.prompt.chat_template import TemplateFormat
 from worker.text.vocabulary import Prompt
+
+_NOT_IN_THE_PROMPT: dict[str, Any] = {
+    "sampling": Sampling(),
+    "dispatch": Dispatch(),
+    "resume": None,
+}
+_CACHE_BYTES = 2**25
+_WORTH_CACHING_BYTES = 2**14
+_BYTES_PER_ID = 40
+# Work that does not depend on the length of a text, as the bytes of text that take as long.
+_BYTES_PER_MESSAGE = 50
+_BYTES_PER_USER_TEMPLATE = 2**18
 
 
 class RendererOptions(NamedTuple):
@@ -25,50 +46,133 @@ class RendererOptions(NamedTuple):
     stops_only_at_stop_words: bool = False
 
 
+class _Built(NamedTuple):
+    """A prompt, with what its answer's opening was asked and what it said."""
+
+    outcome: Fit | JobError
+    openings: dict[str, str]
+
+
 class Renderer:
-    """A model's tokenizer, prompt format and stops: all that the rendered lane knows of it."""
+    """A model's tokenizer, prompt format, family and stops: what the rendered lane knows of it."""
 
     def __init__(self, files: ModelFiles, options: RendererOptions) -> None:
-        """Raises JobError if the template cannot render a plain chat."""
+        """Raises JobError if the template cannot render a plain chat, or else ConfigError."""
         self._files = files
+        self._source = "\n".join(files.templates.values())
         self.vocabulary = files.vocabulary
         self.format = self._format(options.prompt_format)
-        self.warnings: list[str] = []  # For the operator, at start-up.
+        self.family = self._family(options.output_format)
         self.stops = self._stops(options)
-        self.prompts = PromptBuilder(
+        self._prompts = PromptBuilder(
             self.vocabulary,
             self.format,
+            # Markers that also part messages, as channels' do, could forge one.
+            [
+                pair
+                for pair in self.family.thoughts
+                if pair == THINK or not self.family.has_channels
+            ],
             self._render_user_template if options.allows_user_template else None,
         )
-        self.defuser = self.prompts.defuser
+        self.prompts = self._prompts
+        self.defuser = self._prompts.defuser
+        self._built: SizedCache[_Built] = SizedCache(_CACHE_BYTES)
+
+    @property
+    def warnings(self) -> list[str]:
+        """For the operator, at start-up."""
+        warnings = []
+        if not self.format.shows_earlier_turns:
+            warnings.append(
+                "The chat template leaves out earlier turns, so longer chats are refused: "
+                "set CHAT_TEMPLATE_FILE"
+            )
+        if self.format.renders_tools and not self.family.reads_calls:
+            warnings.append(
+                "The chat template takes tools, but the format of the model's calls is unknown, "
+                "so only the server's own chat route can serve them: see MODEL_OUTPUT_FORMAT"
+            )
+        return warnings
 
     def build(
         self, job: Job, tokens: int, instruction: str = "", opening: Opening = lambda _: ""
     ) -> Fit:
         """The job's prompt in at most `tokens`, without stalling other streams. Raises JobError."""
-        return in_thread(functools.partial(self.prompts.build, job, tokens, instruction, opening))
+        request = msgspec.json.encode(replace(job, **_NOT_IN_THE_PROMPT))
+        size = len(request) + _BYTES_PER_MESSAGE * len(job.messages)
+        if job.user_template is not None:
+            size = max(size, _BYTES_PER_USER_TEMPLATE)
+        if size < _WORTH_CACHING_BYTES:
+            build = functools.partial(self._prompts.build, job, tokens, instruction, opening)
+            return without_stalling(build, size)
+
+        # The choices of one request come as jobs that differ only in their seeds.
+        def build_once(check: Check) -> Fit | JobError:
+            key = (
+                request,
+                tokens,
+                instruction,
+                int(time.time()) // 60,
+            )  # A template may tell the time.
+            built = self._built.get(key)
+            if not built or any(opening(text) != said for text, said in built.openings.items()):
+                built = self._build(job, tokens, instruction, opening, check)
+                ids = built.outcome.prompt.ids if isinstance(built.outcome, Fit) else ()
+                texts = sum(map(sys.getsizeof, built.openings))
+                self._built.put(key, built, 2 * (len(request) + texts) + _BYTES_PER_ID * len(ids))
+            return built.outcome
+
+        outcome = without_stalling(build_once, size)
+        if isinstance(outcome, JobError):
+            raise JobError(outcome.code, str(outcome), outcome.param)
+        return outcome
 
     def tokenize(self, text: str) -> Prompt:
         """A prompt of this very text, without stalling other streams."""
-        return in_thread(lambda: self.vocabulary.prompt(text))
+        return without_stalling(
+            lambda check: self.vocabulary.checking(check).prompt(text), len(text)
+        )
+
+    def _build(
+        self, job: Job, tokens: int, instruction: str, opening: Opening, check: Check
+    ) -> _Built:
+        openings: dict[str, str] = {}
+
+        def noted(text: str) -> str:
+            openings.clear()
+            return openings.setdefault(text, opening(text))
+
+        try:
+            return _Built(self._prompts.build(job, tokens, instruction, noted, check), openings)
+        except JobError as error:  # A copy, or its traceback would keep the whole job alive.
+            return _Built(JobError(error.code, str(error), error.param), openings)
 
     def _format(self, name: str) -> formats.Format:
         if name != "template":
             return formats.chatml() if name == "chatml" else formats.oasst(self.vocabulary.eos)
-        source = "\n".join(self._files.templates.values())
-        return TemplateFormat(source, self._render_template, self.vocabulary.added.values())
+        return TemplateFormat(self._source, self._render_template, self.vocabulary.added.values())
+
+    def _family(self, name: str | None) -> Family:
+        render = self.format.render_as_given if isinstance(self.format, TemplateFormat) else None
+        source = self._source if render else ""
+        try:
+            return find_family(render, source, self.vocabulary, self._files.response_template, name)
+        except ValueError as error:
+            raise ConfigError(f"Bad setting. MODEL_OUTPUT_FORMAT: {error}") from None
 
     def _stops(self, options: RendererOptions) -> Stops:
         vocabulary, stops = self.vocabulary, list(options.stop_words)
-        if options.stops_at_role_markers:
-            stops += sorted(self.format.role_markers)
+        boundaries = sorted(self.format.role_markers) if options.stops_at_role_markers else []
         ends: dict[str, FinishReason] = {}
         if not options.stops_only_at_stop_words:
-            stops.append(self.format.end_of_turn)
+            boundaries.append(self.format.end_of_turn)
+            stops += self.family.ends
             spelled = (
                 vocabulary.added.get(i) or vocabulary.decode([i]) for i in vocabulary.eos_ids
             )
             ends = dict.fromkeys(filter(None, spelled), "eos_token")
+        stops += [marker for marker in boundaries if not self.family.is_inside_turn(marker)]
         return Stops(ends, vocabulary).plus(stops)
 
     def _render_template(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from worker.protocol.job import JobError, Message
-from worker.text.vocabulary import Prompt, Vocabulary
+from worker.text.vocabulary import Prompt, Vocabulary, max_characters
 
 Render = Callable[[Sequence[Message]], str]
 
@@ -23,7 +23,15 @@ class Fit(NamedTuple):
 class Budget:
     """Keeps the system prompt and the newest turn, then as many whole earlier turns as fit."""
 
-    def __init__(self, tokens: int, vocabulary: Vocabulary, render: Render) -> None:
+    def __init__(
+        self,
+        tokens: int,
+        vocabulary: Vocabulary,
+        render: Render,
+        surely_shown: Callable[[Message], str],
+    ) -> None:
+        """`surely_shown` is the part of a message that no format leaves out."""
+        self._surely_shown = surely_shown
         self._tokens = tokens
         self._vocabulary = vocabulary
         self._render = render
@@ -33,7 +41,7 @@ class Budget:
         fits = self._oldest_that_may_fit(messages) == 0
         if fits and (prompt := self._prompt_if_it_fits(messages)):
             return Fit(prompt, messages, truncated=False)
-        raise self._too_long("the prompt is")
+        raise too_long("the prompt is", self._tokens)
 
     def truncate(self, messages: Sequence[Message]) -> Fit:
         """Raises JobError if not even the markers and tools around the text fit."""
@@ -64,18 +72,20 @@ class Budget:
         characters = sum(len(message.content) + 1 for message in messages)
         if characters <= self._tokens * _SURELY_CHEAP_CHARACTERS_PER_TOKEN:
             return 0
-        left = self._tokens
+        left, readable = self._tokens, max_characters(self._tokens)
         for index in reversed(range(len(messages))):
-            left -= max(1, self._vocabulary.count(messages[index].content, cap=left + 1))
-            if left < 0:
+            text = self._surely_shown(messages[index])
+            readable -= len(text)
+            if readable >= 0:
+                left -= max(1, self._vocabulary.count(text, cap=left + 1))
+            if left < 0 or readable < 0:
                 return index + 1
         return 0
 
     def _prompt_if_it_fits(self, messages: Sequence[Message]) -> Prompt | None:
         text = self._render(messages)
-        cap = self._tokens + 2
         # Tool definitions and calls are not content, so megabytes can still get this far.
-        if len(text) > 16 * cap and self._vocabulary.count(text, cap) == cap:
+        if not self._vocabulary.may_fit(text, self._tokens):
             return None
         prompt = self._vocabulary.prompt(text)
         return prompt if len(prompt.ids) <= self._tokens else None
@@ -92,7 +102,7 @@ class Budget:
                 return Fit(prompt, kept, truncated=True)
             # Defusing and the joints between texts cost tokens too.
             room = min(sum(shares) - 1, sum(shares) * self._tokens // len(prompt.ids))
-        raise self._too_long("even without its text, the prompt is")
+        raise too_long("even without its text, the prompt is", self._tokens)
 
     def _sizes(self, messages: Sequence[Message], room: int) -> list[int]:
         """Each text's tokens, counted only as far as its share of the room could reach."""
@@ -111,9 +121,10 @@ class Budget:
         cut = self._vocabulary.head if keeps_beginning else self._vocabulary.tail
         return replace(message, content=cut(message.content, tokens))
 
-    def _too_long(self, subject: str) -> JobError:
-        problem = f"{subject} longer than the {self._tokens} tokens that this model takes"
-        return JobError("context_length_exceeded", problem, "messages")
+
+def too_long(subject: str, tokens: int, param: str = "messages") -> JobError:
+    limits = f"{tokens} tokens that this model takes, or than {max_characters(tokens)} characters"
+    return JobError("context_length_exceeded", f"{subject} longer than the {limits}", param)
 
 
 def _roundest(low: int, high: int) -> int:

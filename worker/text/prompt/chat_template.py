@@ -1,103 +1,137 @@
 """A model's own chat template. What it accepts and which markers it uses is found by trying it."""
 
+import contextlib
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from worker.protocol.job import JobError
+from worker.protocol.job import JobError, invalid
+from worker.text.cache import SizedCache
+from worker.text.prompt import quirks, repairs, samples
+from worker.text.prompt.boundaries import Boundaries
 from worker.text.prompt.formats import Chat
+from worker.text.prompt.repairs import Repair
 
-Apply = Callable[[Chat, Mapping[str, Any]], str]
+# Renders a chat with some variables, with or without the generation prompt. May raise anything.
+Apply = Callable[[Chat, Mapping[str, Any], bool], str]
 
-# <|user|>, </s>, <<SYS>>, <tool_call>, [/INST]: not every marker is a token.
-_BRACKETED = r"<<?/?[\w|｜▁]+>>?|\[/?[A-Z][A-Z_]{2,}\]"
-_LABEL = r"(?:#+ ?)?[A-Za-z]\w+(?: \w+)*:"  # "### Instruction:", "USER:", "user:"
-
-_SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP, _TOOL, _RESULT, _NAME = (f"sample{n}" for n in range(7))
-_SAMPLE_CHAT = [
-    {"role": "user", "content": _QUESTION},
-    {"role": "assistant", "content": _ANSWER},
-    {"role": "user", "content": _FOLLOW_UP},
-]
-_SAMPLE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": _TOOL,
-        "description": "A tool.",
-        "parameters": {"type": "object", "properties": {}, "required": []},
-    },
-}
+_SHAPE_CACHE_BYTES = 2**21
+_MESSAGE_SHAPE_BYTES = 100
 
 
 class TemplateFormat:
+    """Renders a chat so that all of its text reaches the model, or refuses it.
+
+    Templates drop what they do not expect, and say nothing. So a chat of each new shape is first
+    rendered with sample texts, and repaired as little as it takes for every one of them to show.
+    """
+
     name = "template"
 
     def __init__(self, source: str, apply: Apply, added_tokens: Iterable[str]) -> None:
-        """`apply` renders a chat with the generation prompt. Raises JobError if it cannot."""
+        """Raises JobError if the template cannot even show a single question."""
         self._apply = apply
-        with_system = self._try([{"role": "system", "content": _SYSTEM}, *_SAMPLE_CHAT], {})
-        with_tools = self._try(_SAMPLE_CHAT, {"tools": [_SAMPLE_TOOL]})
-        with_result = self._try([*_SAMPLE_CHAT[:2], {"role": "tool", "content": _RESULT}], {})
-        self._keeps_system = _SYSTEM in with_system
-        self.renders_tools = _TOOL in with_tools
-        self.named_roles = frozenset(filter(self._shows_name_of, ("system", "user", "assistant")))
-
-        sample = self.render(_SAMPLE_CHAT, {})
-        # A template may put a marker together from the role's name, so its source is not enough.
-        seen = "\n".join([source, sample, with_system, with_tools, with_result])
-        tokens = {token for token in added_tokens if token.strip() and token in seen}
-        known = [*map(re.escape, sorted(tokens, key=len, reverse=True)), _BRACKETED, _LABEL]
-        marker = re.compile("|".join(known))
-        after_question = marker.findall(_between(sample, _QUESTION, _ANSWER))
-        after_answer = marker.findall(_between(sample, _ANSWER, _FOLLOW_UP))
-        rarer_labels = re.findall(rf"({_LABEL})\s*(?:{_SYSTEM}|{_RESULT})", seen)
-
-        self.markers = frozenset(
-            [*tokens, *re.findall(_BRACKETED, seen), *after_question, *after_answer, *rarer_labels]
+        self._quirks = quirks.Quirks(source, lambda *given: _or_empty(apply, *given))
+        self._repairs_by_shape: SizedCache[Collection[Repair]] = SizedCache(_SHAPE_CACHE_BYTES)
+        self.render(samples.ASKED, {})
+        self.shows_earlier_turns = self._shows(
+            samples.PLAIN, {}, [samples.QUESTION, samples.ANSWER]
         )
-        # Where a single marker parts two turns, it opens the next one rather than ending this one.
-        self.end_of_turn: str = after_answer[0] if len(after_answer) > 1 else ""
-        self.role_markers = frozenset(after_question + after_answer) - {self.end_of_turn}
+        self.renders_tools = any(
+            self._shows(chat, samples.TOOLS, [samples.TOOL])
+            for chat in (samples.PLAIN, samples.WITH_SYSTEM)
+        )
+        self._tools_need_system = not self._shows(samples.ASKED, samples.TOOLS, [samples.TOOL])
+        self.named_roles = frozenset(filter(self._shows_name_of, ("system", "user", "assistant")))
+        self._thinking_off = quirks.thinking_off(source, self._attempt)
+        if self._attempt(samples.ASKED, {"reasoning_effort": "none"}):
+            self._thinking_off.setdefault("reasoning_effort", "none")
+
+        found = Boundaries(source, self._attempt, added_tokens)
+        self.markers, self.role_markers = found.markers, found.role_markers
+        self.end_of_turn, self.deleted = found.end_of_turn, found.deleted
 
     def render(self, chat: Chat, variables: Mapping[str, Any]) -> str:
-        loses_text = not self._keeps_system and any(m["role"] == "system" for m in chat)
-        if not loses_text and (prompt := self._try(chat, variables)):
-            return prompt
+        if "tools" in variables and self._tools_need_system and chat[0]["role"] != "system":
+            chat = [{"role": "system", "content": " "}, *chat]
+        needed = self._repairs_for(chat, "tools" in variables)
+        chat = _repaired(chat, needed or ())
         try:
-            return self._apply(_fold(chat, self._keeps_system), variables)
+            prompt = self._render_with_any_tools(chat, variables)
         except Exception as error:  # A template can raise anything.
             problem = f"the model's chat template refuses these messages: {error}"
             raise JobError("invalid_request", problem, "messages") from None
+        if needed is None:
+            raise invalid("messages", "would not all be shown by the model's chat template")
+        return prompt
+
+    def render_as_given(
+        self, chat: Chat, variables: Mapping[str, Any], add_generation_prompt: bool = True
+    ) -> str:
+        """With the fields in the form that the template reads, but unrepaired. Raises anything."""
+        return self._apply(self._quirks.adapt(chat), variables, add_generation_prompt)
+
+    def effort_variables(self, effort: str) -> Mapping[str, Any]:
+        return self._thinking_off if effort == "none" else {"reasoning_effort": effort}
+
+    def _render_with_any_tools(self, chat: Chat, variables: Mapping[str, Any]) -> str:
+        if "tools" in variables:
+            with contextlib.suppress(Exception):
+                return self.render_as_given(chat, variables)
+            variables = {**variables, "tools": [*map(quirks.with_descriptions, variables["tools"])]}
+        return self.render_as_given(chat, variables)
+
+    def _repairs_for(self, chat: Chat, has_tools: bool) -> Collection[Repair] | None:
+        """None if the template loses text whatever is done."""
+        key = shape, _ = samples.shape_of(chat), has_tools
+        needed = self._repairs_by_shape.get(key)
+        if needed is None and (needed := self._find_repairs(shape, has_tools)) is not None:
+            self._repairs_by_shape.put(key, needed, _MESSAGE_SHAPE_BYTES * len(shape))
+        return needed
+
+    def _find_repairs(
+        self, shape: tuple[samples.MessageShape, ...], has_tools: bool
+    ) -> Collection[Repair] | None:
+        chat, texts = samples.chat_of(shape)
+        variables = samples.TOOLS if has_tools else {}
+        if has_tools:
+            texts.append(samples.UNCALLED_TOOL)
+        if self._shows(chat, variables, texts):
+            return ()
+        # Start from all repairs, and do without as many as possible.
+        needed, best = set(repairs.ALL), _repaired(chat, repairs.ALL)
+        works = self._shows(best, variables, texts)
+        for repair in repairs.WORST_FIRST * 2:  # One may only have been needed because of another.
+            lighter = _repaired(chat, needed - {repair})
+            if lighter == best:
+                needed.discard(repair)
+            elif self._shows(lighter, variables, texts):
+                needed.discard(repair)
+                best, works = lighter, True
+        return needed if works else None
+
+    def _shows(self, chat: Chat, variables: Mapping[str, Any], texts: Iterable[str]) -> bool:
+        prompt = self._attempt(chat, variables)
+        return bool(prompt) and set(re.findall(samples.ANY_TEXT, prompt)).issuperset(texts)
 
     def _shows_name_of(self, role: str) -> bool:
-        opening = [{"role": "system", "content": _SYSTEM}] if role == "system" else []
-        chat = [m | {"name": _NAME} if m["role"] == role else m for m in opening + _SAMPLE_CHAT]
-        return _NAME in self._try(chat, {})
+        chat = samples.WITH_SYSTEM if role == "system" else samples.PLAIN
+        named = [{**m, "name": samples.NAME} if m["role"] == role else m for m in chat]
+        return self._shows(named, {}, [samples.NAME])
 
-    def _try(self, chat: Chat, variables: Mapping[str, Any]) -> str:
-        try:
-            return self._apply(chat, variables)
-        except Exception:
-            return ""
+    def _attempt(self, chat: Chat, variables: Mapping[str, Any]) -> str:
+        return _or_empty(self.render_as_given, chat, variables)
 
 
-def _between(text: str, start: str, end: str) -> str:
-    return text.partition(start)[2].partition(end)[0]
+def _or_empty(apply: Apply, chat: Chat, variables: Mapping[str, Any]) -> str:
+    try:
+        return apply(chat, variables, True)
+    except Exception:
+        return ""
 
 
-def _fold(chat: Chat, keep_system: bool) -> Chat:
-    """Make user and assistant alternate, starting with the user, and lose no text."""
-    folded: list[dict[str, Any]] = []
-    for message in chat:
-        previous_role = folded[-1]["role"] if folded else "system"
-        role = message["role"]
-        if role == "system" and not (keep_system and previous_role == "system"):
-            role = "user"
-        if role == "assistant" and previous_role == "system":
-            folded.append({"role": "user", "content": ""})
-        if folded and role == previous_role != "tool" and "tool_calls" not in folded[-1]:
-            content = f"{folded[-1]['content']}\n\n{message['content']}"
-            folded[-1] = {**folded[-1], **message, "role": role, "content": content}
-        else:
-            folded.append({**message, "role": role})
-    return folded
+def _repaired(chat: Chat, needed: Collection[Repair]) -> Chat:
+    for repair in repairs.ALL:
+        if repair in needed:
+            chat = repair(chat)
+    return chat

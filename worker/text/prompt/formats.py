@@ -16,11 +16,16 @@ class Format(Protocol):
     markers: frozenset[str]  # Every string that has a meaning in this format.
     role_markers: frozenset[str]  # Those that open a turn.
     end_of_turn: str
+    deleted: frozenset[str]  # What it takes out of a message's text.
     renders_tools: bool
+    shows_earlier_turns: bool
     named_roles: frozenset[str]  # The roles whose `name` it shows.
 
     def render(self, chat: Chat, variables: Mapping[str, Any]) -> str:
         """The prompt, up to where the answer starts. Raises JobError."""
+
+    def effort_variables(self, effort: str) -> Mapping[str, Any]:
+        """The variables that ask for this much reasoning."""
 
 
 @dataclass
@@ -31,7 +36,8 @@ class FixedFormat:
     end_of_turn: str
     separator: str = ""
     renders_tools = False
-    named_roles = frozenset[str]()
+    shows_earlier_turns = True
+    named_roles = deleted = frozenset[str]()
 
     def __post_init__(self) -> None:
         self.markers = self.role_markers | {self.end_of_turn}
@@ -42,6 +48,9 @@ class FixedFormat:
         closer = self.end_of_turn + self.separator
         turns = (self.openers[message["role"]] + message["content"] + closer for message in chat)
         return "".join(turns) + self.openers["assistant"]
+
+    def effort_variables(self, effort: str) -> Mapping[str, Any]:
+        return {}
 
 
 def oasst(eos: str) -> FixedFormat:

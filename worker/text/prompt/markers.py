@@ -1,11 +1,17 @@
 """Keeps role markers and special tokens in people's text from being read as such."""
 
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from worker.text.cache import SizedCache
+from worker.text.vocabulary import any_of
+
 ZERO_WIDTH_SPACE = "\u200b"
+_CACHE_BYTES = 2**24
+_WORTH_CACHING_CHARACTERS = 256
 
 # For a model whose tokenizer is unknown: the turn boundaries of the common families.
 WELL_KNOWN_MARKERS = frozenset(
@@ -38,25 +44,36 @@ class Defuser:
     returned as it is.
     """
 
-    def __init__(self, markers: Iterable[str], normalize: Callable[[str], str] = str) -> None:
+    def __init__(
+        self,
+        markers: Iterable[str],
+        normalize: Callable[[str], str] | None = None,
+        deleted: Collection[str] = (),
+    ) -> None:
+        """`normalize` is the tokenizer's; `deleted` is what the template takes out of a text."""
+        markers = set(filter(str.strip, markers))
         rests = defaultdict(list)
-        for marker in sorted(filter(str.strip, markers)):
+        for marker in markers:
             rests[marker[0]].append(marker[1:])
         self._one_character_markers = {first for first in rests if "" in rests[first]}
         # Only the first character is consumed, so that markers may overlap.
-        starts = (
-            f"{re.escape(first)}(?={'|'.join(map(re.escape, rests[first]))})" for first in rests
-        )
+        starts = (f"{re.escape(first)}(?={any_of(rests[first])})" for first in rests)
         self._marker_start = re.compile("|".join(starts) or "(?!)")
         self._normalize = normalize
+        self._half_marker = None
+        if deleted:
+            halves = {each[:n] for each in (*markers, *deleted) for n in range(1, len(each))}
+            self._half_marker = re.compile(f"(?:{any_of(halves)})(?={any_of(deleted)})")
+        self._harmless: SizedCache[bool] = SizedCache(_CACHE_BYTES)
 
     def text(self, text: str) -> str:
-        text = self._break(text, ZERO_WIDTH_SPACE)
-        # Some tokenizers fold look-alikes or drop invisible characters before they match markers.
-        normalized = self._normalize(text)
-        if normalized != text and self._marker_start.search(normalized):
-            return self._break(normalized, " ")
-        return text
+        if len(text) < _WORTH_CACHING_CHARACTERS:
+            return self._defused(text)
+        if self._harmless.get(text):
+            return text
+        if (defused := self._defused(text)) == text:
+            self._harmless.put(text, True, sys.getsizeof(text))
+        return defused
 
     def tree(self, value: Any, shorten: Callable[[str], str] = str) -> Any:
         """Shorten and then defuse every string in a JSON value, keys included."""
@@ -70,8 +87,19 @@ class Defuser:
             }
         return value
 
+    def _defused(self, text: str) -> str:
+        text = self._break(text, ZERO_WIDTH_SPACE)
+        # Some tokenizers fold look-alikes or drop invisible characters before they match markers.
+        normalized = self._normalize(text) if self._normalize else text
+        if normalized != text and self._marker_start.search(normalized):
+            return self._break(normalized, " ")
+        return text
+
     def _break(self, text: str, wedge: str) -> str:
         def broken(start: re.Match[str]) -> str:
             return "\ufffd" if start[0] in self._one_character_markers else start[0] + wedge
 
+        if self._half_marker:
+            # Or a template that deletes "/think" would make a marker of "<|im/think_end|>".
+            text = self._half_marker.sub(lambda half: half[0] + wedge, text)
         return self._marker_start.sub(broken, text)

@@ -1,5 +1,6 @@
 """Tool definitions and earlier calls, in the shape that chat templates and grammars take."""
 
+import contextlib
 import json
 import re
 from typing import Any
@@ -30,15 +31,20 @@ def strict_parameters(job: Job) -> dict[str, Any]:
 
 
 def with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's API carries arguments as a JSON string; templates expect an object."""
+    """OpenAI's API carries arguments as a JSON string; templates expect an object.
+
+    Anything else stays text: a model may have written it, and its client has to send it back.
+    """
     function = _function(call, "tool_calls")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = codec.decode(arguments.strip() or "{}", _ANY_JSON)
-        except ValueError:
-            raise invalid("tool_calls", "has arguments that are not JSON") from None
+    if not isinstance(call.get("id"), str | None):
+        raise invalid("tool_calls", "has an id that is not a string")
+    arguments = given = function.get("arguments") or {}
+    if isinstance(given, str):
+        with contextlib.suppress(ValueError):
+            arguments = codec.decode(given.strip() or "{}", _ANY_JSON)
     require_shallow("tool_calls", arguments)
+    if not isinstance(arguments, dict):
+        arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
     return call | {"function": function | {"arguments": arguments}}
 
 

@@ -1,0 +1,99 @@
+"""Chats to try a template with. Each text is one that no template would write by itself."""
+
+from typing import Any, NamedTuple
+
+from worker.text.prompt.formats import Chat
+
+SYSTEM, QUESTION, ANSWER, FOLLOW_UP, THOUGHT, NAME, TOOL, ARGUMENT, RESULT, UNCALLED_TOOL = (
+    f"sample{letter}x" for letter in "abcdefghij"
+)
+ANY_TEXT = r"sample(?:[a-j]|\d+)x"
+CALL_ID = "a1b2c3d4e"
+_LONGEST_RUN = 16  # A template that shows this many alternating turns is taken to show more.
+
+ASKED: Chat = [{"role": "user", "content": QUESTION}]
+PLAIN: Chat = [
+    *ASKED,
+    {"role": "assistant", "content": ANSWER},
+    {"role": "user", "content": FOLLOW_UP},
+]
+WITH_SYSTEM: Chat = [{"role": "system", "content": SYSTEM}, *PLAIN]
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"text": {"type": "string", "description": "A text."}},
+    "required": ["text"],
+}
+_FUNCTION = {"description": "A tool.", "parameters": _PARAMETERS}
+TOOLS = {
+    "tools": [
+        {"type": "function", "function": {"name": name, **_FUNCTION}}
+        for name in (TOOL, UNCALLED_TOOL)
+    ]
+}
+
+
+def tool_loop(call_id: str = CALL_ID, arguments: Any = None, **assistant: str) -> Chat:
+    """A question, a call and its result."""
+    call = _call(call_id, arguments or {"text": ARGUMENT})
+    return [
+        *ASKED,
+        {"role": "assistant", "content": "", "tool_calls": [call], **assistant},
+        {"role": "tool", "content": RESULT, "tool_call_id": call_id},
+    ]
+
+
+class MessageShape(NamedTuple):
+    """A message without its texts."""
+
+    role: str
+    has_content: bool
+    has_reasoning: bool = False
+    calls: int = 0
+    answers: int | None = None  # For a result: which of the latest calls it belongs to.
+
+
+def shape_of(chat: Chat) -> tuple[MessageShape, ...]:
+    """A chat that only grows by more of the same turns keeps its shape."""
+    shape: list[MessageShape] = []
+    places: dict[str, int] = {}
+    for m in chat:
+        if calls := m.get("tool_calls", ()):
+            places = {call.get("id"): place for place, call in enumerate(calls)}
+        answers = places.get(m["tool_call_id"]) if "tool_call_id" in m else None
+        has_reasoning = "reasoning_content" in m
+        shape.append(
+            MessageShape(m["role"], bool(m["content"]), has_reasoning, len(calls), answers)
+        )
+        if len(shape) > _LONGEST_RUN and shape[-_LONGEST_RUN - 2 : -2] == shape[-_LONGEST_RUN:]:
+            del shape[-2:]
+    return tuple(shape)
+
+
+def chat_of(shape: tuple[MessageShape, ...]) -> tuple[Chat, list[str]]:
+    """A chat of this shape, and the texts that its prompt has to show.
+
+    Reasoning is not among them: templates drop old thoughts on purpose.
+    """
+    texts: list[str] = []
+
+    def text() -> str:
+        texts.append(f"sample{len(texts)}x")
+        return texts[-1]
+
+    chat = []
+    ids: list[str] = []
+    for each in shape:
+        message: dict[str, Any] = {"role": each.role, "content": text() if each.has_content else ""}
+        if each.has_reasoning:
+            message["reasoning_content"] = THOUGHT
+        if each.calls:
+            ids = [f"{len(texts) + place:09}" for place in range(each.calls)]
+            message["tool_calls"] = [_call(id_, {"text": text()}) for id_ in ids]
+        if each.role == "tool":
+            message["tool_call_id"] = CALL_ID if each.answers is None else ids[each.answers]
+        chat.append(message)
+    return chat, texts
+
+
+def _call(call_id: str, arguments: Any) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": TOOL, "arguments": arguments}}
