@@ -5,6 +5,7 @@ import uuid
 import pytest
 
 from tests.support.coordinator import coordinator
+from tests.support.in_process_fleet import InProcessFleet
 from tests.support.redis_server import RedisServer
 from tests.support.scripted_server import ScriptedServer
 from tests.support.stack import Stack
@@ -45,6 +46,20 @@ def hub(_hub_for, mode):
     hub.model = f"model-{uuid.uuid4().hex}"
     yield hub
     assert "ERROR   The contact" not in hub.log + hub.employer.log
+
+
+@pytest.fixture(params=[1, 2], ids=["one scheduler", "two schedulers"])
+def new_fleet(request):
+    """Makes an in-process fleet with the given settings."""
+    with contextlib.ExitStack() as cleanup:
+        yield lambda **settings: cleanup.enter_context(
+            contextlib.closing(InProcessFleet(request.param, **settings))
+        )
+
+
+@pytest.fixture
+def fleet(new_fleet):
+    return new_fleet()
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from tests.support.coordinator import WORKER_KEY
+from tests.support.coordinator import WORKER_KEY, wait_until
 
 
 def test_only_known_capabilities_are_accepted(hub):
@@ -109,3 +109,42 @@ def test_a_plain_worker_is_never_sent_a_cancel(hub):
     work.finish()
     worker.take().answer("Next")
     assert following.result().choices[0].message.content == "Next"
+
+
+def test_a_stall_costs_the_link_only_if_the_cancel_is_ignored(new_hub):
+    hub = new_hub(COORDINATOR_STALL_TIMEOUT=1)
+    worker = hub.worker()
+    pending = hub.ask_later()
+    stalled = worker.take().start().token("Hel")
+    assert worker.receive("cancel")["id"] == stalled.id
+    stalled.token(" late").fail("cancelled")
+    worker.take().answer("lo")
+    assert pending.result().choices[0].message.content == "Hello"
+
+    client = hub.ask_without_reading()
+    worker.take()
+    worker.receive("cancel")
+    assert worker.is_dismissed()
+    client.close()
+
+
+@pytest.mark.parametrize("model", ["m" * 257, "", "two\nlines"], ids=["long", "empty", "lines"])
+def test_an_unreasonable_model_id_is_refused(hub, model):
+    link = hub.link()
+    link.send(config={"model_config": {"model_id": model}}, hardware_info={}, name=hub.model)
+    assert "256 printable characters" in link.receive("error")["error"]
+    assert link.is_dismissed()
+    assert wait_until(lambda: absence_of(hub, hub.model))["state"] == "refused"
+    assert model not in [each["name"] for each in hub.get("/status").json()["models"]]
+
+
+def test_the_status_shows_a_worker_that_left_until_it_is_back(hub):
+    hub.worker(hub.model).socket.send("garbage")
+    assert wait_until(lambda: absence_of(hub, hub.model))["reason"] == "it sent an unreadable frame"
+    hub.worker(hub.model)
+    assert absence_of(hub, hub.model) is None
+
+
+def absence_of(hub, name):
+    absent = hub.get("/status").json()["absent_workers"]
+    return next((each for each in absent if each["name"] == name), None)

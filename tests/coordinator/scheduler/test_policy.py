@@ -1,0 +1,199 @@
+"""Which job may wait, which goes next, and to which worker."""
+
+import pytest
+
+from worker.protocol.features import KNOWN, Features
+from worker.protocol.job import Job, Message, Sampling
+
+HI = [Message("user", "Hi")]
+MIN_P = Job(HI, sampling=Sampling(min_p=0.1))
+TOO_LONG = "context_length_exceeded"
+
+
+def serve_all(worker):
+    """The questions, in the order in which they come."""
+    questions = []
+    while worker.jobs:
+        questions.append(worker.take().answer().question)
+    return questions
+
+
+def under(system, question="Hi"):
+    return Job([Message("system", system * 20_000), Message("user", question)])
+
+
+def test_a_job_is_refused_only_if_no_worker_can_do_it(fleet):
+    released = fleet.worker(released=True)
+    assert "newer release" in str(fleet.ask(job=MIN_P).error)
+    lacking = fleet.worker(lacks={"min_p": "is not supported by TGI"})
+    error = fleet.ask(job=MIN_P).error
+    assert (error.param, str(error)) == ("min_p", "min_p is not supported by TGI")
+    paused, client = fleet.worker(slots=0), fleet.ask(job=MIN_P)
+    assert (client.outcome, released.jobs, lacking.jobs) == (None, [], [])
+    paused.resize(1)
+    paused.take().answer()
+    assert client.outcome == "Done"
+
+
+def test_features_follow_the_workers_reports(fleet):
+    worker = fleet.worker(lacks={"min_p": "is missing"})
+    worker.resize(1, features=Features(50, 60, KNOWN))
+    fleet.ask(job=MIN_P)
+    [model] = fleet.do(fleet.home.models)
+    assert worker.jobs and "min_p" in model.features and model.context_length == 60
+
+
+def test_only_workers_with_features_get_the_dispatch(fleet):
+    released, current = fleet.worker(released=True), fleet.worker()
+    for _ in range(2):
+        fleet.ask(request_id="r-1")
+    assert "dispatch" not in released.take().fields
+    assert current.take().fields["dispatch"] == {"trace_id": "r-1"}
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_long_prompt_moves_to_a_larger_worker_and_skips_the_small(fleet, released):
+    small, twin = (fleet.worker(length=100, released=released) for _ in range(2))
+    large = fleet.worker(length=1000)
+    client = fleet.ask()
+    assert small.take().fail(TOO_LONG, "over 100").job.dispatch.may_decline != released
+    assert not large.take().fail(TOO_LONG, "over 1000").job.dispatch.may_decline
+    assert (client.outcome, str(client.error), twin.jobs) == (TOO_LONG, "over 1000", [])
+
+
+def test_a_released_worker_may_not_cut_what_a_larger_one_has_room_for(fleet):
+    small, large = fleet.worker(length=100, released=True), fleet.worker(length=1000)
+    client = fleet.ask()
+    small.take().start(truncated=True).token("Cut")
+    large.take().answer("Whole")
+    assert (client.outcome, client.events[0].truncated) == ("Whole", False)
+
+
+def test_a_prompt_is_cut_after_all_if_the_larger_worker_pauses(fleet):
+    large = fleet.worker(length=1000)
+    fleet.ask()
+    small, client = fleet.worker(length=100), fleet.ask()
+    small.take().fail(TOO_LONG, declined=True)
+    assert not small.jobs
+    large.resize(0)
+    assert not small.take().start(truncated=True).token("Cut").finish().job.dispatch.may_decline
+    assert client.outcome == "Cut"
+
+
+def test_a_declined_job_is_offered_once_to_each_kind(fleet):
+    first, twin, unlike = fleet.worker(), fleet.worker(), fleet.worker(lacks={"echo": "is missing"})
+    client = fleet.ask()
+    for worker in (first, unlike):
+        worker.take().fail("invalid_request", "no such token", param="logit_bias", declined=True)
+    assert (client.outcome, client.error.param, twin.jobs) == ("invalid_request", "logit_bias", [])
+
+
+def test_a_job_waits_for_a_worker_that_has_not_failed_it_but_not_for_ever(fleet):
+    good = fleet.worker()
+    fleet.ask()
+    bad, first = fleet.worker(), fleet.ask()
+    bad.take().fail()
+    fleet.wait(20)
+    good.take().answer()
+    assert not bad.jobs and good.jobs
+    second = fleet.ask()
+    bad.take().fail()
+    fleet.wait(31)
+    bad.take().answer(), good.take().answer()
+    assert (first.outcome, second.outcome) == ("Done", "Done")
+
+
+def test_suspects_stay_apart_until_one_advances(fleet):
+    doomed = fleet.worker(slots=3)
+    innocent, other, poison = fleet.ask("innocent"), fleet.ask("other"), fleet.ask("poison")
+    doomed.die()
+    worker = fleet.worker(slots=4)
+    fleet.ask("new")
+    assert [work.question for work in worker.jobs] == ["innocent", "new"]
+    worker.take().start().token("x")
+    worker.jobs.pop().start().token("x")
+    for _ in range(2):
+        assert "poison" in [work.question for work in worker.jobs]
+        worker.die()
+        worker = fleet.worker(slots=4)
+        for work in worker.jobs:
+            if work.question != "poison":
+                work.start().token("x")
+    assert (poison.outcome, innocent.error, other.error) == ("crashes_servers", None, None)
+
+
+def test_the_order_is_by_priority_then_in_turn_among_keys(fleet):
+    worker = fleet.worker(slots=0)
+    fleet.ask("low", key_name="c", priority="low")
+    for number in range(3):
+        fleet.ask(f"a{number}", key_name="a")
+    for number in range(2):
+        fleet.ask(f"b{number}", key_name="b", at=fleet.host)
+    fleet.ask("high", key_name="d", priority="high")
+    worker.resize(1)
+    assert serve_all(worker) == ["high", "a0", "b0", "a1", "b1", "a2", "low"]
+
+
+def test_beside_a_saturating_key_a_chat_gets_the_next_free_slot(fleet):
+    worker = fleet.worker(slots=4)
+    for _ in range(30):
+        fleet.ask("flood", key_name="batch")
+    for _ in range(3):
+        fleet.ask("chat", key_name="chat", at=fleet.host)
+        worker.take().answer()
+        assert worker.jobs.pop().answer().question == "chat"
+
+
+def test_an_interrupted_answer_goes_before_every_priority(fleet):
+    first = fleet.worker()
+    fleet.ask("begun", priority="low")
+    first.take().start().token("x")
+    fleet.ask("high", priority="high")
+    first.die()
+    assert serve_all(fleet.worker()) == ["begun", "high"]
+
+
+@pytest.mark.parametrize("other", [{"key_name": "b"}, {"key_name": "a", "priority": "high"}])
+def test_one_key_cannot_fill_the_queue_for_the_others(new_fleet, other):
+    fleet = new_fleet(coordinator_queue_size=4)
+    fleet.worker(slots=0)
+    flood = [fleet.ask(key_name="a") for _ in range(5)]
+    fleet.wait(1)
+    others = [fleet.ask(**other, at=fleet.host) for _ in range(3)]
+    fleet.wait(1)
+    assert [client.outcome for client in flood] == [None] * 4 + ["queue_full"]
+    assert [client.outcome for client in others] == [None, None, "queue_full"]
+
+
+def test_max_running_spans_models_and_coordinators(fleet):
+    worker, second = fleet.worker(slots=9), fleet.worker(slots=9, model="second")
+    capped = {"key_name": "a", "max_running": 2}
+    for at in (fleet.home, fleet.host, fleet.home):
+        fleet.ask("capped", at=at, **capped)
+    fleet.wait(1)
+    fleet.ask("free", key_name="b")
+    assert [work.question for work in worker.jobs] == ["capped", "capped", "free"]
+    worker.take().answer()
+    fleet.ask(model="second", at=fleet.host, **capped)
+    fleet.wait(1)
+    assert (len(worker.jobs), second.jobs) == (3, [])
+    worker.take().answer()
+    assert second.jobs
+
+
+def test_a_prompt_goes_where_its_start_is_cached_until_that_is_crowded(fleet):
+    workers = [fleet.worker(slots=10) for _ in range(3)]
+    fleet.ask(job=under("a")), fleet.ask(job=under("b"))
+    for number in range(4):
+        fleet.ask(job=under("b", str(number)))
+    assert [len(worker.jobs) for worker in workers] == [1, 5, 0]
+    for number in range(2):
+        fleet.ask(job=under("b", str(number)))
+    assert workers[2].jobs
+
+
+def test_coordinators_share_what_they_know_of_prefixes(fleet):
+    workers = [fleet.worker(slots=10) for _ in range(3)]
+    fleet.ask(job=under("a"))
+    fleet.ask(job=under("a", "Another question"), at=fleet.host)
+    assert [len(worker.jobs) for worker in workers] == [2, 0, 0]

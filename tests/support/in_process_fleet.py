@@ -1,0 +1,206 @@
+"""Schedulers with no sockets: workers are scripted frame by frame, and the test moves the clock.
+
+With two schedulers, the clients' one and the workers' one exchange real batches in memory.
+"""
+
+import asyncio
+import itertools
+
+import msgspec
+
+from worker.coordinator.redis.batches import read_batch
+from worker.coordinator.redis.peers import RedisPeers
+from worker.coordinator.scheduler.scheduler import NoPeers, Scheduler
+from worker.coordinator.service import AffinityKey, Finished, JobOptions, ServiceError
+from worker.coordinator.settings import CoordinatorSettings
+from worker.coordinator.workers.connected_worker import ConnectedWorker
+from worker.protocol import codec, to_worker
+from worker.protocol import to_coordinator as frames
+from worker.protocol.features import KNOWN, Features
+from worker.protocol.job import Job, Message
+
+MODEL = "m"
+RELEASED = ["job", "cancel", "capacity", "usage", "resume"]
+
+
+class SteppedLoop(asyncio.SelectorEventLoop):
+    now = 0.0
+
+    def time(self):
+        return self.now
+
+
+class LocalMailbox:
+    def __init__(self, name, everyone):
+        self.id, self._everyone = name, everyone
+
+    async def send(self, batches):
+        for name, batch in batches.items():
+            self._everyone[name]._peers[self.id].receive(read_batch(codec.encode(batch)))
+
+
+class LocalPeers(RedisPeers):
+    """Everything of RedisPeers but Redis."""
+
+    def __init__(self, name, everyone):
+        super().__init__("redis://127.0.0.1")  # It never connects.
+        self.outage = None
+        self._mailbox = LocalMailbox(name, everyone)
+        everyone[name] = self
+
+
+class InProcessFleet:
+    """Clients ask `home`, and workers join `host`. With one coordinator, those are the same."""
+
+    def __init__(self, coordinators, **settings):
+        self._loop = SteppedLoop()
+        self._peers = {}
+        self._numbers = itertools.count()
+        given = CoordinatorSettings.model_construct(coordinator_startup_grace=0, **settings)
+        schedulers = []
+        for name in map(str, range(coordinators)):
+            peers = LocalPeers(name, self._peers) if coordinators > 1 else NoPeers()
+            schedulers.append(Scheduler(given, peers))
+            peers._scheduler = schedulers[-1]
+        for one, other in itertools.permutations(self._peers, 2):
+            self._peers[one]._meet(other)
+        self.home, self.host = schedulers[0], schedulers[-1]
+
+    def close(self):
+        for task in asyncio.all_tasks(self._loop):
+            task.cancel()
+        self.settle()
+        self._loop.close()
+
+    def do(self, function, *args):
+        """Call it inside the loop, and let everything that follows happen."""
+
+        async def call():
+            result = function(*args)
+            return await result if asyncio.iscoroutine(result) else result
+
+        task = self._loop.create_task(call())
+        self.settle()
+        while not task.done():
+            self.wait(0.25)
+        return task.result()
+
+    def settle(self):
+        async def turn():
+            for _ in range(8):
+                await asyncio.sleep(0)
+                for peers in self._peers.values():
+                    await peers._flush()
+
+        self._loop.run_until_complete(turn())
+
+    def wait(self, seconds):
+        self._loop.now += seconds
+        self.settle()
+
+    def worker(self, name="w", slots=1, length=1000, released=False, at=None, model=MODEL, **more):
+        features = None if released else Features(length, length + 1, **{"knows": KNOWN} | more)
+        config = frames.WorkerConfig(frames.ModelConfig(model, length, length + 1), slots)
+        capabilities = RELEASED if released else [*RELEASED, "features"]
+        info = frames.WorkerInfo(config, {}, name, capabilities, features)
+        return ScriptedWorker(self, at or self.host, info)
+
+    def ask(self, text="Hi", job=None, at=None, model=MODEL, options=None, **more):
+        job = job or Job([Message("user", text)])
+        options = options or JobOptions(AffinityKey(str(next(self._numbers)), False), **more)
+        client = RecordingClient((at or self.home).run(model, job, options))
+        client.task = self._loop.create_task(client.read())
+        self.settle()
+        return client
+
+
+class RecordingClient:
+    def __init__(self, run):
+        self.events = []
+        self.error = None
+        self._run = run
+
+    async def read(self):
+        try:
+            async with self._run as events:
+                async for event in events:
+                    self.events.append(event)
+        except ServiceError as error:
+            self.error = error
+
+    @property
+    def text(self):
+        return "".join(event.text for event in self.events if isinstance(event, frames.Token))
+
+    @property
+    def outcome(self):
+        """The whole answer, an error's code, or None so far."""
+        if self.error:
+            return self.error.code
+        return self.text if self.events and isinstance(self.events[-1], Finished) else None
+
+
+class ScriptedWorker:
+    """`jobs` are those that it was sent, and that the test has not taken yet."""
+
+    def __init__(self, fleet, scheduler, info):
+        self.jobs, self.cancels = [], []
+        self._fleet, self._scheduler = fleet, scheduler
+        self.connected = ConnectedWorker(info, self._hear)
+        fleet.do(scheduler.join, self.connected)
+
+    def take(self):
+        return self.jobs.pop(0)
+
+    def send(self, frame):
+        def receive():
+            if self.connected.receive(frame):
+                self._scheduler.update(self.connected)
+
+        self._fleet.do(receive)
+
+    def resize(self, slots, **fields):
+        self.send(frames.Capacity(slots, **fields))
+
+    def die(self):
+        def leave():
+            self._scheduler.leave(self.connected)
+            self.connected.disconnect(was_dismissed=False)
+
+        self._fleet.do(leave)
+
+    def _hear(self, frame):
+        if isinstance(frame, to_worker.JobFrame):
+            self.jobs.append(ScriptedAttempt(self, frame))
+        elif isinstance(frame, to_worker.Cancel):
+            self.cancels.append(frame.id)
+
+
+class ScriptedAttempt:
+    """Its methods chain."""
+
+    def __init__(self, worker, frame):
+        self.worker, self.id, self.job = worker, frame.id, frame.job
+        self.fields = msgspec.to_builtins(frame.job)
+        self.question = frame.job.messages[0].content if frame.job.messages else None
+        self._text = ""
+
+    def start(self, prompt_tokens=5, **fields):
+        self.worker.send(frames.Started(self.id, prompt_tokens, **fields))
+        return self
+
+    def token(self, text, **fields):
+        self._text += text
+        self.worker.send(frames.Token(self.id, text, -1, None, **fields))
+        return self
+
+    def finish(self, **fields):
+        self.worker.send(frames.GeneratedText(self.id, self._text, "eos_token", **fields))
+        return self
+
+    def fail(self, code="unavailable", error="it broke", **fields):
+        self.worker.send(frames.Error(self.id, error, code, **fields))
+        return self
+
+    def answer(self, text="Done"):
+        return self.start().token(text).finish()
