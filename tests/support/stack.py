@@ -1,6 +1,8 @@
-"""The whole path: the `openai` client, the real coordinator, real daemons and a server."""
+"""The whole path: an official SDK, the real coordinator, real daemons and a server."""
 
-from tests.support.coordinator import WORKER_KEY, coordinator, wait_until
+from functools import cached_property
+
+from tests.support.coordinator import CLIENT_KEY, PATIENCE, WORKER_KEY, coordinator, wait_until
 from tests.support.daemon import daemon
 from tests.support.vocabularies import SMOL_EOS, save_model, smol_tokenizer
 
@@ -30,6 +32,19 @@ class Stack:
         self.hub.model = str(save_model(folder, smol_tokenizer(), template, eos_token=SMOL_EOS))
         self.openai = self.hub.openai
         self.workers = {}
+
+    @cached_property
+    def anthropic(self):
+        import anthropic  # Takes a second, which not every test needs to spend.
+
+        client = anthropic.Anthropic(
+            base_url=self.hub.url,
+            api_key=CLIENT_KEY,
+            max_retries=0,
+            timeout=PATIENCE,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        )
+        return self._cleanup.enter_context(client)
 
     def add_worker(self, **settings):
         name = f"worker-{len(self.workers)}"

@@ -84,7 +84,7 @@ class ParsedRequest:
 class Frontend:
     """How one kind of request is read, and how its API frames streams and errors."""
 
-    parse: Callable[[bytes, Any], ParsedRequest]  # Takes ParseOptions. Raises JobError.
+    parse: Callable[[bytes, ParseOptions], ParsedRequest]  # Raises JobError.
     encode_event: Callable[[Any], bytes]  # A chunk as a server-sent event.
     keep_alive: bytes
     end_of_stream: bytes  # Left out after an error.

@@ -33,16 +33,18 @@ class ModelCard(Struct):
 
 
 class ModelCardList(Struct):
-    data: list[ModelCard]
+    data: Annotated[list[ModelCard], note("The models.")]
     object: Literal["list"] = "list"
     # Other servers refuse unknown fields, so a client needs to know before it sends ours.
-    extensions: list[str] = field(default_factory=lambda: ["truncate", "priority"])
+    extensions: Annotated[list[str], note("Request fields that are ours alone.")] = field(
+        default_factory=lambda: ["truncate", "priority"]
+    )
 
 
 class ErrorObject(Struct):
-    message: str
+    message: Annotated[str, note("What went wrong.")]
     type: str
-    param: str | None
+    param: Annotated[str | None, note("The field at fault.")]
     code: str
 
 
@@ -71,7 +73,7 @@ def error_body(problem: Problem) -> ErrorResponse:
 
 def frontend(parse: Callable[[bytes, ParseOptions], ParsedRequest]) -> Frontend:
     return Frontend(
-        lambda body, given: parse(body, ParseOptions(given) if isinstance(given, bool) else given),
+        parse,
         encode_event=lambda chunk: b"data: %b\n\n" % codec.encode(chunk),
         keep_alive=b": keep-alive\n\n",
         end_of_stream=b"data: [DONE]\n\n",

@@ -5,11 +5,12 @@ import time
 import uuid
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
+from worker.coordinator.frontends.fields import note
 from worker.coordinator.frontends.frontend import RequestStats
 from worker.coordinator.frontends.openai_common import error_body
 from worker.coordinator.service import Begun, Event
@@ -53,7 +54,7 @@ class TokenLogprob(TopLogprob):
 
 
 class ChatLogprobs(Struct):
-    content: list[TokenLogprob]
+    content: Annotated[list[TokenLogprob], note("One entry for each token.")]
 
 
 class ChatDelta(Struct):
@@ -71,10 +72,10 @@ class ChatChoice(Struct):
 
 
 class TextLogprobs(Struct):
-    tokens: list[str] = []
-    token_logprobs: list[float | None] = []
+    tokens: Annotated[list[str], note("Each token's text.")] = []
+    token_logprobs: Annotated[list[float | None], note("Null for a prompt's first token.")] = []
     top_logprobs: list[dict[str, float] | None] = []
-    text_offset: list[int] = []
+    text_offset: Annotated[list[int], note("Where each token starts, in characters.")] = []
 
 
 class TextChoice(Struct):
@@ -92,17 +93,19 @@ class CompletionUsage(Struct, omit_defaults=True):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    prompt_tokens_details: PromptTokensDetails | None = None
+    prompt_tokens_details: Annotated[
+        PromptTokensDetails | None, note("If the server reports them.")
+    ] = None
 
 
 class AuxInfo(Struct):
     """Times are milliseconds since the request arrived."""
 
-    cost_time: float
-    first_token_cost_time: float | None
-    wait_time: float
-    input_len: int | None
-    output_len: int | None
+    cost_time: Annotated[float, note("Until the answer ended.")]
+    first_token_cost_time: Annotated[float | None, note("Until the first token.")]
+    wait_time: Annotated[float, note("Until a worker began.")]
+    input_len: Annotated[int | None, note("The prompt's tokens.")]
+    output_len: Annotated[int | None, note("The answer's tokens.")]
 
 
 class CompletionBody(Struct, Generic[ChoiceT], omit_defaults=True):
@@ -115,8 +118,8 @@ class CompletionBody(Struct, Generic[ChoiceT], omit_defaults=True):
     choices: list[ChoiceT]
     usage: CompletionUsage | None = None
     truncated: bool | UnsetType | None = UNSET  # None: the worker does not say.
-    debug_info: dict[str, Any] | None = None
-    aux_info: AuxInfo | None = None
+    debug_info: Annotated[dict[str, Any] | None, note("Describes the prompt, if asked.")] = None
+    aux_info: Annotated[AuxInfo | None, note("Timings and lengths.")] = None
 
 
 class ChatChoiceWriter:
@@ -194,8 +197,7 @@ class TextChoiceWriter:
         for entry in token.logprobs:
             logprobs.tokens.append(entry.token)
             logprobs.token_logprobs.append(entry.logprob)
-            top = None if entry.logprob is None else dict(entry.top) | {entry.token: entry.logprob}
-            logprobs.top_logprobs.append(top)
+            logprobs.top_logprobs.append(_top_by_text(entry))
             logprobs.text_offset.append(self._offset)
             self._offset += len(entry.token)
         return TextChoice(self._index, token.text, logprobs)
@@ -292,6 +294,15 @@ def _tool_call(call: ToolCall) -> ChatToolCall:
 def _token_logprob(entry: Logprob) -> TokenLogprob:
     top = [TopLogprob(token, logprob, list(token.encode())) for token, logprob in entry.top]
     return TokenLogprob(entry.token, entry.logprob, list(entry.token.encode()), top)
+
+
+def _top_by_text(entry: Logprob) -> dict[str, float] | None:
+    if entry.logprob is None:
+        return None
+    top: dict[str, float] = {}
+    for text, logprob in [*entry.top, (entry.token, entry.logprob)]:
+        top.setdefault(text, logprob)  # Parts of characters share a text, and the best comes first.
+    return top
 
 
 def _usage(usage: Usage) -> CompletionUsage:

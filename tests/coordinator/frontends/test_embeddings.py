@@ -1,0 +1,65 @@
+import base64
+import struct
+
+import pytest
+
+from tests.support.coordinator import CAPABILITIES, wait_until
+from tests.support.frontends import Route
+from worker.coordinator.frontends.embeddings import JOB_INPUTS, MAX_INPUTS
+from worker.protocol.features import KNOWN
+from worker.protocol.job import Embedding
+
+EMBEDDINGS = Route("/v1/embeddings")
+
+
+def embedder(hub, name, slots):
+    worker = hub.link()
+    lengths = {"max_input_length": 128, "max_total_length": 256}
+    worker.send(
+        config={"model_config": {"model_id": hub.model} | lengths, "max_parallel_requests": slots},
+        hardware_info={},
+        name=name,
+        capabilities=[*CAPABILITIES, "features"],
+        features=lengths | {"knows": list(KNOWN), "task": "embed"},
+    )
+    worker.receive("accept")
+    wait_until(lambda: name in hub.workers())
+    return worker
+
+
+def embed(work):
+    inputs = work.job["embedding"]["inputs"]
+    vectors = [base64.b64encode(struct.pack("<2f", int(text), 0.5)).decode() for text in inputs]
+    usage = {"prompt_tokens": len(inputs), "completion_tokens": 0}
+    work.start().finish(embeddings=vectors, usage=usage)
+
+
+@pytest.mark.parametrize("fields", [{}, {"encoding_format": "float"}], ids=["base64", "float"])
+def test_a_long_list_keeps_its_order_though_a_worker_dies(hub, fields):
+    doomed, survivor = embedder(hub, "doomed", 1), embedder(hub, "survivor", 2)
+    numbers = range(2 * JOB_INPUTS + 1)
+    create = hub.openai.embeddings.create
+    pending = hub.later(create, model=hub.model, input=[*map(str, numbers)], **fields)
+    doomed.take().start()
+    for work in reversed([survivor.take(), survivor.take()]):
+        embed(work)
+    doomed.vanish()
+    embed(survivor.take())
+    reply = pending.result()
+    assert [(row.index, row.embedding) for row in reply.data] == [(n, [n, 0.5]) for n in numbers]
+    assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (len(numbers), len(numbers))
+
+
+@pytest.mark.parametrize(
+    ("given", "inputs"),
+    [("a", ["a"]), (["a", "b"], ["a", "b"]), ([0, 1], [[0, 1]]), ([[0], [1]], [[0], [1]])],
+)
+def test_each_form_of_input(given, inputs):
+    assert EMBEDDINGS.job(input=given, dimensions=8, user="me").embedding == Embedding(inputs, 8)
+
+
+@pytest.mark.parametrize(
+    "given", [None, "", [], ["a", ""], [[]], ["a", 1], ["a"] * (MAX_INPUTS + 1)]
+)
+def test_bad_input_is_refused_by_name(given):
+    assert EMBEDDINGS.refusal(input=given).param == "input"
