@@ -100,7 +100,9 @@ UNCONTINUABLE = [
 
 @pytest.mark.parametrize(("job", "released", "started"), UNCONTINUABLE)
 @pytest.mark.parametrize("is_streamed", [True, False])
-def test_what_cannot_be_continued_starts_again_if_unseen(fleet, job, released, started, is_streamed):
+def test_what_cannot_be_continued_starts_again_if_unseen(
+    fleet, job, released, started, is_streamed
+):
     first, client = fleet.worker(released=released), fleet.ask(job=job, is_streamed=is_streamed)
     first.take().start(**started).token("Half").worker.die()
     second = fleet.worker(released=released)

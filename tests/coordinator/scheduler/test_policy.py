@@ -184,11 +184,10 @@ def test_max_running_spans_models_and_coordinators(fleet):
 def test_a_prompt_goes_where_its_start_is_cached_until_that_is_crowded(fleet):
     workers = [fleet.worker(slots=10) for _ in range(3)]
     fleet.ask(job=under("a")), fleet.ask(job=under("b"))
-    for number in range(4):
+    for number in range(3):
         fleet.ask(job=under("b", str(number)))
-    assert [len(worker.jobs) for worker in workers] == [1, 5, 0]
-    for number in range(2):
-        fleet.ask(job=under("b", str(number)))
+    assert [len(worker.jobs) for worker in workers] == [1, 4, 0]
+    fleet.ask(job=under("b"))
     assert workers[2].jobs
 
 

@@ -67,7 +67,12 @@ def test_a_drained_worker_finishes_its_jobs_and_stays_out_when_it_reconnects(fle
     assert fleet.do(fleet.home.set_drained, "gpu-é", True)
     waiting = fleet.ask()
     [status] = workers_of(fleet)
-    assert (status.state, status.is_drained, status.running, status.slots) == ("draining", True, 1, 1)
+    assert (status.state, status.is_drained, status.running, status.slots) == (
+        "draining",
+        True,
+        1,
+        1,
+    )
     worker.take().answer().worker.die()
     back = fleet.worker("gpu-é")
     assert (running.outcome, worker.jobs, back.jobs) == ("Done", [], [])

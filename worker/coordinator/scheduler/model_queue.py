@@ -5,7 +5,7 @@ import itertools
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Protocol
 
 from msgspec import Struct
@@ -168,12 +168,13 @@ class ModelQueue:
         return self._share_of(key_name).running
 
     def backlog(self) -> Backlog:
-        places = []
-        candidates_of = self._candidate_finder()
+        places, serving = [], self._serving_kinds()
+        paused = [kind for kind in self._kinds.values() if kind not in serving]
         for pending, place in self.waiting.items():
-            candidates = candidates_of(pending)
-            unfit = self._kinds.keys() - {kind.id for kind in candidates.kinds}
-            places.append(replace(place, unfit=frozenset(unfit | candidates.avoided)))
+            candidates = self._candidates(pending, serving)
+            fit = candidates.kinds + policy.able_kinds(pending, paused)  # They may resume.
+            unfit = self._kinds.keys() - {kind.id for kind in fit} | candidates.avoided
+            places.append(replace(place, unfit=frozenset(unfit)))
         return Backlog(places, dict(self._shares), self.has_had_workers)
 
     def describe(self) -> ServedModel:
@@ -207,13 +208,13 @@ class ModelQueue:
                 room.setdefault(each.kind.id, {})[each] = free
         own = {id(place): pending for pending, place in self.waiting.items()}
         turns = policy.Turns(self._places(), self._share_of, self._running_anywhere)
-        candidates_of = self._candidate_finder()
+        serving = self._serving_kinds()
         has_follower = False
         for place in turns:
             if not (room and self.waiting):
                 break
             if pending := own.get(id(place)):
-                candidates = candidates_of(pending)
+                candidates = self._candidates(pending, serving)
                 worker = self.router.choose(pending, _suitable(room, candidates))
                 if worker and pending.not_before <= self._loop.time():
                     has_follower |= self._dequeue(pending)
@@ -227,13 +228,15 @@ class ModelQueue:
                 break
         return has_follower
 
-    def _candidate_finder(self) -> Callable[[PendingJob], Candidates]:
-        def workers_of(kind: WorkerKind) -> Collection[Executor]:
-            return self._workers_by_kind[kind.id]
+    def _workers_of(self, kind: WorkerKind) -> Collection[Executor]:
+        return self._workers_by_kind[kind.id]
 
-        serving = [kind for kind in self._kinds.values() if any(w.slots for w in workers_of(kind))]
-        now = self._loop.time()
-        return lambda pending: policy.candidates_of(pending, serving, workers_of, now)
+    def _serving_kinds(self) -> list[WorkerKind]:
+        kinds = self._kinds.values()
+        return [kind for kind in kinds if any(worker.slots for worker in self._workers_of(kind))]
+
+    def _candidates(self, pending: PendingJob, serving: list[WorkerKind]) -> Candidates:
+        return policy.candidates_of(pending, serving, self._workers_of, self._loop.time())
 
     def _start(self, pending: PendingJob, worker: Executor, may_decline: bool) -> None:
         options = pending.options
@@ -263,7 +266,7 @@ class ModelQueue:
             if not (pending.failures or pending.deaths):
                 patience = min(patience, MID_ANSWER_PATIENCE)
             pending.picky_until = self._wake_in(patience)
-        if pending.job.resume and not self._candidate_finder()(pending).kinds:
+        if pending.job.resume and not self._candidates(pending, self._serving_kinds()).kinds:
             pending.start_again()
         if now >= pending.deadline:
             self._expire(pending)

@@ -21,7 +21,7 @@ SECOND_OFFER_DELAY = 0.5  # Before a worker is offered a job that it gave up.
 MAX_AFFINITY_KEYS = 65_536
 
 # A worker's load is the share of its slots in use. These make it seem less or more loaded.
-_PREFIX_BONUS = 0.5  # It holds all of a long prompt. Less of it earns less.
+_PREFIX_BONUS = 0.35  # It holds all of a long prompt. Less of it earns less.
 _CONVERSATION_BONUS = 0.25  # It served the conversation last.
 _TIE_BREAK = 1e-9  # The same, where the key may be a coincidence.
 _REMOTE_PENALTY = 0.25  # Its tokens would cross Redis.

@@ -14,7 +14,6 @@ from worker.coordinator.scheduler.pending_job import PendingJob
 from worker.coordinator.scheduler.policy import Placement
 from worker.coordinator.service import (
     AbsentWorker,
-    AffinityKey,
     Event,
     FailedRequest,
     FleetStatus,
@@ -199,10 +198,8 @@ class Scheduler:
 
     @asynccontextmanager
     async def run(
-        self, model: str, job: Job, options: JobOptions | AffinityKey
+        self, model: str, job: Job, options: JobOptions
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        if isinstance(options, AffinityKey):
-            options = JobOptions(options)
         queue = await self._find_queue(model)
         pending = PendingJob(job, options, self._peers.now(), queue.release)
         self._open[pending] = queue

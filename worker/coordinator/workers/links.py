@@ -52,7 +52,7 @@ class Links:
     def __init__(
         self, pool: WorkerPool, keys: Keys, heartbeat_timeout: float, stall_timeout: float
     ) -> None:
-        self._pool: WorkerPool = getattr(pool, "__self__", pool)
+        self._pool = pool
         self._keys = keys
         self._ping_after = heartbeat_timeout * 2 / 3  # aiohttp waits half as long for the pong.
         self._stall_timeout = stall_timeout
