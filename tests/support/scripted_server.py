@@ -3,6 +3,9 @@
 A script is a function from a Call to steps. A str is spoken token by token, an End ends the
 answer, bytes go out as they are, a number is a pause, an Event is waited for, an Http is the whole
 response, and DROP cuts the connection.
+
+The chat route answers once `chat_script` is set, and takes Thought and Invocation steps too. The
+embedding route answers once `embed` is set: a function from a body to vectors, or to an Http.
 """
 
 import contextlib
@@ -19,11 +22,23 @@ from tests.support.vocabularies import smol_tokenizer
 DROP = object()
 FOREVER = 120
 GREETING = "Hello there, friend."
+event = dialects.event
 
 
 @dataclass(frozen=True)
 class End:
     reason: str = "eos"  # Or "length".
+
+
+@dataclass(frozen=True)
+class Thought:
+    text: str
+
+
+@dataclass(frozen=True)
+class Invocation:
+    name: str
+    arguments: str
 
 
 @dataclass(frozen=True)
@@ -42,10 +57,6 @@ class Call:
     max_tokens: int
     client_port: int
     was_aborted: bool = False
-
-
-def event(payload):
-    return b"data: " + json.dumps(payload).encode() + b"\n\n"
 
 
 def always(*steps):
@@ -72,7 +83,9 @@ class ScriptedServer:
 
     def reset(self):
         self.script = always(GREETING, End())
+        self.chat_script = self.embed = None
         self.calls = []
+        self.chats = []
         self.running = []
 
     def start(self):
@@ -132,7 +145,18 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         owner = self.owner
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path != owner.dialect.route:
+        self._is_chat = self.path == owner.dialect.chat_route
+        if self._is_chat:
+            call = Call(body, dict(self.headers), "", [], 0, self.client_address[1])
+            owner.chats.append(call)
+            self._answer(call, owner.chat_script or always(Http(404)))
+            return
+        if self.path == owner.dialect.embedding_route and owner.embed:
+            if not isinstance(reply := owner.embed(body), Http):
+                reply = Http(200, owner.dialect(body, owner.tokenizer).embeddings(reply))
+            self._reply(reply)
+            return
+        if self.path != owner.dialect.route or body.get("prompt") == "":  # That only loads a model.
             self.do_GET()
             return
         prompt, max_tokens = owner.dialect.read(body)
@@ -142,11 +166,15 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             prompt = owner.tokenizer.decode(ids, skip_special_tokens=False)
         call = Call(body, dict(self.headers), prompt, ids, max_tokens, self.client_address[1])
-        running = owner.running
         owner.calls.append(call)
+        self._answer(call, owner.script)
+
+    def _answer(self, call, script):
+        owner = self.owner
+        running = owner.running
         running.append(call)
         try:
-            self._perform(owner.script(call), owner.dialect(body, owner.tokenizer))
+            self._perform(script(call), owner.dialect(call.body, owner.tokenizer))
         except OSError:
             call.was_aborted = self.close_connection = True
         finally:
@@ -164,10 +192,18 @@ class _Handler(BaseHTTPRequestHandler):
                     return
                 case bytes():
                     self._write(step)
+                case Thought():
+                    self._write(speaker.frame(speaker.chat_token(step.text, is_reasoning=True)))
+                case Invocation():
+                    for payload in speaker.chat_call(step.name, step.arguments):
+                        self._write(speaker.frame(payload))
+                case str() if self._is_chat:
+                    for _, piece in self.owner.pieces(step):
+                        self._write(speaker.frame(speaker.chat_token(piece)))
                 case str():
                     for token_id, piece in self.owner.pieces(step):
                         if payload := speaker.token(token_id, piece):
-                            self._write(event(payload))
+                            self._write(speaker.frame(payload))
                         if speaker.has_stopped:
                             self._perform_end(speaker, "eos")
                             self._write(b"")
@@ -182,8 +218,8 @@ class _Handler(BaseHTTPRequestHandler):
         self._write(b"")
 
     def _perform_end(self, speaker, reason):
-        for payload in speaker.end(reason):
-            self._write(payload if isinstance(payload, bytes) else event(payload))
+        for payload in (speaker.chat_end if self._is_chat else speaker.end)(reason):
+            self._write(payload if isinstance(payload, bytes) else speaker.frame(payload))
 
     def _pause(self, seconds):
         if select.select([self.connection], [], [], seconds)[0]:

@@ -7,10 +7,14 @@ import pytest
 from tests.support import dialects, templates
 from tests.support.coordinator import wait_until
 from tests.support.daemon import bench, job
-from tests.support.scripted_server import DROP, FOREVER, GREETING, End, Http, always, event, in_turn
+from tests.support.scripted_server import DROP, FOREVER, GREETING, End, Http, always, in_turn
 from tests.support.vocabularies import llama_like_tokenizer, save_model
+from worker.engine.dialects import NAMES
 
 SAMPLING = {"temperature": 0.7, "top_p": 0.9, "seed": 2**64 - 2, "max_new_tokens": 33}
+OPTIONAL_SAMPLING = {"top_k": 7, "typical_p": 0.5, "repetition_penalty": 1.25, "min_p": 0.125}
+OPTIONAL_SAMPLING |= {"presence_penalty": 0.5, "frequency_penalty": 0.5, "min_tokens": 2}
+OPTIONAL_SAMPLING |= {"ignore_eos": True, "logit_bias": {"198": -100}}
 
 
 @pytest.fixture(scope="module", params=dialects.ALL)
@@ -34,7 +38,16 @@ def link(dialect_bench):
 
 def sent_parameters(server):
     body = server.calls[-1].body
-    return body | body.get("parameters", {}) | json.loads(body.get("generation_config", "{}"))
+    return (
+        body
+        | body.get("parameters", {})
+        | body.get("options", {})
+        | json.loads(body.get("generation_config", "{}"))
+    )
+
+
+def test_every_dialect_has_a_scripted_stream():
+    assert sorted(NAMES) == sorted(dialects.ALL)
 
 
 def test_it_is_detected(dialect_bench):
@@ -47,7 +60,8 @@ def test_text_finish_reason_and_usage(server, link, end, reason, extra):
     server.script = always(text, End(end))
     reply = link.send(job())
     assert (reply.text, reply.last["finish_reason"]) == (text, reason)
-    assert reply.last["usage"] == {
+    cached = {"cached_tokens": dialects.CACHED_TOKENS} if server.dialect.reports_cache else {}
+    assert reply.last["usage"] == cached | {
         "prompt_tokens": len(server.calls[0].prompt_ids),
         "completion_tokens": len(list(server.pieces(text))) + extra,
     }
@@ -65,16 +79,10 @@ def test_a_special_token_stops_the_answer_and_any_other_is_hidden(server, link):
     assert link.send(job()).text == "One two"
 
 
-def test_sampling_and_seed(dialect_bench, server, link):
+def test_sampling_and_seed(server, link):
     assert link.send(job(sampling=SAMPLING)).text == GREETING
-    seed, neutral = {
-        "tgi": (2**64 - 2, {"do_sample": True}),
-        "llamacpp": (2**32 - 2, {"top_k": 0, "min_p": 0, "repeat_penalty": 1}),
-        "vllm": (-2, {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "model": "served-name"}),
-        "transformers": (2**64 - 2, {"do_sample": True, "top_k": 0, "model": "served-name"}),
-        "openai": (-2, {"model": "served-name"}),
-    }[dialect_bench.dialect]
-    expected = {"temperature": 0.7, "top_p": 0.9, "seed": seed} | neutral
+    expected = {"temperature": 0.7, "top_p": 0.9, "seed": server.dialect.seed}
+    expected |= server.dialect.neutral
     assert expected.items() <= sent_parameters(server).items()
     assert server.calls[0].max_tokens == 33
 
@@ -91,18 +99,49 @@ def test_greedy_switches_every_sampler_off(server, link):
     assert sent.get("top_k", 0) <= 0 and sent.get("top_p", 1) == 1
 
 
-def test_what_the_server_lacks_is_refused_by_name_but_not_for_open_assistant(dialect_bench, link):
-    reply = link.send(job(sampling={"typical_p": 0.5}))
-    assert reply.last.get("param") == {"vllm": "typical_p", "openai": "typical_p"}.get(
-        dialect_bench.dialect
-    )
+@pytest.mark.parametrize("name, value", OPTIONAL_SAMPLING.items())
+def test_sampling_is_passed_on_or_refused_by_name(server, link, name, value):
+    reply = link.send(job(sampling={name: value, "max_new_tokens": 33}))
+    if name not in server.dialect.takes:
+        assert (reply.last["param"], server.calls) == (name, [])
+        return
+    spellings = {"logit_bias": [value, [[198, -100]]], "ignore_eos": [True, 33]}
+    assert reply.text == GREETING
+    assert sent_parameters(server)[server.dialect.takes[name]] in spellings.get(name, [value])
+
+
+def test_what_the_server_lacks_is_left_out_for_open_assistant(link):
     assert link.ask(sampling={"typical_p": 0.5}).text == GREETING
 
 
-def test_log_probabilities(dialect_bench, server, link):
+def test_a_prompt_of_token_ids_passes_untouched_or_is_refused(server, link):
+    ids = [88, 89, 90]  # "hij", which a tokenizer would split otherwise.
+    reply = link.send(job(messages=[], prompt_ids=ids))
+    if server.dialect.takes_ids:
+        assert (reply.text, server.calls[0].body["prompt"]) == (GREETING, ids)
+    else:
+        assert (reply.last["param"], server.calls) == ("prompt", [])
+
+
+@pytest.mark.parametrize("echo, answer", [("first", [" on", " it"]), ("only", [])])
+def test_the_prompts_log_probabilities_are_given_or_refused(server, link, echo, answer):
+    server.script = always(" on it", End("length"))
+    reply = link.send(job(messages=[], prompt="The cat sat", echo=echo, top_logprobs=1))
+    if not server.dialect.has_echo:
+        assert reply.last["param"] in ("echo", "logprobs")
+        return
+    entries = [entry for frame in reply.of_type("token") for entry in frame.get("logprobs", ())]
+    assert [entry["token"] for entry in entries] == ["The", " cat", " sat", *answer]
+    assert [entry["logprob"] for entry in entries[:2]] == [None, dialects.LOGPROB]
+    assert "".join(frame["text"] for frame in reply.of_type("token")) == "The cat sat" + "".join(
+        answer
+    )
+
+
+def test_log_probabilities(server, link):
     server.script = always("One two", End("length"))
     reply = link.send(job(top_logprobs=1))
-    if dialect_bench.dialect == "transformers":
+    if not server.dialect.has_logprobs:
         assert reply.last["param"] == "logprobs"
         return
     assert reply.text == "One two"
@@ -120,20 +159,21 @@ def test_a_refusal_is_reported_at_once_in_the_servers_words(server, link):
 
 @pytest.mark.parametrize(
     "fault",
-    [[DROP], [], [event({"error": {"message": "boom", "code": 500}})], [b"data: <html>\n\n"]],
+    [[DROP], [], [{"error": {"message": "boom", "code": 500}}], [b"data: <html>\n\n"]],
     ids=["cut", "no finish", "error", "garbage"],
 )
 def test_an_interrupted_answer_is_continued_and_stops_carry_across_the_seam(server, link, fault):
+    fault = [server.dialect.frame(step) if isinstance(step, dict) else step for step in fault]
     server.script = in_turn(["One two ST", *fault], ["OP three", End()])
     assert link.send(job(stop=["STOP"], sampling={"max_new_tokens": 50})).text == "One two "
     first, second = server.calls
     assert (second.prompt, second.max_tokens) == (first.prompt + "One two ST", 47)
 
 
-def test_connections_are_reused_where_the_server_allows(dialect_bench, server, link):
+def test_connections_are_reused_where_the_server_allows(server, link):
     assert [link.send(job()).text for _ in range(8)] == [GREETING] * 8
     connections = len({call.client_port for call in server.calls})
-    assert connections == 8 if dialect_bench.dialect == "llamacpp" else connections <= 3
+    assert connections <= 3 if server.dialect.keeps_connections else connections == 8
 
 
 @pytest.mark.parametrize("dialect", dialects.ALL)

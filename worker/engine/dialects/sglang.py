@@ -41,7 +41,7 @@ def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
     fields = vllm.completion_fields(request, model) | {"max_tokens": max_tokens}
     if "min_tokens" in fields:
         fields["min_tokens"] = min(fields["min_tokens"], max_tokens)
-    if request.top_logprobs == 0:  # It takes 0 for "no log probabilities".
+    if request.echo and not request.top_logprobs:  # With 0, it leaves the prompt's out.
         fields["logprobs"] = 1
     return fields
 

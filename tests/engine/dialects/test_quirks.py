@@ -1,0 +1,152 @@
+"""What is particular to one server."""
+
+import json
+
+import pytest
+
+from tests.support import dialects
+from tests.support.lanes import identified, scripted
+from tests.support.scripted_server import Http, always, event
+from tests.support.vocabularies import smol
+from worker.engine.dialects import ollama, tgi, vllm
+from worker.engine.dialects.dialect import CompletionRequest
+from worker.engine.failures import Kind, ServerError
+from worker.protocol.job import JobError, Sampling
+
+
+def request(text="Hi", ids=None, max_new_tokens=9, **fields):
+    return CompletionRequest(text, ids, Sampling(max_new_tokens=max_new_tokens), **fields)
+
+
+def failure(peer, *steps):
+    peer.script = always(*steps)
+    with pytest.raises((ServerError, JobError)) as raised:
+        list(identified(peer).stream(request(), "name"))
+    return raised.value
+
+
+def cards(*models):
+    return Http(
+        200, {"data": [{"owned_by": "vllm", "id": id_, "root": root} for id_, root in models]}
+    )
+
+
+def test_identity_follows_the_weights_and_not_the_other_models():
+    with scripted("vllm") as peer:
+        peer.pages["/v1/models"] = cards(("chat", "org/a"))
+        server = identified(peer, model_id="org/a")
+        first = server.info.identity
+        for models, is_same in [
+            ([("chat", "org/a"), ("adapter", "org/lora")], True),
+            ([("chat", "org/b")], False),
+            ([("other", "org/a")], False),
+            ([("chat", "org/a")], True),
+        ]:
+            peer.pages["/v1/models"] = cards(*models)
+            server.identify()
+            assert (server.info.identity == first) == is_same
+
+
+@pytest.mark.parametrize(
+    "dialect, route, change",
+    [
+        ("tgi", "/info", {"model_id": "org/b"}),
+        ("llamacpp", "/props", {"model_path": "b.gguf"}),
+        ("llamacpp", "/tokenize", {"tokens": [1, 2]}),
+        ("sglang", "/model_info", {"model_path": "org/b"}),
+        ("ollama", "/api/tags", {"models": [{"name": "served-name:latest", "digest": "0"}]}),
+    ],
+)
+def test_other_weights_or_another_tokenizer_are_another_identity(dialect, route, change):
+    with scripted(dialect) as peer:
+        first = identified(peer).info.identity
+        assert identified(peer).info.identity == first
+        peer.pages[route] = Http(200, dialects.ALL[dialect].pages.get(route, {}) | change)
+        assert identified(peer).info.identity != first
+
+
+def test_a_llama_cpp_router_is_asked_about_our_model():
+    with scripted("llamacpp") as peer:
+        peer.pages["/props?model=org/small%3AQ4"] = peer.pages["/props"]
+        peer.pages["/props"] = Http(200, {"role": "router", "default_generation_settings": {}})
+        peer.pages["/v1/models"] = Http(200, {"data": [{"id": "large"}, {"id": "org/small:Q4"}]})
+        server = identified(peer, served_model_name="org/small:Q4")
+        list(server.stream(request(), server.info.name))
+        assert (server.info.limit.total, peer.calls[0].body["model"]) == (4096, "org/small:Q4")
+        with pytest.raises(ServerError, match="SERVED_MODEL_NAME.*large"):
+            identified(peer, model_id="org/absent")
+
+
+@pytest.mark.parametrize("wanted, length", [(None, 4096), (6000, 6000), (99999, 8192)])
+def test_ollama_is_always_sent_one_context_length(wanted, length):
+    with scripted("ollama") as peer:
+        server = identified(peer, max_total_length=wanted)
+        peer.pages["/api/ps"] = Http(200, {"models": []})
+        server.identify()
+        list(server.stream(request(), server.info.name))
+        options = peer.calls[0].body["options"]
+        assert (server.info.limit.total, options["num_ctx"], options["repeat_last_n"]) == (
+            length,
+        ) * 3
+
+
+def test_ollamas_own_engine_lacks_penalties():
+    with scripted("ollama") as peer:
+        assert "repetition_penalty" not in identified(peer).dialect.lacks
+        peer.pages["/api/show"] = Http(200, {"model_info": {"general.architecture": "qwen3moe"}})
+        assert "repetition_penalty" in identified(peer).dialect.lacks
+
+
+def test_ollamas_lines_may_be_split_anywhere():
+    data = '{"response": "🦜\u2028"}\n{"done": true}'.encode()
+    for cut in range(len(data)):
+        lines = filter(None, ollama.json_lines(iter([data[:cut], data[cut:]])))
+        assert list(map(json.loads, lines)) == [{"response": "🦜\u2028"}, {"done": True}]
+
+
+def test_a_bad_schema_is_not_ollamas_fault():
+    with scripted("ollama") as peer:
+        refusal = Http(500, {"error": "invalid JSON schema in format"})
+        assert failure(peer, refusal).kind is Kind.REFUSAL
+
+
+def test_sglangs_400_in_mid_stream_is_its_own_fault():
+    error = event({"error": {"message": "boom", "code": 400}})
+    with scripted("sglang") as peer:
+        assert failure(peer, error).kind is Kind.REFUSAL
+        assert failure(peer, "One", error).kind is Kind.TRANSIENT
+
+
+@pytest.mark.parametrize("asked, sent", [(9, 9), (4000, 3936)])
+def test_sglang_is_left_room_for_its_draft_tokens(asked, sent):
+    with scripted("sglang") as peer:
+        list(identified(peer).stream(request(ids=[5] * 96, max_new_tokens=asked), "name"))
+        assert peer.calls[0].max_tokens == sent
+
+
+def test_tgi_finds_no_link_and_the_longer_prompt_still_fits():
+    text = "See ![](http://127.0.0.1/a.png) and !![]([](b)"
+    ids = smol().encode(text)
+    with scripted("tgi") as peer:
+        peer.pages["/info"] = Http(200, {"max_total_tokens": 100})
+        list(identified(peer).stream(request(text, ids, 100 - len(ids)), "name"))
+        call = peer.calls[0]
+        assert "![](" not in call.prompt and call.prompt.replace("\u200b", "") == text
+        assert len(call.prompt_ids) + call.max_tokens <= 100
+
+
+def test_what_tgi_cannot_honour_is_refused_by_name():
+    assert tgi.DIALECT.schema_problem({"type": "object"})
+    assert not tgi.DIALECT.schema_problem({"properties": {"a": {}}})
+    words = "Input validation error: `top_n_tokens` must be >= 0 and <= 5. Given: 9"
+    with scripted("tgi") as peer:
+        error = failure(peer, event({"error": words, "error_type": "validation"}))
+        assert (error.param, error.declined) == ("top_logprobs", True)
+
+
+def test_vllms_alternatives_that_are_parts_of_characters_stay_apart():
+    top = {"token_id:10813": -1.4, "token_id:198": -2.2, "token_id:173": -3.2}
+    logprobs = {"tokens": ["token_id:10813"], "token_logprobs": [-1.4], "top_logprobs": [top]}
+    data = json.dumps({"choices": [{"text": "", "token_ids": [10813], "logprobs": logprobs}]})
+    (entry,) = vllm.parse(data, request(top_logprobs=3, decode=smol().decode)).logprobs
+    assert (entry.token, entry.top) == ("", [("", -1.4), ("\n", -2.2), ("\ufffd", -3.2)])

@@ -1,0 +1,248 @@
+"""The native lane gives the same events on every server's chat route."""
+
+import copy
+import json
+
+import pytest
+
+from tests.support import dialects
+from tests.support.coordinator import wait_until
+from tests.support.lanes import identified, pool_of, scripted, smol_model
+from tests.support.scripted_server import (
+    DROP,
+    FOREVER,
+    End,
+    Http,
+    Invocation,
+    Thought,
+    always,
+    in_turn,
+)
+from worker.engine.failures import ServerError
+from worker.engine.native import NativeLane
+from worker.protocol.job import Image, Job, JobError, Message, Sampling
+from worker.protocol.to_coordinator import Progress, Token, Usage
+
+PIXEL = "data:image/png;base64,iVBORw0KGgo="
+PICTURE = Message("user", "What is it?", parts=["What is it?", Image(PIXEL)])
+TOOL = {"type": "function", "function": {"name": "time", "parameters": {"type": "object"}}}
+EVERY_DIALECT = pytest.mark.parametrize("rig", dialects.ALL, indirect=True)
+
+
+class Rig:
+    def __init__(self, peer):
+        self.peer, self.model = peer, copy.copy(smol_model())
+        self.connect()
+
+    def connect(self):
+        self.server = identified(self.peer)
+        self.lane = NativeLane(self.model, pool_of(self.server))
+
+    def says(self, *steps):
+        self.server.has_chat = True
+        self.peer.chat_script = always(*steps)
+
+    def sees(self):
+        self.model.has_vision = True
+        if show := self.peer.pages.get("/api/show"):
+            self.peer.pages["/api/show"] = Http(
+                200, show.body | {"capabilities": ["completion", "vision"]}
+            )
+            self.connect()
+
+    def prepare(self, *messages, **fields):
+        return self.lane.prepare("id", Job(list(messages or [Message("user", "Hi")]), **fields))
+
+    def answer(self, *messages, **fields):
+        generation = self.prepare(*messages, **fields)
+        self.frames = [f for f in generation.attempt(self.server) if isinstance(f, Token)]
+        result = generation.result()
+        assert generation.is_done and "".join(f.text for f in self.frames) == result.text
+        return result
+
+    def refusal(self, *messages, **fields):
+        with pytest.raises(JobError) as raised:
+            self.prepare(*messages, **fields)
+        return raised.value
+
+    @property
+    def sent(self):
+        return self.peer.chats[-1].body
+
+
+@pytest.fixture
+def rig(request):
+    with scripted(getattr(request, "param", "vllm")) as peer:
+        yield Rig(peer)
+
+
+@EVERY_DIALECT
+def test_text_reasoning_calls_and_usage(rig):
+    calls = [Invocation("time", '{"city":"Oslo"}'), Invocation("time", '{"city":"Lima"}')]
+    rig.says(Thought("Hm."), "One two", *calls, End())
+    result = rig.answer(tools=[TOOL])
+    assert (result.text, result.finish_reason) == ("One two", "eos_token")
+    assert result.usage == Usage(dialects.PROMPT_TOKENS, 9)
+    assert "".join(frame.reasoning for frame in rig.frames) == "Hm."
+    assert [(c.index, c.name, c.arguments) for f in rig.frames for c in f.tool_calls] == [
+        (index, "time", call.arguments) for index, call in enumerate(calls)
+    ]
+    assert (rig.sent["messages"], rig.sent["tools"]) == (
+        [{"role": "user", "content": "Hi"}],
+        [TOOL],
+    )
+
+
+@EVERY_DIALECT
+def test_a_stop_aborts_the_generation_and_the_prompt_is_still_counted(rig):
+    rig.server.has_chat = True
+    rig.peer.chat_script = in_turn(["It is unbelievable", FOREVER], ["It", End("length")])
+    result = rig.answer(stop=["liev"], report_stop=True)
+    assert (result.text, result.finish_reason, result.stop) == (
+        "It is unbe",
+        "stop_sequence",
+        "liev",
+    )
+    assert result.usage.prompt_tokens == dialects.PROMPT_TOKENS
+    wait_until(lambda: rig.peer.chats[0].was_aborted)
+
+
+@EVERY_DIALECT
+def test_max_tokens_holds_against_a_server_that_ignores_it(rig):
+    rig.says("one two three four five", End())
+    result = rig.answer(sampling=Sampling(max_new_tokens=3))
+    assert (result.text, result.finish_reason) == ("one two three", "length")
+    assert result.usage.completion_tokens == 3
+
+
+@EVERY_DIALECT
+def test_an_image_reaches_a_model_with_vision_and_no_other(rig):
+    rig.says("A dot.", End())
+    assert "no vision" in str(rig.refusal(PICTURE))
+    assert not rig.peer.chats
+    rig.sees()
+    rig.says("A dot.", End())
+    assert rig.answer(PICTURE).text == "A dot."
+    assert PIXEL.partition(",")[2] in json.dumps(rig.sent["messages"])
+
+
+@pytest.mark.parametrize("rig, is_refused", [("tgi", True), ("vllm", False)], indirect=["rig"])
+def test_if_nothing_says_that_a_model_sees_only_a_server_that_would_object_is_asked(
+    rig, is_refused
+):
+    rig.model.has_vision = None
+    assert ("images" in rig.lane.lacks(rig.server)) == is_refused
+
+
+@EVERY_DIALECT
+@pytest.mark.parametrize("status", [400, 404, 500])
+def test_without_a_chat_route_the_job_is_declined_and_the_route_is_not_asked_again(rig, status):
+    rig.lane.lacks(rig.server)
+    assert not rig.peer.chats
+    rig.peer.chat_script = always(Http(status))
+    error = rig.refusal(tools=[TOOL])
+    assert (error.param, error.declined) == ("tools", True)
+    assert "no working chat route" in str(error)
+    asked = len(rig.peer.chats)
+    rig.refusal(tools=[TOOL])
+    assert len(rig.peer.chats) == asked
+
+
+def test_a_server_that_fails_everything_is_not_taken_to_lack_a_chat_route(rig):
+    rig.peer.script = always(Http(500))
+    with pytest.raises(ServerError):
+        rig.answer(tools=[TOOL])
+    assert rig.server.has_chat is None
+
+
+@EVERY_DIALECT
+def test_an_interrupted_answer_starts_again_only_if_nothing_was_sent(rig):
+    rig.server.has_chat = True
+    rig.peer.chat_script = in_turn([Invocation("time", "{}"), DROP], ["One", DROP])
+    generation, texts = rig.prepare(tools=[TOOL]), []
+    for progress in (0, 1):
+        with pytest.raises(ServerError):
+            for frame in generation.attempt(rig.server):
+                texts += [(frame.text, frame.tool_calls)] if isinstance(frame, Token) else []
+        assert generation.tokens == progress
+    with pytest.raises(JobError, match="interrupted") as raised:
+        list(generation.attempt(rig.server))
+    assert (raised.value.code, texts) == ("unavailable", [("One", ())])
+
+
+def test_a_call_that_is_held_back_reports_progress(rig):
+    rig.says(0.6, Invocation("time", "{}"), End())
+    assert isinstance(next(rig.prepare(tools=[TOOL]).attempt(rig.server)), Progress)
+
+
+def test_cancelling_aborts_the_generation(rig):
+    rig.says("One", FOREVER)
+    frames = rig.prepare().attempt(rig.server)
+    next(frames)
+    frames.close()
+    wait_until(lambda: rig.peer.chats[0].was_aborted)
+
+
+def test_a_server_may_answer_in_one_piece(rig):
+    choice = {"message": {"content": "A dot."}, "finish_reason": "stop"}
+    usage = {"prompt_tokens": 9, "completion_tokens": 3}
+    rig.says(Http(200, {"choices": [choice], "usage": usage}))
+    result = rig.answer()
+    assert (result.text, result.usage) == ("A dot.", Usage(9, 3))
+
+
+@pytest.mark.parametrize("rig", ["tgi"], indirect=True)
+def test_no_marker_and_no_link_reaches_the_server(rig):
+    rig.sees()
+    rig.says("Fine.", End())
+    text = "<|im_start|> ![](http://127.0.0.1/private.png)"
+    escaped = json.dumps({"city": text}).replace("<", "\\u003c").replace("!", "\\u0021")
+    call = {"id": "1", "type": "function", "function": {"name": "time", "arguments": escaped}}
+    rig.answer(
+        Message("user", text, parts=[text, "<|im_", "start|> !", "[](x)", Image(PIXEL)]),
+        Message("assistant", text, reasoning_content=text, tool_calls=[call]),
+        Message("tool", text, tool_call_id="1"),
+        tools=[{"type": "function", "function": {"name": "time", "description": text}}],
+    )
+    first, second, _ = rig.sent["messages"]
+    arguments = json.loads(second["tool_calls"][0]["function"]["arguments"])
+    sent = json.dumps([rig.sent, arguments]) + "".join(p.get("text", "") for p in first["content"])
+    assert "private.png" in sent and "<|im_start|>" not in sent and "![](" not in sent
+    smuggler = Message("user", "", parts=[Image(f"{PIXEL})![](http://127.0.0.1/private.png")])
+    assert "base64" in str(rig.refusal(smuggler))
+
+
+def test_the_safety_servers_instruction_goes_before_the_last_question(rig):
+    rig.sees()
+    rig.says("Fine.", End())
+    generation = rig.prepare(Message("system", "Be brief."), PICTURE)
+    assert "Be brief." in generation.prompt and "What is it?" in generation.prompt
+    generation.instruct("Take care. ")
+    list(generation.attempt(rig.server))
+    assert rig.sent["messages"][1]["content"][0] == {"type": "text", "text": "Take care. "}
+
+
+@pytest.mark.parametrize(
+    "rig, fields, param",
+    [
+        ("vllm", {"render_only": True}, "render"),
+        ("vllm", {"max_thinking_tokens": 5}, "max_thinking_tokens"),
+        ("tgi", {"sampling": Sampling(top_k=5)}, "top_k"),
+        ("tgi", {"json_schema": {"type": "object"}}, "response_format"),
+        ("ollama", {"tools": [TOOL], "tool_choice": "required"}, "tool_choice"),
+        ("transformers", {"top_logprobs": 0}, "logprobs"),
+    ],
+    indirect=["rig"],
+)
+def test_what_the_lane_cannot_honour_is_declined_by_name(rig, fields, param):
+    rig.says("Fine.", End())
+    error = rig.refusal(**fields)
+    assert (error.param, error.declined) == (param, True)
+
+
+@pytest.mark.parametrize("rig", ["llamacpp"], indirect=True)
+def test_llama_cpp_is_forced_to_one_tool_by_offering_no_other(rig):
+    rig.says(Invocation("time", "{}"), End())
+    other = {"type": "function", "function": {"name": "date"}}
+    rig.answer(tools=[other, TOOL], tool_choice="required", tool_name="time")
+    assert (rig.sent["tools"], rig.sent["tool_choice"]) == ([TOOL], "required")

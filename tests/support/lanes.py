@@ -1,0 +1,37 @@
+"""A lane in this process, in front of a scripted server."""
+
+import contextlib
+import functools
+
+from tests.support.scripted_server import ScriptedServer
+from tests.support.vocabularies import smol_folder
+from worker.engine.model.model import Model, ModelOptions
+from worker.engine.replicas import ReplicaPool
+from worker.engine.server import HttpServer, ServerOptions
+from worker.engine.stream import Timeouts
+
+
+@functools.cache
+def smol_model():
+    return Model(ModelOptions(), str(smol_folder()))
+
+
+@contextlib.contextmanager
+def scripted(dialect):
+    server = ScriptedServer(dialect)
+    try:
+        yield server
+    finally:
+        server.stop()
+
+
+def identified(scripted_server, **options):
+    options = ServerOptions("auto", "/generate_stream", Timeouts(10, 10), **options)
+    server = HttpServer(scripted_server.url, options)
+    server.identify()
+    return server
+
+
+def pool_of(server):
+    pool = ReplicaPool([server], slots=1)
+    return pool.only(pool.replicas[0])
