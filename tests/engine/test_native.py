@@ -96,7 +96,7 @@ def test_text_reasoning_calls_and_usage(rig):
 @EVERY_DIALECT
 def test_a_stop_aborts_the_generation_and_the_prompt_is_still_counted(rig):
     rig.server.has_chat = True
-    rig.peer.chat_script = in_turn(["It is unbelievable", FOREVER], ["It", End("length")])
+    rig.peer.chat_script = in_turn(["It is unbelievable, really", FOREVER], ["It", End("length")])
     result = rig.answer(stop=["liev"], report_stop=True)
     assert (result.text, result.finish_reason, result.stop) == (
         "It is unbe",

@@ -84,6 +84,8 @@ class ScriptedServer:
     def reset(self):
         self.script = always(GREETING, End())
         self.chat_script = self.embed = None
+        self.trial_script = always("Hi", End())  # For the worker's one-token trials.
+        self.trials = []
         self.calls = []
         self.chats = []
         self.running = []
@@ -148,8 +150,10 @@ class _Handler(BaseHTTPRequestHandler):
         self._is_chat = self.path == owner.dialect.chat_route
         if self._is_chat:
             call = Call(body, dict(self.headers), "", [], 0, self.client_address[1])
-            owner.chats.append(call)
-            self._answer(call, owner.chat_script or always(Http(404)))
+            is_trial = owner.chat_script and body["messages"][-1]["content"] == "Hello."
+            (owner.trials if is_trial else owner.chats).append(call)
+            script = owner.trial_script if is_trial else owner.chat_script
+            self._answer(call, script or always(Http(404)))
             return
         if self.path == owner.dialect.embedding_route and owner.embed:
             if not isinstance(reply := owner.embed(body), Http):
@@ -166,8 +170,9 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             prompt = owner.tokenizer.decode(ids, skip_special_tokens=False)
         call = Call(body, dict(self.headers), prompt, ids, max_tokens, self.client_address[1])
-        owner.calls.append(call)
-        self._answer(call, owner.script)
+        is_trial = prompt.endswith("Hello.") and max_tokens == 1
+        (owner.trials if is_trial else owner.calls).append(call)
+        self._answer(call, owner.trial_script if is_trial else owner.script)
 
     def _answer(self, call, script):
         owner = self.owner

@@ -32,7 +32,10 @@ class EmbeddingLane:
         if embedding.dimensions is not None and embedding.dimensions < 1:
             raise invalid("dimensions", "must be 1 or more")
         total = self._model.context(self._pool.limits).total
-        lengths = in_thread(lambda: [self._length(item, total + 1) for item in embedding.inputs])
+        inputs = embedding.inputs
+        lengths = in_thread(
+            lambda: [self._length(item, total + 1) for item in inputs], size=sum(map(len, inputs))
+        )
         if max(lengths) > total:  # Some servers would cut it, and say nothing.
             problem = f"an input is longer than the {total} tokens that this model takes"
             raise JobError("context_length_exceeded", problem, "input", declined=True)
@@ -40,7 +43,7 @@ class EmbeddingLane:
 
     def _length(self, item: str | list[int], cap: int) -> int:
         """0 for a text, without a tokenizer: only the server can tell then."""
-        vocabulary = self._model.renderer.vocabulary if self._model.renderer else None
+        vocabulary = self._model.tokenizer
         if isinstance(item, list):
             # llama.cpp takes an id that it does not have for a fault of its own.
             if min(item) < 0 or (vocabulary and max(item) >= vocabulary.size):

@@ -28,6 +28,7 @@ from worker.protocol.features import needs_of, param_of
 from worker.protocol.job import FinishReason, Image, Job, JobError, Message, decline, invalid
 from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Token, Usage
 from worker.text.output.chat_answer import ChatAnswer, Expectations
+from worker.text.prompt.builder import require_plain_variables
 from worker.text.prompt.markers import Defuser
 from worker.text.prompt.tools import tool_names, with_parsed_arguments
 
@@ -94,13 +95,13 @@ class NativeGeneration:
         self._id = request_id
         total = model.context(lane.pool.limits).total
         self._max_tokens = min(job.sampling.max_new_tokens or total, total)
-        if sum(len(message.content) for message in job.messages) > (
-            _MAX_CHARACTERS_PER_TOKEN * total
-        ):
+        size = sum(len(message.content) for message in job.messages)
+        if size > _MAX_CHARACTERS_PER_TOKEN * total:
             problem = f"the conversation is longer than the {total} tokens that this model takes"
             raise JobError("context_length_exceeded", problem, "messages", declined=True)
+        require_plain_variables(job.template_kwargs)
         self._expected = Expectations(job, tool_names(job))
-        self._job = in_thread(lambda: _defused(job, model.defuser))
+        self._job = in_thread(lambda: _defused(job, model.defuser), size=size)
         self._stops: dict[str, FinishReason] = dict.fromkeys(
             [*job.stop, *model.stop_words], "stop_sequence"
         )
@@ -199,16 +200,9 @@ def _defused(job: Job, defuser: Defuser) -> Job:
         job,
         messages=[_defused_message(message, defuser) for message in job.messages],
         tools=defuser.tree(job.tools),
-        template_kwargs=defuser.tree(_plain_variables(job.template_kwargs)),
+        template_kwargs=defuser.tree(job.template_kwargs),
         reasoning_effort=defuser.tree(job.reasoning_effort),
     )
-
-
-def _plain_variables(variables: dict[str, Any]) -> dict[str, Any]:
-    for name in variables:
-        if name in ("messages", "tools", "chat_template") or name.endswith("_token"):
-            raise invalid("chat_template_kwargs", f"may not set {name}")
-    return variables
 
 
 def _defused_message(message: Message, defuser: Defuser) -> Message:
@@ -239,5 +233,7 @@ def _defused_call(call: dict[str, Any], defuser: Defuser) -> dict[str, Any]:
     """The server parses the arguments, which would turn an escaped marker into a real one."""
     defused: dict[str, Any] = defuser.tree(with_parsed_arguments(call))
     function = defused["function"]
+    if not isinstance(function["arguments"], dict):
+        raise invalid("tool_calls", "has arguments that are not a JSON object")
     function["arguments"] = codec.encode(function["arguments"]).decode()
     return defused

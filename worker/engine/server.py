@@ -30,6 +30,7 @@ _INQUIRY_SECONDS = 10
 _LOAD_SECONDS = 600
 _NO_SUCH_ROUTE = (400, 404, 405, 501)
 _WRONG_KEY = (401, 403)
+_PASSING = (429, 500, 502, 503, 504)
 _NOT_NOW = (Kind.UNREACHABLE, Kind.LOADING, Kind.OVERLOAD, Kind.TIMEOUT)  # No word on a route.
 _ONE_TOKEN = Sampling(temperature=0, max_new_tokens=1)
 
@@ -101,7 +102,7 @@ class HttpServer:
     def identify(self) -> None:
         ask_health = functools.cache(lambda route: self._ask(route, None, self._health_seconds))
         # Health comes first, because a server that is still loading cannot say what it is.
-        self._find_health_route(ask_health, self._dialects.values())
+        self._find_health_route(ask_health, self._candidates())
         inquiry = _HttpInquiry(self._ask, self._options, self._first_name, self.info)
         try:
             dialect, info = self._detect(inquiry)
@@ -182,11 +183,17 @@ class HttpServer:
             timeout=(_CONNECT_SECONDS, None),  # The stream keeps the other deadlines.
         )
 
+    def _candidates(self) -> list[Dialect]:
+        """What it was comes first, so that its log does not fill with other servers' routes."""
+        known = self._dialects
+        is_special = self.info != ServerInfo() and self.dialect.name != dialects.GENERIC
+        return [known[self.dialect.name], *known.values()] if is_special else [*known.values()]
+
     def _detect(self, inquiry: "_HttpInquiry") -> tuple[Dialect, ServerInfo]:
         known = self._dialects
         named = known.get(self._options.api)
         refusal = info = None
-        for dialect in (named, known[dialects.GENERIC]) if named else known.values():
+        for dialect in (named, known[dialects.GENERIC]) if named else self._candidates():
             try:
                 if info := dialect.describe(inquiry):
                     break
@@ -251,7 +258,7 @@ class _HttpInquiry:
 
     def post(self, route: str, body: Json, *, loads_model: bool = False) -> Json:
         response = self._ask(route, body, _LOAD_SECONDS if loads_model else _INQUIRY_SECONDS)
-        if response.status_code in (429, 503):  # Later it will answer, and seem to have changed.
+        if response.status_code in _PASSING:  # Later it would answer, and seem to have changed.
             raise _unexpected(route, response)
         return _json_object(response)
 

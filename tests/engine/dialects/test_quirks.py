@@ -73,7 +73,7 @@ def test_a_llama_cpp_router_is_asked_about_our_model():
         server = identified(peer, served_model_name="org/small:Q4")
         list(server.stream(request(), server.info.name))
         assert (server.info.limit.total, peer.calls[0].body["model"]) == (4096, "org/small:Q4")
-        with pytest.raises(ServerError, match="SERVED_MODEL_NAME.*large"):
+        with pytest.raises(ServerError, match=r"SERVED_MODEL_NAME.*large"):
             identified(peer, model_id="org/absent")
 
 

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,7 +32,7 @@ def calls_of(*deltas, reason="eos_token"):
 def test_any_split_stops_at_the_same_place(cuts):
     text, answer = "one ST two STOP!", new_answer(["STOP"])
     edges = [0, *sorted(cuts), len(text)]
-    for start, end in zip(edges, edges[1:], strict=False):
+    for start, end in itertools.pairwise(edges):
         if not answer.finish_reason:
             answer.add(text[start:end], "", 1)
     assert (answer.text, answer.stop) == ("one ST two ", "STOP")

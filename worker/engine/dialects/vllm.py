@@ -25,7 +25,8 @@ _BY_ID = "token_id:"
 def describe(server: Inquiry) -> ServerInfo | None:
     models = openai.models(server)
     base = models[0] if models else {}  # LoRA adapters follow it.
-    if base.get("owned_by") != "vllm" and "max_model_len" not in base:
+    owner = base.get("owned_by")
+    if owner != "vllm" and (owner == "sglang" or "max_model_len" not in base):
         return None
     names = [model["id"] for model in models]
     name = server.choose(names)
