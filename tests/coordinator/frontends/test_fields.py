@@ -3,7 +3,6 @@
 import pytest
 
 from tests.support.frontends import PIXEL, Route, token, user
-from worker.coordinator.frontends.fields import MAX_PARTS, MAX_PUNCTUATION
 from worker.coordinator.frontends.openai_common import model_card
 from worker.coordinator.service import Begun, Finished, ServedModel
 from worker.protocol.features import BASELINE, needs_of
@@ -119,8 +118,6 @@ def test_the_model_sees_only_the_allowed_tools():
         ({"functions": [{}] * (MAX_TOOLS + 1)}, "functions"),
         ({"tools": [tool("a")] * 129, "n": 32}, "n"),
         ({"messages": [user("a" * 2**20)], "n": 32}, "n"),
-        ({"messages": [user([{}] * MAX_PARTS)]}, "messages"),
-        ({"metadata": "," * MAX_PUNCTUATION}, None),
         ({"stop": ["a"] * 65}, "stop"),
         ({"messages": [user([picture(PIXEL)] * (MAX_IMAGES + 1))]}, "image_url"),
         ({"messages": [user([picture("http://127.0.0.1/cat.png")])]}, "image_url"),

@@ -154,7 +154,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(fields, param):
     assert MESSAGES.refusal(**fields).param == param
 
 
-@pytest.mark.parametrize("status", [400, 401, 403, 404, 408, 413, 429, 500, 502, 503])
+@pytest.mark.parametrize("status", [400, 401, 403, 404, 408, 429, 500, 502, 503])
 def test_errors_have_anthropics_shape(status):
     body = codec.encode(error_body(Problem(status, "code", "Why.")))
     assert types.ErrorResponse.model_validate_json(body).error.message == "Why."

@@ -18,8 +18,6 @@ TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 # A text, token ids, or a list of either. `prompts_of` tells them apart.
 Prompts = str | list[str | TokenId | list[TokenId]]
 
-MAX_PUNCTUATION = 2**21  # Each comma or bracket may be one more Python object to make.
-MAX_PARTS = 2**17  # Messages, their parts and other objects that are checked one by one.
 
 _OBJECT = msgspec.json.Decoder(Object)
 _PLACE = re.compile(r"(.*) - at (?:`key` in )?`\$\.(.*?)(?:\[\.\.\.\])?`", re.DOTALL)
@@ -86,9 +84,6 @@ def note(description: str) -> Meta:
 
 def decode(body: bytes) -> Object:
     """Raises JobError."""
-    if len(body) > MAX_PUNCTUATION and sum(map(body.count, b",[{")) > MAX_PUNCTUATION:
-        problem = f"The body may hold at most {MAX_PUNCTUATION} commas and opening brackets."
-        raise JobError("invalid_request", problem)
     try:
         return codec.decode(body, _OBJECT)
     except ValueError as error:
@@ -128,12 +123,8 @@ class _Sieve:
 
     def __init__(self, ignored: frozenset[str]) -> None:
         self._ignored = ignored
-        self._parts = 0
 
     def fields(self, given: Object, shape: type[Struct], prefix: str) -> Object:
-        self._parts += 1
-        if self._parts > MAX_PARTS:
-            raise invalid(_root(prefix), f"takes at most {MAX_PARTS} messages and parts in all")
         known, kept = _field_types(shape), {}
         for name, value in given.items():
             if value is None or name in self._ignored:
