@@ -1,55 +1,39 @@
 import tracemalloc
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.support.splits import made_of, split
+from tests.support.turns import family_of, fold, frames_of, new_answer
 from worker.protocol.job import Resume
 from worker.protocol.to_coordinator import Logprob
 from worker.text.output.answer import Answer
-from worker.text.output.reasoning import ReasoningSplitter
-from worker.text.output.tool_calls import ToolCallParser
 
-CALL = '<tool_call>{"name": "now"}</tool_call>'
-OUTPUTS = made_of("<think>", "</think>", CALL, "<tool_call>", "STOP", "ST", " ", "a", "\0", "{")
+HERMES = family_of("hermes")
+CLOSING = "\n</think>\n\n"
 
 
-def new_answer():
-    return Answer(
-        "id",
-        {"STOP": "stop_sequence"},
-        drops_leading_space=True,
-        reasoning=ReasoningSplitter(opened_by_prompt=False),
-        tool_calls=ToolCallParser({"now"}),
-    )
+def stopping_at(*stops):
+    return new_answer(HERMES, stops=dict.fromkeys(stops, "stop_sequence"))
 
 
-def frames_of(answer, pieces):
-    frames = [answer.add(piece, 1) for piece in pieces if not answer.finish_reason]
-    frames.append(None if answer.finish_reason else answer.finish("length"))
-    return list(filter(None, frames))
+def test_a_stop_that_is_ignored_is_text_now_and_after_a_hand_over():
+    answer, successor = stopping_at("</s>"), stopping_at("</s>")
+    frames = [answer.add(piece, 1, ignored_stops={"</s>"}) for piece in ["a</", "s", ">"]]
+    assert (fold(frames)[1], answer.finish_reason) == ("a</s>", None)
+    assert successor.replay(Resume("a</s>", 3)) == "a</s>"
+    assert fold(frames_of(successor, ["b", "</s>", "c"]))[1] == "b"
 
 
-def fold(frames):
-    calls = [call for frame in frames for call in frame.tool_calls]
-    return "".join(f.text for f in frames), "".join(f.reasoning for f in frames), calls
-
-
-@given(OUTPUTS, st.data())
-def test_a_hand_over_after_any_frame_repeats_and_loses_nothing(output, data):
-    whole = frames_of(new_answer(), data.draw(split(output)))
-    delivered = whole[: data.draw(st.integers(0, len(whole)))]
-    raw = "".join(frame.text if frame.raw is None else frame.raw for frame in delivered)
-    successor = new_answer()
-    successor.replay(Resume(raw, 0, delivered[-1].finish_reason if delivered else None))
-    rest = frames_of(successor, data.draw(split(output.removeprefix(raw))))
-    assert fold(delivered + rest) == fold(whole)
-    assert successor.text == fold(rest)[0]
+@pytest.mark.parametrize("stop", ["</think>", "\n", "\n\nSo", "m.\n<"])
+def test_what_the_worker_inserts_trips_no_stop_now_or_after_a_hand_over(stop):
+    answer, successor = stopping_at(stop), stopping_at(stop)
+    frames = [answer.add("<think>Hm.", 1), answer.insert(CLOSING), answer.add("S", 1)]
+    assert fold(frames) == ("Hm.", "S", [])
+    successor.replay(Resume(answer.raw, 2), CLOSING)
+    assert fold(frames_of(successor, ["o."])) == ("", "o.", [])
 
 
 def test_removing_nul_cannot_complete_a_stop():
-    assert fold(frames_of(new_answer(), ["aST\0", "OPb"]))[0] == "a"
+    assert fold(frames_of(stopping_at("STOP"), ["aST\0", "OPb"]))[1] == "a"
 
 
 def test_log_probabilities_travel_with_held_text_and_leave_with_a_stop():
@@ -76,12 +60,13 @@ def test_log_probabilities_travel_with_held_text_and_leave_with_a_stop():
         ("a", " " * 50),
         ("<think>", " word"),
         ("<think>a", " " * 50),
+        ("<think><tool_call>", " word"),
         ('{"a": "', " word"),
         ('<tool_call>{"a": ["', '</tool_call>", "'),
     ],
 )
 def test_a_late_token_copies_nothing_of_the_answer_so_far(opening, token):
-    answer, peaks = new_answer(), []
+    answer, peaks = stopping_at("STOP"), []
     answer.add(opening, 1)
     for _ in range(2000):
         answer.add(token, 1)

@@ -3,11 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.splits import made_of, split
+from worker.text.families.family import THINK
 from worker.text.output.reasoning import ReasoningSplitter
 
 
 def run(pieces, opened=False):
-    splitter = ReasoningSplitter(opened)
+    splitter = ReasoningSplitter([THINK], THINK if opened else None)
     parts = [*map(splitter.feed, pieces), splitter.flush()]
     return tuple("".join(column) for column in zip(*parts, strict=True))
 

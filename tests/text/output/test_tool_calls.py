@@ -1,11 +1,11 @@
-import pickle
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.splits import made_of, split
+from worker.text.families.formats import CALL_FORMATS
 from worker.text.output.tool_calls import ToolCallParser
+from worker.text.output.toolbox import Toolbox
 
 WEATHER = '{"name": "weather", "arguments": {"city": "Zürich"}}'
 BARE = '{"name": "weather", "parameters": {"city": "Zürich"}}'
@@ -16,8 +16,10 @@ def tagged(body):
     return f"<tool_call>\n{body}\n</tool_call>"
 
 
-def run(pieces):
-    parser = ToolCallParser({"weather", "now"})
+def run(pieces, format_name="hermes"):
+    parser = ToolCallParser(
+        CALL_FORMATS[format_name], Toolbox([{"name": "weather"}, {"name": "now"}])
+    )
     parts = [*map(parser.feed, pieces), parser.flush()]
     calls = [call for _, new in parts for call in new]
     assert [call.index for call in calls] == list(range(len(calls)))
@@ -43,7 +45,8 @@ def run(pieces):
             [("now", r'{"</tool_call>\"": "</tool_call>"}')] * 2,
         ),
         (BARE, "", [CALL]),
-        (f"<|python_tag|>{BARE}; {BARE}", "", [CALL, CALL]),
+        (f"{BARE}; {BARE}", "", [CALL, CALL]),
+        (tagged("{broken") + tagged(WEATHER), tagged("{broken"), [CALL]),
     ],
 )
 def test_calls(output, text, calls):
@@ -77,7 +80,26 @@ def test_any_split_gives_the_same_result(text, data):
     assert run(data.draw(split(text))) == run([text])
 
 
-def test_the_empty_texts_of_a_long_thought_do_not_pile_up():
-    parser, untouched = ToolCallParser({"now"}), ToolCallParser({"now"})
-    assert all(parser.feed("") == ("", ()) for _ in range(100))
-    assert pickle.dumps(parser) == pickle.dumps(untouched)
+def test_llama_may_put_its_tag_before_several_calls():
+    assert run(f"<|python_tag|>{BARE}; {BARE}", "llama3") == ("", [CALL, CALL])
+
+
+@pytest.mark.parametrize(
+    "format_name, output",
+    [
+        (
+            "qwen-xml",
+            "<tool_call><function=now>Hm.<parameter=a>1</parameter></function></tool_call>",
+        ),
+        ("qwen-xml", "<tool_call><function=now><parameter=a>1</function></tool_call>"),
+        ("qwen-xml", "<tool_call>Hm.<function=now></function></tool_call>"),
+        ("glm", "<tool_call>now is the time</tool_call>"),
+        ("mistral", "[TOOL_CALLS]now[ARGS]{} and more"),
+        ("hermes", tagged('{"name": "now", "arguments": {"a": NaN}}')),
+        ("hermes", tagged("[]")),
+        ("hermes", tagged("{broken") * 200),
+    ],
+    ids=lambda value: value[:60],
+)
+def test_a_block_with_anything_but_calls_in_it_loses_nothing(format_name, output):
+    assert run([output], format_name) == (output, [])

@@ -1,6 +1,6 @@
 """Which strings end an answer, and what a server has to do so that they can."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from worker.protocol.job import FinishReason
 from worker.text.vocabulary import Vocabulary
@@ -20,6 +20,10 @@ class Stops:
         # ...but not at a longer string that has one inside.
         partial = set(self.special_tokens) - reasons.keys()
         self.around_tokens = [stop for stop in reasons if any(token in stop for token in partial)]
+
+    def without(self, stops: Container[str]) -> "Stops":
+        rest = {stop: reason for stop, reason in self.reasons.items() if stop not in stops}
+        return Stops(rest, self._vocabulary)
 
     def plus(self, stops: Iterable[str]) -> "Stops":
         more: dict[str, FinishReason] = {stop: "stop_sequence" for stop in stops if stop}

@@ -97,8 +97,10 @@ class Family:
 
     def skip_thought(self, prompt: str) -> str:
         """What to append to a prompt so that the model does not think."""
-        thought = self.open_thought(prompt)
-        return self.thought_closing(thought) if thought else ""
+        if (thought := self.open_thought(prompt)) is None:
+            return ""
+        # A template that puts no line break after the first marker has none around the second.
+        return thought.end if prompt.endswith(thought.start) else self.thought_closing(thought)
 
     def answer_opening(self, prompt: str) -> str:
         """What to append to a prompt so that the answer's own text comes next."""

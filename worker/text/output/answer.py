@@ -1,12 +1,12 @@
 """One answer, from the model's raw output to token frames. It outlives any one server stream."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from worker.protocol.job import FinishReason, Resume
 from worker.protocol.to_coordinator import Logprob, Token, ToolCall
-from worker.text.output.reasoning import ReasoningSplitter
+from worker.text.families.family import Markers
 from worker.text.output.stop_matcher import StopMatcher
-from worker.text.output.tool_calls import ToolCallParser
+from worker.text.output.turn import TurnParser
 
 
 class Answer:
@@ -18,15 +18,16 @@ class Answer:
         stops: Mapping[str, FinishReason],
         *,
         drops_leading_space: bool = False,
-        reasoning: ReasoningSplitter | None = None,
-        tool_calls: ToolCallParser | None = None,
+        parser: TurnParser | None = None,
+        turn_ends: Container[str] = (),
     ) -> None:
+        """`turn_ends` are the stops with which the model itself ends its turn."""
         self._request_id = request_id
         self._reasons = stops
         self._stops = StopMatcher(stops)
         self._drops_leading_space = drops_leading_space
-        self._reasoning = reasoning
-        self._tool_calls = tool_calls
+        self._parser = parser
+        self._turn_ends = turn_ends
 
         self._raw: list[str] = []
         self._framed_raw = 0  # How much of `_raw` and `tokens` earlier frames have reported.
@@ -48,8 +49,19 @@ class Answer:
         return "".join(self._text)
 
     @property
-    def is_thinking(self) -> bool:
-        return self._reasoning is not None and self._reasoning.is_thinking
+    def open_thought(self) -> Markers | None:
+        return self._parser.open_thought if self._parser else None
+
+    @property
+    def stop(self) -> str | None:
+        """The stop that ended the answer."""
+        return self._stops.matched
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether it ended before the model had ended its turn."""
+        is_stopped = self.stop is not None and self.stop not in self._turn_ends
+        return is_stopped or self.finish_reason == "length"
 
     def add(
         self,
@@ -58,11 +70,12 @@ class Answer:
         token_id: int = -1,
         log_prob: float | None = None,
         logprobs: tuple[Logprob, ...] = (),
+        ignored_stops: Container[str] = (),
     ) -> Token | None:
         """Take more output. Returns a frame if that releases anything; a stop finishes it."""
         self._raw.append(raw)
         self.tokens += tokens
-        text = self._stops.feed(raw.replace("\0", ""))  # Many databases cannot store NUL.
+        text = self._stops.feed(raw.replace("\0", ""), ignored_stops)  # Databases refuse NUL.
         if self._stops.matched:
             self._waiting_logprobs += logprobs
             self._drop_logprobs_of(self._stops.matched + self._stops.rest)
@@ -77,18 +90,32 @@ class Answer:
             text, self._waiting_text = self._waiting_text, ""
         return self._frame(text, token_id, log_prob)
 
+    def insert(self, text: str) -> Token | None:
+        """Write for the model. No stop can match this text, or span it."""
+        self._raw.append(text)
+        text, self._waiting_text = self._waiting_text + self._stops.flush() + text, ""
+        return self._frame(text, -1, None)
+
     def finish(self, reason: FinishReason) -> Token | None:
         """Returns a frame with whatever was still held back."""
         self.finish_reason = reason
         return self._frame(self._waiting_text + self._stops.flush(), -1, None)
 
-    def replay(self, resume: Resume) -> None:
-        """Catch up with output that another worker has already delivered."""
-        self.add(resume.raw, resume.tokens)
+    def replay(self, resume: Resume, inserted: str = "") -> str:
+        """Catch up with output that was delivered, and may hold `inserted`. Returns its text."""
+        raw = resume.raw
+        if inserted and inserted in raw:
+            before, _, raw = raw.partition(inserted)
+            self.add(before, 0, ignored_stops=self._reasons)
+            self.insert(inserted)
+        # Unless the answer is over, whatever looks like a stop in it was not one.
+        ignored = self._turn_ends if resume.finish_reason else self._reasons
+        self.add(raw, resume.tokens, ignored_stops=ignored)
         if resume.finish_reason and not self.finish_reason:
             self.finish(resume.finish_reason)
-        self._text.clear()
+        text, self._text = self.text, []
         self._framed_raw, self._framed_tokens = len(self._raw), self.tokens
+        return text
 
     def _drop_logprobs_of(self, cut_text: str) -> None:
         cut = len(cut_text)
@@ -100,8 +127,11 @@ class Answer:
             text, self._drops_leading_space = text.removeprefix(" "), False
         reasoning = ""
         calls: tuple[ToolCall, ...] = ()
-        if self._reasoning or self._tool_calls:
-            reasoning, text, calls = self._parse(text)
+        if self._parser:
+            reasoning, text, calls = self._parser.feed(text)
+            if self.finish_reason:
+                last = self._parser.flush(self.is_cut)
+                reasoning, text, calls = reasoning + last[0], text + last[1], calls + last[2]
         if not (text or reasoning or calls or self._waiting_logprobs):
             return None
 
@@ -115,18 +145,3 @@ class Answer:
         self._text.append(text)
         self._framed_raw, self._framed_tokens = len(self._raw), self.tokens
         return frame
-
-    def _parse(self, text: str) -> tuple[str, str, tuple[ToolCall, ...]]:
-        reasoning = ""
-        calls: tuple[ToolCall, ...] = ()
-        if self._reasoning:
-            reasoning, text = self._reasoning.feed(text)
-            if self.finish_reason:
-                last_reasoning, last_text = self._reasoning.flush()
-                reasoning, text = reasoning + last_reasoning, text + last_text
-        if self._tool_calls:
-            text, calls = self._tool_calls.feed(text)
-            if self.finish_reason:
-                last_text, last_calls = self._tool_calls.flush()
-                text, calls = text + last_text, calls + last_calls
-        return reasoning, text, calls

@@ -8,8 +8,9 @@ import msgspec
 
 from worker.protocol.job import FinishReason, Job, JobError
 from worker.protocol.to_coordinator import Logprob, Token, ToolCall
+from worker.text.output import schemas
 from worker.text.output.stop_matcher import StopMatcher
-from worker.text.output.strict import StrictSchema
+from worker.text.output.toolbox import Toolbox
 
 _NOT_JSON = object()
 
@@ -22,22 +23,18 @@ class Expectations:
         self._names = [job.tool_name] if job.tool_name else tool_names
         self._needs_call = job.tool_choice == "required"
         self._needs_json = job.json_schema is not None
-        functions = [tool["function"] for tool in job.tools if tool_names]
-        self._strict = {
-            function["name"]: StrictSchema(function.get("parameters") or {})
-            for function in functions
-            if function.get("strict")
-        }
-        self._schema = None
-        with contextlib.suppress(JobError):  # The server's grammar is then the only check.
-            self._schema = StrictSchema(job.json_schema or {})
+        self._toolbox = Toolbox(tool["function"] for tool in job.tools if tool_names)
+        self._toolbox.require_checkable_schemas()
+        self._fits_schema = None
+        with contextlib.suppress(ValueError):  # The server's grammar is then the only check.
+            self._fits_schema = schemas.validator(job.json_schema or {})
 
     def call_problem(self, name: str, arguments: str) -> str | None:
         if name not in self._names:
             return "a call of a tool that it may not use"
         if not isinstance(value := _parsed(arguments), dict):
             return "a call whose arguments are not a JSON object"
-        if name in self._strict and not self._strict[name].allows(value):
+        if not self._toolbox.fits(name, value):
             return "a call that does not fit its strict schema"
         return None
 
@@ -48,7 +45,7 @@ class Expectations:
         if not self._needs_json:
             return None
         value = _parsed(text)
-        fits = value is not _NOT_JSON and (not self._schema or self._schema.allows(value))
+        fits = value is not _NOT_JSON and (not self._fits_schema or self._fits_schema(value))
         return None if fits else "an answer that does not fit response_format"
 
 

@@ -1,0 +1,86 @@
+"""Which jobs the rendered lane can do, and the kind of generation that each needs."""
+
+from worker.engine.model.model import Model
+from worker.engine.rendered.constrained import ConstrainedGeneration
+from worker.engine.rendered.generation import RenderedGeneration, RenderedModel
+from worker.engine.replicas import ReplicaPool
+from worker.engine.server import Server
+from worker.engine.threads import in_thread
+from worker.protocol.features import needs_of, param_of
+from worker.protocol.job import Job, decline, invalid
+from worker.text.output.constraints import Constraint, ForcedCall, JsonAnswer
+from worker.text.output.toolbox import Toolbox
+from worker.text.prompt.tools import tool_names
+
+_TOOL_FEATURES = ("tools", "forced_call")
+
+
+class RenderedLane:
+    def __init__(self, model: Model, pool: ReplicaPool) -> None:
+        self._shared, self._pool = RenderedModel(model, pool), pool
+        self._renderer = self._shared.renderer
+        self._family = family = self._renderer.family
+        # A block can be read without its markers only if the model leaves them out anyway.
+        calls = family.calls.markers if family.calls and family.calls.bare != "usually" else ()
+        self._calls_need_special_tokens = any(
+            token in marker for marker in calls for token in self._shared.special_markers
+        )
+
+    def lacks(self, server: Server) -> dict[str, str]:
+        dialect = server.dialect
+        this_server = f"this {dialect.name} server"
+        # Only a prompt's log probabilities need the server's `echo`.
+        lacks = dict.fromkeys(dialect.lacks - {"echo"}, f"is not supported by {this_server}")
+        if "forced_call" in lacks:
+            lacks["forced_call"] = f"cannot be enforced by {this_server}"
+        lacks["images"] = "can only be read by the server's own chat route"
+        hidden = f"cannot be read, as {this_server} hides the special tokens that mark them"
+        if not self._family.reads_calls and self._renderer.format.renders_tools:
+            unknown = "cannot be used: the format of this model's calls is unknown"
+            lacks |= dict.fromkeys(_TOOL_FEATURES, unknown)
+        elif self._calls_need_special_tokens and not dialect.shows_special_tokens:
+            lacks |= dict.fromkeys(_TOOL_FEATURES, hidden)
+        has_special_channels = self._family.has_channels and self._shared.special_markers
+        if has_special_channels and not dialect.shows_special_tokens:
+            lacks["messages"] = f"of this model {hidden}"
+        return lacks
+
+    def prepare(self, request_id: str, job: Job) -> RenderedGeneration:
+        for replica in self._pool.healthy:
+            self._refuse_what_it_lacks(job, replica.server)
+        toolbox = self._toolbox(job)
+        if constraint := self._constraint(job, toolbox):
+            return ConstrainedGeneration(self._shared, request_id, job, toolbox, constraint)
+        return RenderedGeneration(self._shared, request_id, job, toolbox)
+
+    def _refuse_what_it_lacks(self, job: Job, server: Server) -> None:
+        dialect = server.dialect
+        problem = f"is not supported by this {dialect.name} server"
+        lacks = {} if job.best_effort else self.lacks(server)
+        if missing := needs_of(job).intersection(lacks):
+            raise decline(param_of(min(missing)), lacks[min(missing)])
+        if job.echo and job.top_logprobs is not None and "echo" in dialect.lacks:
+            raise decline("echo", f"with logprobs {problem}")
+        if job.json_schema is not None and (why := dialect.schema_problem(job.json_schema)):
+            raise decline("response_format", why)
+        is_blind = job.stop and not dialect.shows_special_tokens
+        if is_blind and set(job.stop) & set(self._renderer.stops.plus(job.stop).around_tokens):
+            raise decline("stop", f"with a special token inside {problem}")
+
+    def _toolbox(self, job: Job) -> Toolbox | None:
+        if not tool_names(job):
+            return None
+        functions = (tool["function"] for tool in job.tools)
+        toolbox = Toolbox(f for f in functions if job.tool_name in (None, f["name"]))
+        if job.tool_choice == "auto" and toolbox.has_strict_tools:
+            in_thread(toolbox.require_checkable_schemas)
+        return toolbox
+
+    def _constraint(self, job: Job, toolbox: Toolbox | None) -> Constraint | None:
+        if toolbox and job.tool_choice == "required":
+            if self._family.calls is None:
+                raise invalid("tools", "are ignored by this model's prompt format")
+            return ForcedCall(toolbox, self._family, self._family.calls)
+        if job.json_schema is not None:
+            return JsonAnswer(job.json_schema, self._family, has_tools=toolbox is not None)
+        return None

@@ -1,0 +1,79 @@
+"""A job's prompt on this worker: fitted to the context, and stamped for a hand-over."""
+
+import hashlib
+
+from msgspec.structs import replace
+
+from worker.engine.model.renderer import Renderer
+from worker.protocol.job import Job, JobError, PromptStamp, decline, invalid
+from worker.protocol.limits import Context
+from worker.text.prompt.budget import Fit, too_long
+from worker.text.prompt.builder import Opening
+from worker.text.vocabulary import Prompt
+
+
+class FittedPrompt:
+    """Raises JobError if the job does not fit, or would fit better on a larger worker."""
+
+    def __init__(self, renderer: Renderer, context: Context, job: Job, opening: Opening) -> None:
+        self._renderer, self._job, self._opening = renderer, job, opening
+        self.context = context
+        wanted, earlier = job.sampling.max_new_tokens, job.dispatch.prompt
+        if earlier:
+            self._budget = earlier.budget
+        else:
+            self._budget = context.prompt_budget(wanted) if job.truncate else context.max_input
+        self._require_known_tokens("logit_bias", list(job.sampling.logit_bias))
+        self._fit = self._from_ids(job.prompt_ids) if job.prompt_ids else self._build(job)
+        self.is_truncated = self._fit.truncated
+
+        length = len(self.prompt.ids)
+        would_cut = (self.is_truncated and not earlier) or length + wanted > context.total
+        if length > context.max_input or (would_cut and job.dispatch.may_decline):
+            problem = f"the request does not fit this worker's context of {context.total} tokens"
+            raise JobError("context_length_exceeded", problem, "messages", declined=True)
+
+    @property
+    def prompt(self) -> Prompt:
+        return self._fit.prompt
+
+    def instruct(self, instruction: str) -> None:
+        # Start from what was judged, so that the model sees nothing that the safety server did not.
+        self._fit = self._build(replace(self._job, messages=list(self._fit.messages)), instruction)
+        self.is_truncated |= self._fit.truncated
+
+    def stamp(self) -> PromptStamp:
+        """Raises JobError if the answer began from another prompt, or was read another way."""
+        family, (text, ids) = self._renderer.family, self.prompt
+        facts = f"{family.name} {sorted(family.markers)} {len(ids)} {text}"
+        digest = hashlib.sha256(facts.encode(errors="replace")).hexdigest()[:32]
+        if (earlier := self._job.dispatch.prompt) and earlier.digest != digest:
+            raise decline("messages", "give another prompt here than the answer began from")
+        return PromptStamp(digest, self._budget)
+
+    def continued(self, prompt: Prompt, output: str) -> Prompt:
+        """The prompt with the answer so far."""
+        whole = self._renderer.tokenize(prompt.text + output)
+        if not self._job.prompt_ids:
+            return whole
+        # The client's ids need not be those that their text would get.
+        head = self._renderer.tokenize(prompt.text).ids
+        is_clean_seam = whole.ids[: len(head)] == head
+        tail = whole.ids[len(head) :] if is_clean_seam else self._renderer.vocabulary.encode(output)
+        return Prompt(whole.text, prompt.ids + tail)
+
+    def _build(self, job: Job, instruction: str = "") -> Fit:
+        return self._renderer.build(job, self._budget, instruction, self._opening)
+
+    def _from_ids(self, ids: list[int]) -> Fit:
+        kept = ids[-self._budget :]
+        if len(kept) < len(ids) and not self._job.truncate:
+            raise too_long("the prompt is", self._budget, "prompt")
+        self._require_known_tokens("prompt", kept)
+        return Fit(Prompt(self._renderer.vocabulary.decode(kept), kept), (), len(kept) < len(ids))
+
+    def _require_known_tokens(self, param: str, ids: list[int]) -> None:
+        """Some servers crash on an id that the model does not have."""
+        size = self._renderer.vocabulary.size
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            raise invalid(param, f"has a token id outside this model's 0 to {size - 1}")

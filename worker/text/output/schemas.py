@@ -1,0 +1,154 @@
+"""JSON schemas: whether a value fits one, and what type a value that was written as text has."""
+
+import ast
+import functools
+import json
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+from urllib.parse import unquote
+
+import jsonschema_rs
+
+Fits = Callable[[Any], bool]
+
+# Only a pattern that looks around or back can backtrack. The others take linear time.
+_PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000, size_limit=2**22)
+_LOCAL_REFERENCE = re.compile(r'"\$ref": "#(/(?:\$defs|definitions)/)?')
+_TYPE_OF: dict[type, str] = {str: "string", bool: "boolean", int: "integer", float: "number"}
+_TYPE_OF |= {list: "array", dict: "object", type(None): "null"}
+
+
+def validator(schema: Mapping[str, Any], checks_formats: bool = False) -> Fits:
+    """Raises ValueError, saying why, if the schema cannot be checked."""
+    own = {key: rule for key, rule in schema.items() if key != "$schema"}
+    if "json-schema.org/draft" in str(schema.get("$schema")):
+        own["$schema"] = schema["$schema"]
+    return _compile(json.dumps(own), checks_formats)
+
+
+@functools.lru_cache(maxsize=128)  # An agent sends the same tools with each request.
+def _compile(schema: str, checks_formats: bool) -> Fits:
+    try:
+        return jsonschema_rs.validator_for(
+            json.loads(schema),
+            validate_formats=checks_formats,
+            retriever=_fetch_nothing,
+            pattern_options=_PATTERNS,
+        ).is_valid
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        raise ValueError(str(error).partition("\n")[0][:300]) from None
+
+
+def _fetch_nothing(uri: str) -> NoReturn:
+    raise ValueError("a $ref may only point into its own schema")
+
+
+def load_json(text: str) -> Any:
+    """Raises ValueError. Python reads NaN, but no client's JSON parser has to."""
+    try:
+        return json.loads(text, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+def typed_arguments(arguments: Mapping[str, Any], parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Give each value that was written as text the type that the tool's schema asks for."""
+    objects = _alternatives(parameters, parameters)
+    typed = {}
+    for key, text in arguments.items():
+        rules = [_rule_for(key, schema) for schema in objects]
+        options = [option for rule in rules for option in _alternatives(rule, parameters)]
+        types = {name for option in options for name in _types(option)}
+        typed[key] = _typed(text, types) if options and isinstance(text, str) else text
+    return typed
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    if "string" in types:  # Kept exactly, even if it looks like a number.
+        return None if "null" in types and text in ("null", "None") else text
+    try:
+        return load_json(text)
+    except ValueError:
+        pass
+    try:  # Templates that print a value, rather than dump it, teach `True` and `['a']`.
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(text.strip())
+        return load_json(json.dumps(value)) if _TYPE_OF.get(type(value)) in types else text
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return text
+
+
+def _rule_for(key: str, schema: Mapping[str, Any]) -> Any:
+    named = schema.get("properties")
+    if isinstance(named, dict) and key in named:
+        return named[key]
+    return schema.get("additionalProperties")
+
+
+def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The schema, and all that it refers to or combines."""
+    found: dict[int, dict[str, Any]] = {}
+    waiting = [schema]
+    while waiting:
+        if isinstance(node := waiting.pop(), dict) and id(node) not in found:
+            found[id(node)] = node
+            waiting.append(_target(node.get("$ref"), root))
+            for keyword in ("anyOf", "oneOf", "allOf"):
+                waiting += _listed(node.get(keyword))
+    return list(found.values())
+
+
+def _target(reference: Any, root: Any) -> Any:
+    document, *steps = unquote(str(reference)).split("/")
+    node = root if document == "#" else None
+    for step in steps:
+        name = step.replace("~1", "/").replace("~0", "~")
+        node = node.get(name) if isinstance(node, dict) else None
+    return node
+
+
+def _types(schema: Mapping[str, Any]) -> list[str]:
+    values = [*_listed(schema.get("enum", [])), *([schema["const"]] if "const" in schema else [])]
+    return [*map(str, _listed(schema.get("type", []))), *(_TYPE_OF[type(v)] for v in values)]
+
+
+def _listed(rule: Any) -> list[Any]:
+    return rule if isinstance(rule, list) else [rule]
+
+
+def call_schema(parameters: Mapping[str, dict[str, Any]], arguments_key: str) -> dict[str, Any]:
+    """The schema of one call, as a JSON object, to any of these tools."""
+    options: list[dict[str, Any]] = []
+    definitions: dict[str, Any] = {}
+    for name, schema in parameters.items():
+        # References start at the document's root, and that is about to move.
+        own, arguments = _hoist_definitions(schema, f"t{len(options)}")
+        definitions |= own
+        properties = {"name": {"const": name}, arguments_key: arguments}
+        options.append(
+            {
+                "type": "object",
+                "properties": properties,
+                "required": list(properties),
+                "additionalProperties": False,
+            }
+        )
+    whole = options[0] if len(options) == 1 else {"anyOf": options}
+    return whole | ({"$defs": definitions} if definitions else {})
+
+
+def _hoist_definitions(schema: dict[str, Any], name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    text = json.dumps(schema)
+    points_into_itself = "" in _LOCAL_REFERENCE.findall(text)
+    schema = json.loads(
+        _LOCAL_REFERENCE.sub(lambda old: f'"$ref": "#/$defs/{name}{"_" if old[1] else ""}', text)
+    )
+    own = schema.pop("$defs", {}) | schema.pop("definitions", {})
+    definitions = {f"{name}_{key}": definition for key, definition in own.items()}
+    return definitions | ({name: schema} if points_into_itself else {}), schema
