@@ -144,6 +144,7 @@ def test_without_a_chat_route_the_job_is_declined_and_the_route_is_not_asked_aga
     assert (error.param, error.declined) == ("tools", True)
     assert "no working chat route" in str(error)
     asked = len(rig.peer.chats)
+    rig.server.identify()
     rig.refusal(tools=[TOOL])
     assert len(rig.peer.chats) == asked
 

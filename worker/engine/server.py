@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from time import monotonic
 from typing import Protocol
 
 import gevent
@@ -28,9 +29,9 @@ from worker.runtime import network
 _CONNECT_SECONDS = 5
 _INQUIRY_SECONDS = 10
 _LOAD_SECONDS = 600
+_NO_CHAT_SECONDS = 60
 _NO_SUCH_ROUTE = (400, 404, 405, 501)
 _WRONG_KEY = (401, 403)
-_PASSING = (429, 500, 502, 503, 504)
 _NOT_NOW = (Kind.UNREACHABLE, Kind.LOADING, Kind.OVERLOAD, Kind.TIMEOUT)  # No word on a route.
 _ONE_TOKEN = Sampling(temperature=0, max_new_tokens=1)
 
@@ -85,6 +86,7 @@ class HttpServer:
         self._dialects = dialects.by_name(options.tgi_route)
         self.dialect, self.info = self._dialects[dialects.FALLBACK], ServerInfo()
         self.has_chat: bool | None = None
+        self._ask_for_chat_at = 0.0
         self._first_name: str | None = None
         self._health_route = self.dialect.health_routes[0]
         self._health_seconds = max(dialect.health_seconds for dialect in self._dialects.values())
@@ -111,7 +113,8 @@ class HttpServer:
         self._find_health_route(ask_health, [dialect])
         ids = dialect.tokenize(inquiry, info) if dialect.tokenize else None
         self.info = dataclasses.replace(info, sample_ids=ids if isinstance(ids, list) else None)
-        if not (self.has_chat and dialect.name == self.dialect.name):  # It may have gained one.
+        may_have_gained_chat = not self.has_chat and monotonic() > self._ask_for_chat_at
+        if may_have_gained_chat or dialect.name != self.dialect.name:
             self.has_chat = None if dialect.chat else False
         self.dialect = dataclasses.replace(dialect, lacks=dialect.lacks | info.lacks)
         self._first_name = self._first_name or info.name
@@ -135,7 +138,7 @@ class HttpServer:
             greeting = Job([Message("user", "Hi")], sampling=_ONE_TOKEN)
             if not any(_works(lambda: _read_one(self.chat(greeting, model))) for _ in range(3)):
                 self._complete_one_token(model)  # If this fails too, the server is at fault.
-                self.has_chat = False
+                self.has_chat, self._ask_for_chat_at = False, monotonic() + _NO_CHAT_SECONDS
         return bool(self.has_chat)
 
     def stream(self, request: CompletionRequest, model: str) -> Chunks:
@@ -246,7 +249,8 @@ class _HttpInquiry:
         first_name: str | None,
         known: ServerInfo,
     ) -> None:
-        self.wanted_length = options.max_total_length or (known.limit and known.limit.total)
+        self.wanted_length = options.max_total_length
+        self.known = known
         self._ask, self._options, self._first_name = ask, options, first_name
         self._get = functools.cache(lambda route, seconds: ask(route, None, seconds))
 
@@ -258,7 +262,9 @@ class _HttpInquiry:
 
     def post(self, route: str, body: Json, *, loads_model: bool = False) -> Json:
         response = self._ask(route, body, _LOAD_SECONDS if loads_model else _INQUIRY_SECONDS)
-        if response.status_code in _PASSING:  # Later it would answer, and seem to have changed.
+        status, has_answered_before = response.status_code, self.known.sample_ids is not None
+        # Left without an answer for a moment, we would take it for another server.
+        if status in (429, 503) or (status >= 500 and has_answered_before):
             raise _unexpected(route, response)
         return _json_object(response)
 

@@ -150,3 +150,16 @@ def test_vllms_alternatives_that_are_parts_of_characters_stay_apart():
     data = json.dumps({"choices": [{"text": "", "token_ids": [10813], "logprobs": logprobs}]})
     (entry,) = vllm.parse(data, request(top_logprobs=3, decode=smol().decode)).logprobs
     assert (entry.token, entry.top) == ("", [("", -1.4), ("\n", -2.2), ("\ufffd", -3.2)])
+
+
+def test_a_sleeping_llama_cpp_is_not_woken_to_tokenize():
+    with scripted("llamacpp") as peer:
+        peer.pages["/props"] = Http(200, {"total_slots": 1, "model_path": "a.gguf"})
+        peer.pages["/tokenize"] = Http(200, {"tokens": [1, 2]})
+        server = identified(peer)
+        peer.pages["/tokenize"] = Http(500)
+        with pytest.raises(ServerError):
+            server.identify()
+        peer.pages["/props"] = Http(200, peer.pages["/props"].body | {"is_sleeping": True})
+        server.identify()
+        assert server.info.sample_ids == [1, 2]

@@ -106,7 +106,10 @@ class ServerInfo:
 class Inquiry(Protocol):
     """How a dialect asks a server about itself. A route that does not exist gives {}."""
 
-    wanted_length: int | None  # For a server that is told its context: the one set, or the last.
+    wanted_length: int | None  # MAX_TOTAL_LENGTH, for a server that is told its context.
+    known: (
+        ServerInfo  # The last answer. This is asked every few seconds, and must load nothing twice.
+    )
 
     def get(self, route: str, *, loads_model: bool = False) -> Json: ...
 

@@ -66,9 +66,20 @@ def describe(server: Inquiry) -> ServerInfo | None:
         return _about_model(props, size=meta.get("size"))
     names = [model["id"] for model in models]
     name = server.choose(names)
+    if name == server.known.name and _is_resting(server, name):
+        return server.known
     if not (props := server.get(f"/props?model={quote(name or '')}", loads_model=True)):
         raise failures.broken(f"it has no model {name}: set SERVED_MODEL_NAME to one of {names}")
     return dataclasses.replace(_about_model(props), names=names, name=name)
+
+
+def _is_resting(server: Inquiry, name: str | None) -> bool:
+    """An idle server may unload its model, and most questions would load it again."""
+    if not server.known.weights:
+        return False
+    ours = next((model for model in openai.models(server) if model["id"] == name), {})
+    status = (ours.get("status") or {}).get("value")
+    return status in ("unloaded", "sleeping") or bool(server.get("/props").get("is_sleeping"))
 
 
 def _about_model(props: Json, size: int | None = None) -> ServerInfo:
@@ -88,6 +99,8 @@ def _about_model(props: Json, size: int | None = None) -> ServerInfo:
 
 
 def tokenize(server: Inquiry, info: ServerInfo) -> object:
+    if _is_resting(server, info.name):
+        return server.known.sample_ids
     question = without_none(content=SAMPLE_TEXT, model=info.name)
     return server.post("/tokenize", question).get("tokens")
 

@@ -1,5 +1,6 @@
 """Ollama, by its own routes. Its OpenAI routes wrap a prompt in a template, and cut it silently."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -76,18 +77,22 @@ def describe(server: Inquiry) -> ServerInfo | None:
     listed = server.get("/api/tags").get("models") or openai.models(server)
     names = [model.get("name") or model["id"] for model in listed]
     name = server.choose(names)
+    known, digest = server.known, _entry(listed, name or "").get("digest")
+    if digest and (name, digest, version) == (known.name, known.weights, known.version):
+        return dataclasses.replace(known, names=names)  # /api/show would read the model's file.
     if not name or not (shown := server.post("/api/show", {"model": name})):
         raise failures.broken(f"it has no model {name}: set SERVED_MODEL_NAME to one of {names}")
     about, can = shown.get("model_info") or {}, shown.get("capabilities") or ["completion"]
     architecture = about.get("general.architecture", "")
     embeds = "completion" not in can
     trained = first_positive(about.get(f"{architecture}.context_length"))
-    length = server.wanted_length or _loaded_length(server, name, embeds) or _DEFAULT_CONTEXT
+    length = server.wanted_length or (known.name == name and known.limit and known.limit.total)
+    length = length or _loaded_length(server, name, embeds) or _DEFAULT_CONTEXT
     return ServerInfo(
         model=name,
         names=names,
         name=name,
-        weights=_entry(listed, name).get("digest"),
+        weights=digest,
         limit=Limit(min(length, trained or length)),
         version=str(version),
         has_vision="vision" in can,
