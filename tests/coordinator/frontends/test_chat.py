@@ -36,11 +36,12 @@ def test_an_answer_with_real_usage(stack, chat):
 
 
 def test_the_references_examples_run(stack, capsys):
-    page = (Path(__file__).parents[3] / "docs/api.md").read_text()
+    docs = Path(__file__).parents[3] / "docs"
+    page = "".join(path.read_text() for path in [docs / "api.md", *docs.glob("api-*.md")])
     code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     code = code.replace("http://127.0.0.1:8000", stack.hub.url)
     exec(code.replace("one of CLIENT_API_KEYS", stack.openai.api_key), {})
-    assert capsys.readouterr().out.startswith(GREETING)
+    assert capsys.readouterr().out.count(GREETING) == 6
 
 
 def test_sampling_reaches_the_server(stack):

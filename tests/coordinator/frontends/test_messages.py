@@ -34,11 +34,12 @@ def test_the_stream_opens_and_closes_each_block_in_turn():
     )
     steps = [e.type.removeprefix("content_block_") + str(getattr(e, "index", "")) for e in events]
     assert " ".join(steps) == (
-        "message_start start0 delta0 delta0 stop0 start1 delta1 stop1 start2 delta2 stop2"
+        "message_start start0 delta0 delta0 delta0 stop0 start1 delta1 stop1 start2 delta2 stop2"
         " message_delta message_stop"
     )
     thought, text, call = whole.content
     assert (thought.thinking, text.text, call.input) == ("Hm.", "Wait.", {"utc": True})
+    assert thought.signature == events[4].delta.signature != ""
     assert (events[0].message.usage.input_tokens, whole.stop_reason) == (5, "tool_use")
     usage = whole.usage
     assert (usage.input_tokens, usage.cache_read_input_tokens, usage.output_tokens) == (1, 4, 9)

@@ -23,6 +23,8 @@ from worker.protocol.to_coordinator import Token, ToolCall, Usage
 
 StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
 
+# Clients such as pydantic-ai send a thought back as one only if it has a signature.
+_SIGNATURE = "unsigned"
 _ARGUMENTS = msgspec.json.Decoder(Object)
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -41,7 +43,7 @@ class TextBlock(Struct, tag="text"):
 
 class ThinkingBlock(Struct, tag="thinking"):
     thinking: str
-    signature: Annotated[str, note("Empty in answers, and never checked.")] = ""
+    signature: Annotated[str, note("A placeholder, which is never checked.")] = ""
 
 
 class ToolUseBlock(Struct, tag="tool_use"):
@@ -84,6 +86,10 @@ class InputJsonDelta(Struct, tag="input_json_delta"):
     )
 
 
+class SignatureDelta(Struct, tag="signature_delta"):
+    signature: Annotated[str, note("A placeholder, which is never checked.")] = _SIGNATURE
+
+
 class StopDelta(Struct):
     stop_reason: StopReason
     stop_sequence: str | None
@@ -100,7 +106,7 @@ class BlockStart(Struct, tag="content_block_start"):
 
 class BlockDelta(Struct, tag="content_block_delta"):
     index: int
-    delta: TextDelta | ThinkingDelta | InputJsonDelta
+    delta: TextDelta | ThinkingDelta | SignatureDelta | InputJsonDelta
 
 
 class BlockStop(Struct, tag="content_block_stop"):
@@ -181,7 +187,7 @@ class MessageWriter(BlockWriter[MessageEvent]):
         assert isinstance(start, MessageStart) and isinstance(end, MessageDelta)
         texts: dict[int, list[str]] = defaultdict(list)
         for chunk in chunks:
-            if isinstance(chunk, BlockDelta):
+            if isinstance(chunk, BlockDelta) and not isinstance(chunk.delta, SignatureDelta):
                 texts[chunk.index].append(chunk.delta.text)
         content = [
             _filled(chunk.content_block, "".join(texts[chunk.index]))
@@ -204,7 +210,8 @@ class MessageWriter(BlockWriter[MessageEvent]):
         return BlockDelta(self.index, TextDelta(text) if kind == "text" else ThinkingDelta(text))
 
     def close(self, kind: BlockKind, is_cut: bool) -> list[MessageEvent]:
-        return [BlockStop(self.index)]
+        signing = [BlockDelta(self.index, SignatureDelta())] if kind == "reasoning" else []
+        return [*signing, BlockStop(self.index)]
 
     def call(self, call: ToolCall) -> list[MessageEvent]:
         _input(call.arguments)  # The SDK would complete broken JSON in silence.
@@ -247,7 +254,7 @@ class CountWriter:
 def _filled(block: AnswerBlock, text: str) -> AnswerBlock:
     if isinstance(block, ToolUseBlock):
         return replace(block, input=_input(text))
-    return type(block)(text)
+    return TextBlock(text) if isinstance(block, TextBlock) else ThinkingBlock(text, _SIGNATURE)
 
 
 def _input(arguments: str) -> Object:
