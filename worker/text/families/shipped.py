@@ -1,5 +1,6 @@
 """Takes markers and calls from the `response_template` that a model ships for transformers."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,10 +12,15 @@ _LITERAL_START = re.compile(r"(?:\\s[*+?]|\\n[*?]|\^)*((?:(?:\\\W|[^\\.()\[{|*+?
 
 
 class ResponseTemplate:
-    def __init__(self, spec: object) -> None:
-        fields = spec.get("fields") if isinstance(spec, dict) else None
-        fields = fields if isinstance(fields, dict) else {}
-        self._fields = {name: field for name, field in fields.items() if isinstance(field, dict)}
+    def __init__(self, spec: Any) -> None:
+        """One that transformers cannot load says nothing."""
+        self._fields: dict[str, dict[str, Any]] = {}
+        if spec:
+            from transformers.utils.chat_parsing import ResponseParser  # Slow to import.
+
+            with contextlib.suppress(ValueError, TypeError):
+                ResponseParser(spec, prefix="")
+                self._fields = spec["fields"]
 
     def thought(self) -> Markers | None:
         names = ("reasoning_content", "reasoning", "thinking")

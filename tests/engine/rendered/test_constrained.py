@@ -1,0 +1,109 @@
+import pytest
+
+from tests.support.turns import NOW, SAVE, written_call
+from worker.engine.dialects.dialect import Chunk
+from worker.protocol.job import JobError, Sampling
+from worker.text.families.formats import CALL_FORMATS
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+TOOLS = [{"type": "function", "function": function} for function in (SAVE, NOW)]
+FORCED = {"tools": TOOLS, "tool_choice": "required"}
+SAVED = ("", "", [("save", {"text": "a"})])
+LENGTH = Chunk(finish="length")
+
+
+def grammars(lane):
+    return [request.json_schema is not None for request in lane.requests]
+
+
+def test_json_follows_a_closed_thought(rig):
+    lane = rig(['{"a": 1}'])
+    assert lane.run(json_schema=SCHEMA, template_kwargs={"enable_thinking": True})[1] == '{"a": 1}'
+    assert lane.requests[0].text.endswith("<think>\n\n</think>\n\n")
+
+
+def test_json_goes_on_without_the_grammar_until_the_whole_fits(rig):
+    lane = rig(['{"a": ', ...], ['"one"}'], ["1", ...], ["2}"])
+    assert lane.run(json_schema=SCHEMA, sampling=Sampling(seed=7))[1] == '{"a": 12}'
+    assert grammars(lane) == [True, False, False, False]
+    assert [request.sampling.seed for request in lane.requests] == [7, 7, 8, 8]
+    assert lane.result.usage.completion_tokens == len('{"a": 12}')
+
+
+def test_json_survives_a_hand_over_after_any_frame(rig):
+    text = '{"a": 12}'
+    first = rig([text])
+    first.run(json_schema=SCHEMA)
+    for count in range(1, len(text) + 1):
+        successor = rig([text[count:] or " Hope that helps!"])
+        rest = successor.run(json_schema=SCHEMA, resume=first.resume_after(count))[1]
+        assert (text[:count] + rest, successor.result.finish_reason) == (text, "eos_token")
+
+
+def test_a_rest_that_never_fits_is_never_sent(rig):
+    lane = rig(['{"a": ', ...], ["well"])
+    with pytest.raises(JobError) as failed:
+        lane.run(json_schema=SCHEMA)
+    assert (failed.value.code, len(lane.requests)) == ("unavailable", 4)
+    assert "".join(frame.text for frame in lane.frames) == '{"a": '
+
+
+@pytest.mark.parametrize(
+    "script, stop, code", [("Sure!", [], "failed"), ('{"a": 1}', ["1"], "invalid_request")]
+)
+def test_invalid_json_never_ends_as_if_it_were_whole(rig, script, stop, code):
+    with pytest.raises(JobError) as failed:
+        rig([script]).run(json_schema=SCHEMA, stop=stop)
+    assert failed.value.code == code
+
+
+def test_json_that_max_tokens_cuts_says_so(rig):
+    lane = rig(['{"a": 1}'])
+    assert lane.run(json_schema=SCHEMA, sampling=Sampling(max_new_tokens=3))[1] == '{"a'
+    assert lane.result.finish_reason == "length"
+
+
+def test_a_grammar_is_left_before_the_server_would_restart_it(rig):
+    lane = rig(['{"a"', LENGTH], [": 1}"], grammar_restarts_after=4)
+    assert lane.run(json_schema=SCHEMA)[1] == '{"a": 1}'
+    assert (lane.requests[0].sampling.max_new_tokens, grammars(lane)) == (4, [True, False])
+
+
+@pytest.mark.parametrize(
+    "free, expected, requests",
+    [
+        ("Wait. " + written_call("hermes", "save", text="a"), SAVED, 1),
+        ('<think>Hm.</think>{"a": 2}', ("Hm.", '{"a": 2}', []), 1),
+        ("One, I think.", ("", '{"a": 1}', []), 2),
+        ('{"a": "two"}', ("", '{"a": 1}', []), 2),
+    ],
+)
+def test_a_schema_beside_tools_gives_calls_or_json_that_fits(rig, free, expected, requests):
+    lane = rig([free], ['{"a": 1}'])
+    assert lane.run(json_schema=SCHEMA, tools=TOOLS) == expected
+    assert grammars(lane) == [False, True][:requests]
+
+
+def test_a_named_call_constrains_only_its_arguments_and_starts_again_if_cut(rig):
+    lane = rig(['{"te', ...], ['{"text": "a"}'])
+    assert lane.run(**FORCED, tool_name="save") == SAVED
+    assert lane.requests[0] == lane.requests[1]
+    assert lane.requests[0].text.endswith('<tool_call>\n{"name": "save", "arguments": ')
+    assert lane.requests[0].json_schema == SAVE["parameters"]
+    assert rig().run(**FORCED, tool_name="save", resume=lane.resume_after(1)) == ("", "", [])
+
+
+@pytest.mark.parametrize("name", CALL_FORMATS)
+def test_the_model_chooses_the_tool_in_its_own_syntax(rig, name):
+    rest = "save" + written_call(name, "save", text="a").partition("save")[2]
+    lane = rig([Chunk(rest, tokens=1)], output_format=name)
+    assert lane.run(**FORCED) == SAVED
+    assert grammars(lane) == [False]
+
+
+@pytest.mark.parametrize("free", ['erase", "arguments": {}}', 'save", "arguments": {}}', "No."])
+def test_a_grammar_takes_over_if_the_model_makes_no_fitting_call(rig, free):
+    lane = rig([free], ['{"name": "save", "arguments": {"text": "a"}}'])
+    assert lane.run(**FORCED) == SAVED
+    assert grammars(lane) == [False, True]
+    assert lane.requests[1].text.endswith("assistant\n<tool_call>\n")
