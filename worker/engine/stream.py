@@ -143,10 +143,6 @@ def last_counts(chunks: Chunks) -> Chunk:
     return counts
 
 
-def wind_down(chunks: Chunks) -> int:
-    return last_counts(chunks).tokens
-
-
 class _Body:
     """A response's bytes, as soon as they arrive."""
 
