@@ -1,7 +1,9 @@
 import gzip
 import json
 import zlib
+from concurrent.futures import ThreadPoolExecutor, wait
 
+import psutil
 import pytest
 
 from tests.support.coordinator import coordinator, wait_until
@@ -116,3 +118,15 @@ def test_a_request_holds_its_share_while_its_jobs_wait(hub):
     add(7, **large)
     for client in clients:
         client.close()
+
+
+def test_sixty_of_the_costliest_bodies_take_under_a_gibibyte():
+    with coordinator(COORDINATOR_QUEUE_TIMEOUT=3) as hub, ThreadPoolExecutor(60) as threads:
+        hub.worker(slots=0)
+        body = chat(hub, "😀" + "x" * 15 * MIB)
+        flood = [threads.submit(post, hub, body) for _ in range(60)]
+        memory, peak = psutil.Process(hub.process.pid).memory_info, 0
+        while wait(flood, timeout=0.02).not_done:
+            peak = max(peak, memory().rss)
+        assert {each.result().status_code for each in flood} == {429, 503}
+        assert peak < 1024 * MIB

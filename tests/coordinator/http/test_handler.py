@@ -32,6 +32,7 @@ class EchoService:
 
     @asynccontextmanager
     async def run(self, model, job, options):
+        assert (options.request_id, options.key_name) == ("trace-1", "anonymous")
         yield self._events(job.prompt)
 
     async def _events(self, prompt):
@@ -75,7 +76,9 @@ def ask(words, stream, keepalive_interval=60):
         gate.install(app := web.Application())
         app.router.add_post("/", gate.guard(serve, runs_jobs=True))
         async with TestClient(TestServer(app)) as client:
-            return await (await client.post("/", data=words)).text()
+            return await (
+                await client.post("/", data=words, headers={"X-Request-Id": "trace-1"})
+            ).text()
 
     return asyncio.run(post()), metrics.render().decode()
 

@@ -222,7 +222,7 @@ def test_the_docs_show_the_routes_and_their_fields(hub, page):
     expect(page.get_by_role("heading", name="POST /v1/chat/completions")).to_be_visible()
     expect(page.locator("#ChatRequest")).to_contain_text("max_thinking_tokens")
     assert "undefined" not in page.inner_text("main")
-    assert page.locator("td[data-label=Meaning]:empty").count() == 0
+    assert page.locator("tr:has(td[data-label=Meaning]:empty)").all_inner_texts() == []
     targets = page.eval_on_selector_all("a[href^='#']", "links => links.map((link) => link.hash)")
     sections = page.eval_on_selector_all("section", "cards => cards.map((card) => `#${card.id}`)")
     assert set(targets) == set(sections)

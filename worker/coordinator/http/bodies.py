@@ -12,7 +12,8 @@ from worker.coordinator.http.errors import RefusalError
 MAX_BODY_BYTES = 16 * 2**20
 MAX_VALUES = 1_000_000  # And strings. A prompt of token ids has a value for each token.
 MAX_CONTAINERS = 200_000  # Objects and arrays, which cost far more to read than other values.
-BUDGET_BYTES = 160 * 2**20  # Parsed and on its way to a worker, a body takes a few times its size.
+# A body takes up to six times its size: one emoji makes Python keep four bytes for each character.
+BUDGET_BYTES = 128 * 2**20
 BODY_TIMEOUT = 60
 
 _VALUE_BYTES = 32  # What a value adds to its body's share.

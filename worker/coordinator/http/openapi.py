@@ -7,7 +7,8 @@ import msgspec
 
 from worker.coordinator.frontends.endpoints import ENDPOINTS, Endpoint
 from worker.coordinator.frontends.openai_common import ErrorResponse, ModelCard, ModelCardList
-from worker.coordinator.http.views import DESCRIPTIONS, DrainState, StatusView
+from worker.coordinator.http.glossary import GLOSSARY
+from worker.coordinator.http.views import DrainState, StatusView
 
 _JSON, _EVENTS, _TEXT = "application/json", "text/event-stream", "text/plain"
 
@@ -54,9 +55,11 @@ def document() -> dict[str, Any]:
     references, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
-    for shape, fields in DESCRIPTIONS.items():
-        for name, description in fields.items():
-            components[shape.__name__]["properties"][name]["description"] = description
+    for type_name, schema in components.items():
+        for name, field in schema.get("properties", {}).items():
+            own = (each.get("description") for each in [field, *field.get("anyOf", [])])
+            shared = GLOSSARY.get(f"{type_name}.{name}") or GLOSSARY.get(name, "")
+            field["description"] = next(filter(None, own), shared)
     schemas = dict(zip(types, references, strict=True))
     return {
         "openapi": "3.1.0",

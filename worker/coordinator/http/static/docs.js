@@ -63,8 +63,7 @@ function routeCard(path, method, operation) {
 function schemaCard(name, { description = "", properties = {}, required = [] }) {
   const rows = Object.entries(properties).map(([field, schema]) => {
     const fallback = required.includes(field) ? "required" : (JSON.stringify(schema.default) ?? "");
-    const meaning = [schema, ...(schema.anyOf ?? [])].find((option) => option.description)?.description;
-    return row("td", element("code", "", field), typeOf(schema), fallback, meaning ?? "");
+    return row("td", element("code", "", field), typeOf(schema), fallback, schema.description);
   });
   const fields = table(["Field", "Type", "Default", "Meaning"], rows);
   return card(name, element("h2", "", name), element("p", "quiet", description), fields);
