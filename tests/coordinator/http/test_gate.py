@@ -110,6 +110,7 @@ def test_an_unsafe_id_is_replaced(hub, offered):
     [
         ("wrong", CHAT, {}, 401, "invalid_api_key"),
         ("chat", CHAT, {"model": "m", "messages": [{"role": PRIVATE}]}, 400, "invalid_request"),
+        ("chat", CHAT, {"model": "m", "messages": [], PRIVATE: 1}, 400, "invalid_request"),
         ("chat", "/v2/chat?key=secret-chat", {}, 404, "not_found"),
         ("chat", CHAT, None, 405, "method_not_allowed"),
     ],

@@ -188,7 +188,7 @@ def test_it_explains_trouble_even_on_a_phone(hub, page):
     page.set_viewport_size({"width": 390, "height": 800})
     page.goto(f"{hub.url}/#key={ADMIN_KEY}")
     expect(page.locator("#total-unhealthy")).to_have_text("1")
-    expect(page.locator("#total-absent")).to_have_text("1 left, 1 refused")
+    expect(page.locator("#total-absent")).to_have_text("paused, 1 left, 1 refused")
     expect(page.locator("#workers")).to_contain_text("the safety server is down")
     expect(page.locator("#absent")).to_contain_text(f"{name}-2")
     expect(page.locator("#absent")).to_contain_text("API key")

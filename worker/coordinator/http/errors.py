@@ -1,5 +1,7 @@
 """Every failure as a Problem, and that as a response in the shape of the API that was called."""
 
+import re
+
 from aiohttp import web
 
 from worker.coordinator.frontends import openai_common
@@ -21,6 +23,7 @@ _STATUS: dict[FailureCode, int] = {
     "crashes_servers": 502,
     "unavailable": 503,
 }
+_FIELD_PATH = re.compile(r"[\w.\[\]-]{1,100}", re.ASCII)  # A client can call a field anything.
 _ERROR_BODY = {path: each.frontend.error_body for each in ENDPOINTS for path in each.paths}
 
 
@@ -56,7 +59,7 @@ def cause_of(error: BaseException) -> str:
     if not isinstance(error, ServiceError | JobError):
         return problem_of(error).message
     cause = error.cause if isinstance(error, ServiceError) else "The request was not valid."
-    return f"{cause} Field: {error.param[:100]}" if error.param else cause
+    return f"{cause} Field: {error.param}" if _FIELD_PATH.fullmatch(error.param or "") else cause
 
 
 def error_response(request: web.Request, problem: Problem) -> web.Response:

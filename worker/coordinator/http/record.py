@@ -73,7 +73,8 @@ class RequestRecord:
     def log(self, request: web.Request) -> None:
         stats, failure = self.stats, self.failure()
         fields: dict[str, object] = {"request_id": self.id, "key": self.key_name or None}
-        fields["model"] = stats.model[:_LONGEST_QUOTE] or None
+        # With spaces, a made-up name could pass for further fields.
+        fields["model"] = "_".join(stats.model[:_LONGEST_QUOTE].split()) or None
         if self.workers:
             fields |= {
                 "workers": ",".join(self.workers),

@@ -10,6 +10,9 @@ const row = (tag, ...cells) => element("tr", "", ...cells.map((cell) => element(
 const link = (id, text) => Object.assign(element("a", "", text), { href: `#${id}` });
 const card = (id, ...children) => Object.assign(element("section", "card", ...children), { id });
 
+// Descriptions mark code with backticks.
+const prose = (text) => text.split("`").map((part, index) => (index % 2 ? element("code", "", part) : part));
+
 function table(headings, rows) {
   const body = element("tbody");
   const node = element("table", "", element("thead", "", row("th", ...headings)), body);
@@ -54,7 +57,7 @@ function routeCard(path, method, operation) {
   return card(
     path,
     element("h2", "", element("code", "", `${method.toUpperCase()} ${path}`)),
-    element("p", "quiet", operation.summary),
+    element("p", "quiet", ...prose(operation.summary)),
     element("pre", "", curl(path, method, operation)),
     table(["Body", "Media type", "Type"], rows),
   );
@@ -63,10 +66,11 @@ function routeCard(path, method, operation) {
 function schemaCard(name, { description = "", properties = {}, required = [] }) {
   const rows = Object.entries(properties).map(([field, schema]) => {
     const fallback = required.includes(field) ? "required" : (JSON.stringify(schema.default) ?? "");
-    return row("td", element("code", "", field), typeOf(schema), fallback, schema.description);
+    const meaning = schema.description && element("span", "", ...prose(schema.description));
+    return row("td", element("code", "", field), typeOf(schema), fallback, meaning);
   });
   const fields = table(["Field", "Type", "Default", "Meaning"], rows);
-  return card(name, element("h2", "", name), element("p", "quiet", description), fields);
+  return card(name, element("h2", "", name), element("p", "quiet", ...prose(description)), fields);
 }
 
 // With the key of the status page, or where none is needed, the examples name a real model.

@@ -96,7 +96,7 @@ function showTotals(models, workers, absent) {
   patch(byId("total-workers"), whole(workers.length));
   patch(byId("total-unhealthy"), whole(paused));
   byId("total-unhealthy").classList.toggle("error", paused > 0);
-  patch(byId("total-absent"), gone.map((state) => `${count(absent, state)} ${state}`).join(", "));
+  patch(byId("total-absent"), ["paused", ...gone.map((state) => `${count(absent, state)} ${state}`)].join(", "));
   patch(byId("total-slots"), `${sum(workers, "running")} / ${sum(workers, "slots")}`);
   patch(byId("total-queued"), whole(sum(models, "queued")));
   patch(byId("total-speed"), whole(speed));
