@@ -171,6 +171,14 @@ def test_an_interrupted_answer_starts_again_only_if_nothing_was_sent(rig):
     assert (raised.value.code, texts) == ("unavailable", [("One", ())])
 
 
+@EVERY_DIALECT
+def test_connections_are_reused_where_the_server_allows(rig):
+    rig.says("Fine.", End())
+    assert [rig.answer().text for _ in range(3)] == ["Fine."] * 3
+    ports = {call.client_port for call in rig.peer.chats}
+    assert len(ports) == (1 if rig.peer.dialect.keeps_connections else 3)
+
+
 def test_a_call_that_is_held_back_reports_progress(rig):
     rig.says(0.6, Invocation("time", "{}"), End())
     assert isinstance(next(rig.prepare(tools=[TOOL]).attempt(rig.server)), Progress)

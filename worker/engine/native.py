@@ -79,7 +79,10 @@ class NativeLane:
         lacks = {name: why for server in servers for name, why in self.lacks(server).items()}
         sampling = honoured_sampling(job, [_with_lacks(s, self.lacks(s)) for s in servers])
         job = replace(job, sampling=sampling)
-        if missing := needs_of(job).intersection(lacks):
+        needs = set(needs_of(job))
+        if any(message.tool_calls for message in job.messages):
+            needs.add("tools")  # A template without tools would leave earlier calls out.
+        if missing := needs.intersection(lacks):
             raise decline(param_of(min(missing)), lacks[min(missing)])
         for server in servers if job.json_schema is not None else ():
             if problem := server.dialect.schema_problem(job.json_schema or {}):

@@ -178,6 +178,8 @@ class HttpServer:
     def _post(self, route: str, body: Json) -> Callable[[], requests.Response]:
         message = self._blank_post(route).copy()
         message.prepare_body(codec.encode(body), files=None)
+        if not self.dialect.keeps_connections:  # Or the next request could pick a dead one.
+            message.headers["Connection"] = "close"
         return functools.partial(
             self._session.send,
             message,
