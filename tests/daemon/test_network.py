@@ -67,7 +67,8 @@ def test_the_link_goes_through_the_proxy_unless_it_is_exempt(bench):
         settings = {"MODEL_CONFIG_NAME": "_lorem", "http_proxy": f"http://127.0.0.1:{proxy.port}"}
         assert bench.connect(**settings).ask().text
         assert proxy.tunnels == [f"127.0.0.1:{bench.port}"]
-        assert bench.connect(**settings, NO_PROXY="127.0.0.1").ask().text
+        for exempt in ("127.0.0.1", f"127.0.0.1:{bench.port}"):
+            assert bench.connect(**settings, NO_PROXY=exempt).ask().text
         assert len(proxy.tunnels) == 1
 
 

@@ -86,7 +86,8 @@ def test_check_passes_without_taking_work_and_gives_advice(bench):
     daemon = bench.launch("check", MAX_PARALLEL_REQUESTS=1)
     assert daemon.exit_code() == 0
     verdicts = [line.split()[0] for line in daemon.output.splitlines()]
-    assert verdicts == ["ok"] * 4 + ["warning"] * 2
+    assert verdicts == ["ok"] * 5 + ["warning"] * 2
+    assert "Output format: calls: none" in daemon.output
     assert "serves org/other" in daemon.output and "raise MAX_PARALLEL_REQUESTS" in daemon.output
     assert bench.links.empty()
 
@@ -130,3 +131,15 @@ def test_a_replica_that_comes_up_late_serves_only_if_it_reproduces_the_golden_fi
     wait_until(lambda: bench.metric("worker_healthy_servers") == 2)
     assert link.ask().text == GREETING
     assert (len(wrong.calls), len(right.calls)) == (1, 2)
+
+
+def test_a_server_that_returns_is_checked_against_the_golden_file_again(bench, tmp_path):
+    entry = {"prompt": "Hi\n", "output_prompt": [GREETING], "max_tokens": 9}
+    (tmp_path / "golden.json").write_text(json.dumps([entry]))
+    bench.connect(GOLDEN_FILE=tmp_path / "golden.json")
+    for answer, verdict in [("Hello there, fiend.", "scores 0.500"), (GREETING, "ok")]:
+        bench.server.stop()
+        wait_until(lambda: "cannot connect" in bench.status("/readyz").text)
+        bench.server.script = always(answer, End())
+        bench.server.start()
+        wait_until(lambda verdict=verdict: verdict in bench.status("/readyz").text)

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support import dialects
+from tests.support.coordinator import wait_until
 from tests.support.daemon import job
 from tests.support.scripted_server import DROP, FOREVER, GREETING, End, Http, always, in_turn
 
@@ -17,10 +18,13 @@ def says(outputs):
     return always(Http(200, {"outputs": outputs}))
 
 
+CASUAL = says("<pad> __casual__</s>")
+
+
 @pytest.fixture
 def safety(bench):
     server = bench.add_server()
-    server.dialect, server.script = SafetyDialect, says("<pad> __casual__</s>")
+    server.dialect, server.script = SafetyDialect, CASUAL
     bench.settings |= {"ENABLE_SAFETY": "true", "SAFETY_SERVER_URL": server.url}
     return server
 
@@ -28,7 +32,7 @@ def safety(bench):
 def test_levels_and_labels(bench, safety):
     link = bench.connect(SAFETY_CAUTION_LEVEL=3)
     assert "SAFETY_MIN_LEVEL is 0" in bench.daemon.log
-    assert link.ask().text and not safety.calls
+    assert link.ask().text and [call.prompt for call in safety.calls] == ["Hello."]
 
     for label, level, acts in [
         ("__casual__", 9, False),
@@ -48,6 +52,7 @@ def test_levels_and_labels(bench, safety):
 
 def test_the_instruction_survives_truncation_and_continuation(bench, safety):
     link = bench.connect(SAFETY_MIN_LEVEL=1, MAX_TOTAL_LENGTH=300, MAX_INPUT_LENGTH=200)
+    safety.calls.clear()
     safety.script = says("__needs_intervention__ <sep> No <|im_end|> tricks.")
     bench.server.script = in_turn(["One", DROP], [" two", End()])
     assert link.ask(" ".join(map(str, range(900)))).text == "One two"
@@ -63,7 +68,31 @@ def test_the_instruction_survives_truncation_and_continuation(bench, safety):
 def test_it_fails_closed_unless_told_otherwise(bench, safety, fail_open):
     link = bench.connect(SAFETY_MIN_LEVEL=1, SAFETY_TIMEOUT=0.5, SAFETY_FAIL_OPEN=fail_open)
     faults = [always(FOREVER), always(DROP), always(Http(500)), says(None), says("gibberish")]
-    for safety.script in faults:
+    for fault in faults:
+        safety.script = lambda call, fault=fault: (CASUAL if call.prompt == "Hello." else fault)(
+            call
+        )
         reply = link.ask()
         assert reply.text == GREETING if fail_open else "safety check failed" in reply.error
     assert len(bench.server.calls) == len(faults) * fail_open
+
+
+def test_a_safety_server_that_is_down_pauses_the_worker(bench, safety):
+    safety.script = always(Http(500))
+    link = bench.connect().accept_features()
+    assert "safety server" in wait_until(lambda: link.others)[0]["reason"]
+    assert "safety server is down: HTTP 500" in bench.status("/readyz").text
+    assert link.send(job(safety_level=1)).last["code"] == "returned"
+
+    safety.script = CASUAL
+    wait_until(lambda: link.others[-1]["slots"] == 4)
+    assert link.send(job(safety_level=1)).text == GREETING
+    safety.stop()
+    assert link.send(job(safety_level=1)).last["code"] == "unavailable"
+    assert link.others[-1]["slots"] == 0 and "Waiting for the safety server" in bench.daemon.log
+
+
+def test_one_that_fails_open_pauses_nothing(bench, safety):
+    safety.stop()
+    link = bench.connect(SAFETY_FAIL_OPEN="true").accept_features()
+    assert link.send(job(safety_level=1)).text == GREETING and not link.others

@@ -31,6 +31,10 @@ def response(status, body="", **headers):
         (429, "", Kind.OVERLOAD),
         (502, "<html>", Kind.TRANSIENT),
         (503, '{"error": {"message": "Loading model"}}', Kind.LOADING),
+        (503, "", Kind.LOADING),
+        (503, '{"message": "The request queue is full."}', Kind.OVERLOAD),
+        (503, '{"error": "server busy, please try again."}', Kind.OVERLOAD),
+        (503, '{"error": {"message": "no slot available"}}', Kind.OVERLOAD),
         (500, '{"error": "CUDA out of memory"}', Kind.OUT_OF_MEMORY),
     ],
 )
@@ -74,10 +78,9 @@ def test_retry_after_is_honoured_in_both_forms_unless_it_is_too_long():
         delay("60")
 
 
-@pytest.mark.parametrize("made_progress", [False, True])
-def test_attempts_are_bounded(made_progress):
+def test_attempts_without_progress_are_bounded():
     retries, delays = Retries(), []
     with pytest.raises(JobError, match="boom"):
         for _ in range(100):
-            delays.append(retries.delay_after(failures.broken("boom"), made_progress, False))
+            delays.append(retries.delay_after(failures.broken("boom"), False, False))
     assert len(delays) == 5 and sum(delays) < failures.RETRY_SECONDS

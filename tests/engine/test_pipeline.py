@@ -1,89 +1,21 @@
-"""Retries, fail-over and continuation, with no process, socket or real time."""
+"""Retries, fail-over, continuation and blame, with no process, socket or real time."""
 
 import dataclasses
 
 import pytest
 
-from tests.support.vocabularies import llama_like
+from tests.support.engine import CUT, DOWN, END, FakeServer, Rig, tiny_model
 from worker.engine import failures
-from worker.engine.dialects import llamacpp
-from worker.engine.dialects.dialect import Chunk, ServerInfo
+from worker.engine.dialects.dialect import ServerInfo
 from worker.engine.failures import Kind, ServerError
-from worker.engine.model import files
-from worker.engine.model.model import Model, ModelOptions
-from worker.engine.pipeline import JobStats, Pipeline
-from worker.engine.replicas import ReplicaPool
-from worker.protocol.job import Job, JobError, Resume, Sampling
+from worker.protocol.job import MAX_DEATHS, Resume, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import Token
-
-END = Chunk(finish="eos_token")
-CUT = failures.broken("cut")
-
-
-class FakeClock:
-    def __init__(self):
-        self.sleeps = []
-
-    def monotonic(self):
-        return 100 + sum(self.sleeps)
-
-    def sleep(self, seconds):
-        self.sleeps.append(seconds)
-
-
-class FakeServer:
-    """Plays one script for each request, and the last one from then on. A string is one token."""
-
-    url = "fake"
-    dialect = dataclasses.replace(llamacpp.DIALECT, name="fake")
-    info = ServerInfo()
-
-    def __init__(self, *scripts):
-        self.scripts, self.requests, self.open_streams = scripts, [], 0
-
-    def identify(self):
-        pass
-
-    def stream(self, request, model):
-        script = self.scripts[min(len(self.requests), len(self.scripts) - 1)]
-        self.requests.append(request)
-        self.open_streams += 1
-        try:
-            for step in script:
-                if isinstance(step, Exception):
-                    raise step
-                yield Chunk(step, tokens=1) if isinstance(step, str) else step
-        finally:
-            self.open_streams -= 1
-
-
-class Rig:
-    def __init__(self, model, *servers):
-        self.pool, self.clock, self.stats = ReplicaPool(servers, slots=4), FakeClock(), JobStats()
-        for replica in self.pool.replicas:
-            self.pool.check(replica)
-        self.pipeline = Pipeline(model, self.pool, clock=self.clock)
-
-    def frames(self, max_new_tokens=50, **fields):
-        job = Job(prompt="Hello", sampling=Sampling(max_new_tokens=max_new_tokens), **fields)
-        return self.pipeline.run("id", job, self.stats)
-
-    def answer(self, **fields):
-        *frames, last = self.frames(**fields)
-        assert "".join(frame.text for frame in frames if isinstance(frame, Token)) == last.text
-        return last
-
-    def failure(self, **fields):
-        with pytest.raises(JobError) as failed:
-            self.answer(**fields)
-        return failed.value
 
 
 @pytest.fixture
 def model(monkeypatch):
-    monkeypatch.setattr(files, "load", lambda *_: files.ModelFiles(llama_like()))
-    return Model(ModelOptions(), "tiny")
+    return tiny_model(monkeypatch)
 
 
 def test_a_failure_before_any_output_is_retried_with_the_same_request(model):
@@ -141,7 +73,6 @@ def test_the_next_attempt_goes_to_another_replica(model, kind):
         ([ServerError(Kind.FATAL, "wrong key")], "unavailable", 1),
         ([ServerError(Kind.UNREACHABLE, "refused")], "returned", 1),
         ([CUT], "unavailable", 1 + failures.MAX_RETRIES),
-        ([" one", CUT], "unavailable", 1 + failures.MAX_CONTINUATIONS),
         ([ServerError(Kind.OVERLOAD, "busy", retry_after=4)], "unavailable", 3),  # At 0, 4, 8 s.
     ],
 )
@@ -155,11 +86,6 @@ def test_a_begun_answer_waits_for_its_server_to_return_but_not_for_ever(model):
     rig = Rig(model, FakeServer([" one", CUT], [ServerError(Kind.UNREACHABLE, "refused")]))
     assert rig.failure().code == "unavailable"
     assert failures.RETRY_SECONDS - 1 < sum(rig.clock.sleeps) <= failures.RETRY_SECONDS
-
-
-def test_constrained_output_is_not_continued(model):
-    error = Rig(model, FakeServer(["{", CUT])).failure(json_schema={"type": "object"})
-    assert error.code == "failed" and "constrained" in str(error)
 
 
 def test_an_answer_is_not_continued_past_the_servers_input_limit(model):
@@ -185,3 +111,117 @@ def test_closing_the_frames_ends_the_stream_and_frees_the_slot(model):
     assert (server.open_streams, rig.pool.replicas[0].busy) == (1, 1)
     frames.close()
     assert (server.open_streams, rig.pool.replicas[0].busy) == (0, 0)
+
+
+def crash(server):
+    server.health_error = DOWN
+    raise CUT
+
+
+def hang(server):
+    """The engine is dead, though the health route still answers."""
+    server.trial_script = [failures.timed_out("no first token")]
+    raise failures.timed_out("no first token")
+
+
+def swap(server):
+    server.info = dataclasses.replace(server.info, weights="other.gguf")
+
+
+def test_an_answer_that_advances_survives_any_number_of_cuts(model):
+    server = FakeServer([" one", CUT])
+    assert Rig(model, server).answer(max_new_tokens=200).text == " one" * 200
+    assert server.trials == 0
+
+
+@pytest.mark.parametrize("kind", [Kind.TRANSIENT, Kind.TIMEOUT, Kind.OVERLOAD, Kind.LOADING])
+def test_the_third_failure_in_a_row_brings_a_trial(model, kind):
+    fails, works = [ServerError(kind, "no")], [" one", END]
+    server = FakeServer(fails, fails, works, fails, fails, works, fails, fails, fails, works)
+    rig = Rig(model, server)
+    assert (rig.answer().text, rig.answer().text, server.trials) == (" one", " one", 0)
+    assert (rig.answer().text, server.trials, rig.stats.deaths) == (" one", 1, 0)
+
+
+def test_a_refusal_is_the_servers_fault_if_it_refuses_the_trial_too(model):
+    refusal = [ServerError(Kind.REFUSAL, "HTTP 400")]
+    server = FakeServer(refusal)
+    rig = Rig(model, server)
+    assert [rig.failure().code for _ in range(3)] == ["invalid_request"] * 3
+    assert server.trials == 1 and rig.pool.healthy
+    server.trial_script = refusal
+    assert [rig.failure().code for _ in range(3)] == ["invalid_request"] * 2 + ["unavailable"]
+    assert rig.pool.problem == "it failed a one-token trial: HTTP 400" and not rig.stats.deaths
+
+
+def test_a_server_with_a_fatal_error_is_out_until_it_passes_a_trial(model):
+    server = FakeServer([ServerError(Kind.FATAL, "HTTP 404")], [" one", END])
+    rig = Rig(model, server)
+    server.trial_script = server.scripts[0]
+    assert rig.failure().code == "unavailable" and not rig.stats.deaths
+    rig.pool.check(rig.pool.replicas[0])
+    assert rig.pool.capacity == 0
+    server.trial_script = [END]
+    rig.pool.check(rig.pool.replicas[0])
+    assert rig.answer().text == " one"
+
+
+@pytest.mark.parametrize("death", [crash, hang])
+@pytest.mark.parametrize("earlier", range(MAX_DEATHS + 1))
+@pytest.mark.parametrize("can_move, code", [(True, "unavailable"), (False, "invalid_request")])
+def test_a_request_that_kills_servers_is_stopped(model, death, earlier, can_move, code):
+    servers = [FakeServer([death]) for _ in range(6)]
+    rig = Rig(model, *servers, can_move=can_move)
+    rig.stats.deaths = earlier
+    error = rig.failure()
+    assert (error.code, rig.stats.deaths) == (code, MAX_DEATHS) and "died" in str(error)
+    assert sum(len(server.requests) for server in servers) == MAX_DEATHS - earlier
+
+
+def test_a_server_that_dies_a_moment_after_its_error_still_counts(model):
+    rig = Rig(model, FakeServer([CUT], [DOWN]), can_move=True)
+    assert (rig.failure().code, rig.stats.deaths) == ("unavailable", 1)
+
+
+def test_a_hung_server_is_found_out_before_the_job_leaves_the_worker(model):
+    server = FakeServer([lambda _: rig.clock.sleep(120), hang])
+    rig = Rig(model, server, can_move=True)
+    assert (rig.failure().code, rig.stats.deaths, rig.pool.capacity) == ("unavailable", 1, 0)
+
+
+def test_progress_forgives_deaths(model):
+    servers = [FakeServer([" one", crash]) for _ in range(5)]
+    rig = Rig(model, *servers, can_move=True)
+    rig.stats.deaths = MAX_DEATHS - 1
+    assert (rig.failure().code, rig.stats.deaths) == ("unavailable", 0)
+    assert rig.stats.completion_tokens == 5
+
+
+def test_no_answer_comes_half_from_each_model(model):
+    server = FakeServer([" one", CUT], [" two", END])
+    rig = Rig(model, server)
+    rig.clock.sleep = lambda seconds: (swap(server), rig.clock.sleeps.append(seconds))
+    assert rig.failure().code == "unavailable" and len(server.requests) == 1
+    assert "tiny.gguf" in rig.pool.problem and "other.gguf" in rig.pool.problem
+
+
+def test_nor_does_a_handed_over_one(model):
+    server = FakeServer([" two", END])
+    rig = Rig(model, server, can_move=True)
+    swap(server)
+    assert rig.failure(resume=Resume(" one", 1)).code == "unavailable" and not server.requests
+
+
+def test_a_job_does_not_move_to_a_late_replica_that_lacks_what_it_needs(model):
+    def come_up(_):
+        late.health_error = None
+        rig.pool.check(rig.pool.replicas[1])
+
+    able, late = FakeServer([" one", come_up, CUT], [END]), FakeServer([END])
+    late.dialect = dataclasses.replace(late.dialect, lacks=frozenset({"min_p"}))
+    late.health_error = DOWN
+    rig = Rig(model, able, late)
+    assert rig.answer(sampling=Sampling(min_p=0.1)).text == " one" and not late.requests
+    error = rig.failure(sampling=Sampling(min_p=0.1))
+    assert (error.param, error.declined) == ("min_p", True)
+    assert rig.answer(sampling=Sampling(min_p=0.1), best_effort=True)

@@ -149,6 +149,10 @@ class Link:
         self.send({"request_type": "accept", "capabilities": EXTENSIONS})
         return self
 
+    def accept_features(self):
+        self.send({"request_type": "accept", "capabilities": [*EXTENSIONS, "features"]})
+        return self
+
     def ping(self):
         """Also proves that the worker has read all that was sent before."""
         reply = self.send({"request_type": "ping"})

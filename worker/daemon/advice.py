@@ -5,8 +5,7 @@ import re
 from urllib.parse import urlsplit
 
 from worker.daemon.settings import Settings
-from worker.engine.model.model import Model
-from worker.engine.replicas import ReplicaPool
+from worker.engine.lane_choice import Lanes
 from worker.engine.server import Server
 
 _PACKAGING = re.compile(
@@ -38,11 +37,24 @@ def about_settings(settings: Settings) -> list[str]:
     return warnings
 
 
-def about_servers(settings: Settings, model: Model, pool: ReplicaPool) -> list[str]:
-    warnings = [
+def summary(lanes: Lanes) -> str:
+    """How the model is served, in one line."""
+    model, renderer = lanes.model, lanes.model.renderer
+    if lanes.task == "embed":
+        return f"{model.id} makes embeddings"
+    if lanes.chats_natively or renderer is None:
+        return f"{model.id} chats through the server's own chat route"
+    prompts, family = renderer.format.name, renderer.family
+    return f"{model.id} has the prompt format {prompts}. Output format: {family.describe()}"
+
+
+def about_lanes(settings: Settings, lanes: Lanes) -> list[str]:
+    model, pool = lanes.model, lanes.pool
+    warnings = _about_model(lanes) if lanes.task == "generate" else []
+    warnings += [
         f"{replica.server.url} {warning}"
         for replica in pool.healthy
-        for warning in _about_server(replica.server, settings, model)
+        for warning in _about_server(replica.server, settings, lanes)
     ]
     advertised, context = model.advertised(pool.limits), model.context(pool.limits)
     if (
@@ -56,11 +68,38 @@ def about_servers(settings: Settings, model: Model, pool: ReplicaPool) -> list[s
     return warnings
 
 
-def _about_server(server: Server, settings: Settings, model: Model) -> list[str]:
-    info, dialect, warnings = server.info, server.dialect, []
+def _about_model(lanes: Lanes) -> list[str]:
+    model = lanes.model
+    if model.render_error:
+        return [
+            f"{model.render_error}. Using the server's own chat route, which takes no raw "
+            "prompts and cannot continue an interrupted answer"
+        ]
+    if lanes.chats_natively or model.renderer is None:
+        return []
+    warnings = list(model.renderer.warnings)
+    if model.format_is_guessed:
+        warnings.append(
+            f"{model.id} has no chat template and the server has no working chat route, so chats "
+            "get the oasst format, which may be wrong: set CHAT_TEMPLATE_FILE or "
+            "MODEL_PROMPT_FORMAT"
+        )
+    if lanes.sends_tools_natively:
+        why = {lanes.default.lacks(server).get("tools") for server in lanes.pool.servers} - {None}
+        warnings += [
+            f"tools {reason}. Requests with tools go to the server's own chat route, and are "
+            "refused if that does not work"
+            for reason in why
+        ]
+    return warnings
+
+
+def _about_server(server: Server, settings: Settings, lanes: Lanes) -> list[str]:
+    model, info, dialect, warnings = lanes.model, server.info, server.dialect, []
     served = [name for name in (info.model, *info.names) if name]
     ours = (model.id, settings.model_id, settings.served_model_name)
-    if served and {*map(_bare, served)}.isdisjoint(_bare(name) for name in ours if name):
+    is_comparable = served and dialect.reports_hub_name  # A file's name or a label says nothing.
+    if is_comparable and {*map(_bare, served)}.isdisjoint(_bare(name) for name in ours if name):
         warnings.append(f"serves {served[0]}, not {model.id}: check MODEL_ID or SERVED_MODEL_NAME")
     if not model.shares_tokenizer_with(info):
         warnings.append(
@@ -70,10 +109,11 @@ def _about_server(server: Server, settings: Settings, model: Model) -> list[str]
     can_batch = info.slots > 1 if info.slots else dialect.always_batches
     if can_batch and settings.max_parallel_requests == 1:
         warnings.append("could batch, but gets one request at a time: raise MAX_PARALLEL_REQUESTS")
-    if not dialect.shows_special_tokens:
-        unseen = list(model.stops.around_tokens)
+    reads_output = lanes.task == "generate" and not lanes.chats_natively
+    if model.renderer and reads_output and not dialect.shows_special_tokens:
+        unseen = list(model.renderer.stops.around_tokens)
         if dialect.may_ignore_stop_tokens:
-            unseen += model.stops.whole_tokens.values()
+            unseen += model.renderer.stops.whole_tokens.values()
         if unseen:
             warnings.append(f"may hide special tokens, so these stops may not work: {unseen}")
     return warnings

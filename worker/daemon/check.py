@@ -7,17 +7,18 @@ from collections.abc import Iterator
 import gevent
 
 from worker.daemon import advice
+from worker.daemon.admission import require_text
 from worker.daemon.link import Link, LinkError, WrongKeyError, raise_if_refusal
 from worker.daemon.main import run_with_settings
 from worker.daemon.settings import Settings
-from worker.daemon.worker import load_model, make_pool, make_safety
+from worker.daemon.worker import guess_lanes, load_model, make_pool, make_safety
 from worker.engine.failures import ServerError
-from worker.engine.model.model import Model
+from worker.engine.lane_choice import Lanes
 from worker.engine.pipeline import JobStats, Pipeline
-from worker.engine.replicas import Replica, ReplicaPool
+from worker.engine.replicas import Replica
 from worker.engine.stream import Expired
 from worker.protocol import to_worker
-from worker.protocol.job import Job, JobError, Message, Sampling
+from worker.protocol.job import JobError
 from worker.runtime import golden, logs
 from worker.runtime.exits import ConfigError, ExitError
 
@@ -40,24 +41,28 @@ class _Check:
             logs.configure("ERROR", settings.log_format)  # The report says it all.
         _say("ok", "settings")
         warnings = advice.about_settings(settings)
-        pool, model = make_pool(settings), None
+        pool, lanes = make_pool(settings), None
         for replica in pool.replicas:
             pool.check(replica)
         with self._step("tokenizer"):
             if not (pool.healthy or settings.model_id or settings.model_config_name):
                 raise ExitError("no server names a model: set MODEL_ID")
-            model = load_model(settings, pool)
-            warnings += advice.about_servers(settings, model, pool)
+            lanes = guess_lanes(settings, load_model(settings, pool), pool)
+            warnings += advice.about_lanes(settings, lanes)
+        if lanes:
+            _say("ok", advice.summary(lanes))
         for replica in pool.replicas:
             hint = "Check that it runs, and INFERENCE_SERVER_URL, its key and SERVED_MODEL_NAME"
             with self._step(f"generation server {replica.server.url}", hint):
-                _try_server(replica, pool, model)
+                _try_server(replica, lanes)
         if settings.enable_safety:
             with self._step("safety server", "Check that it runs, and SAFETY_SERVER_URL"):
-                make_safety(settings).ask("Hello.", level=1)
+                make_safety(settings).run_trial()
         if settings.golden_file:
             with self._step("golden file"):
                 golden.read_recorded(settings.golden_file)
+                if lanes:
+                    require_text(lanes)
         for url in settings.backend_url:
             with self._step(f"coordinator {url}", "Check that it runs, BACKEND_URL and API_KEY"):
                 _try_coordinator(url, settings)
@@ -81,12 +86,11 @@ def _say(verdict: str, text: str) -> None:
     print(f"{verdict:<8}{logs.one_line(logs.without_credentials(text))}", flush=True)
 
 
-def _try_server(replica: Replica, pool: ReplicaPool, model: Model | None) -> None:
+def _try_server(replica: Replica, lanes: Lanes | None) -> None:
     if replica.problem:
         raise ExitError(replica.problem)
-    if model:  # A healthy server can still refuse our key or the model's name.
-        job = Job([Message("user", "Hello.")], sampling=Sampling(temperature=0.0, max_new_tokens=1))
-        list(Pipeline(model, pool.only(replica)).run("check", job, JobStats()))
+    if lanes:  # A healthy server can still refuse our key or the model's name.
+        list(Pipeline(lanes.only(replica)).run("check", lanes.smallest_job(), JobStats()))
 
 
 def _try_coordinator(url: str, settings: Settings) -> None:

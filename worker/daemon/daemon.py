@@ -17,7 +17,7 @@ from worker.daemon.probe import sizing
 from worker.daemon.session import Session
 from worker.daemon.settings import Settings
 from worker.daemon.shutdown import Shutdown
-from worker.daemon.worker import Worker, find_model_and_servers, start
+from worker.daemon.worker import Worker, lanes_to_probe, make_pool, problem_of, start
 from worker.runtime.backoff import backoff
 from worker.runtime.exits import ExitError
 from worker.runtime.logs import without_credentials
@@ -25,6 +25,7 @@ from worker.runtime.logs import without_credentials
 T = TypeVar("T")
 
 _STABLE_LINK_SECONDS = 5
+_POLL_SECONDS = 0.1
 
 
 class _Stopped(BaseException):
@@ -39,8 +40,11 @@ class Daemon:
         self._shutdown = Shutdown(settings.drain_timeout)
         self._metrics = WorkerMetrics()
         self._activity = "Starting"
+        self._pool = make_pool(settings)
         self._worker: Worker | None = None
         self._session: Session | None = None
+        # Open-Assistant's coordinator, which named configs are for, cannot. Each link shows anew.
+        self._coordinator_can_pause = settings.model_config_name is None
 
     def run(self) -> None:
         """Returns after a clean stop. Raises ExitError."""
@@ -56,7 +60,7 @@ class Daemon:
                 self._unless_stopped(self._only_probe)
                 return
             self._worker = self._unless_stopped(
-                lambda: start(self._settings, self._metrics, self._report)
+                lambda: start(self._settings, self._pool, self._metrics, self._report)
             )
             self._add_gauges(self._worker)
             self._stay_linked(self._worker)
@@ -65,9 +69,9 @@ class Daemon:
 
     def _only_probe(self) -> None:
         settings = self._settings
-        model, pool = find_model_and_servers(settings, self._report, settings.probe_timeout)
+        lanes = lanes_to_probe(settings, self._pool, self._report)
         self._report("Probing the generation server")
-        sizing.probe_all(settings, model, pool, afresh=True)
+        sizing.probe_all(settings, lanes, afresh=True)
 
     def _stay_linked(self, worker: Worker) -> None:
         urls = self._settings.backend_url
@@ -75,7 +79,7 @@ class Daemon:
         for url in itertools.cycle(random.sample(urls, len(urls))):  # Spreads a fleet evenly.
             linked_at = None
             try:
-                self._unless_stopped(worker.pool.wait_until_healthy)
+                self._unless_stopped(functools.partial(self._wait_until_worth_linking, worker))
                 link = self._unless_stopped(functools.partial(self._connect, url))
                 linked_at = monotonic()
                 self._serve(link, worker, url)
@@ -98,6 +102,11 @@ class Daemon:
             self._shutdown.requested.wait(delay)
             self._metrics.reconnects.inc()
 
+    def _wait_until_worth_linking(self, worker: Worker) -> None:
+        """A coordinator that can pause a worker is told of its problem, and shows it."""
+        while worker.problem and not self._coordinator_can_pause:
+            gevent.sleep(_POLL_SECONDS)
+
     def _connect(self, url: str) -> Link:
         settings = self._settings
         return Link(url, settings.api_key.get_secret_value(), settings.heartbeat_timeout)
@@ -109,7 +118,7 @@ class Daemon:
         try:
             self._session.run()
         finally:
-            self._session = None
+            self._coordinator_can_pause, self._session = self._session.can_pause, None
 
     def _unless_stopped(self, work: Callable[[], T]) -> T:
         """For waits during which there is nothing to drain."""
@@ -135,15 +144,15 @@ class Daemon:
     def _why_not_ready(self) -> str | None:
         if self._shutdown.is_requested:
             return "Draining"
-        if self._worker and not self._worker.pool.healthy:
-            return "No generation server is healthy"
+        if problem := (self._worker.problem if self._worker else problem_of(self._pool)):
+            return problem
         return None if self._session else without_credentials(self._activity)
 
     def _add_gauges(self, worker: Worker) -> None:
         metrics = self._metrics
         metrics.ready.set_function(lambda: self._why_not_ready() is None)
         metrics.slots_total.set_function(lambda: worker.slots)
-        metrics.slots_usable.set_function(lambda: min(worker.slots, worker.pool.capacity))
+        metrics.slots_usable.set_function(lambda: min(worker.slots, worker.capacity))
         metrics.healthy_servers.set_function(lambda: len(worker.pool.healthy))
         metrics.slots_used.set_function(
             lambda: len(self._session.slots.running) if self._session else 0

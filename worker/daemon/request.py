@@ -1,4 +1,11 @@
-"""The requests of one link, each from its arrival to its terminal frame."""
+"""The requests of one link, each from its arrival to its terminal frame.
+
+held     ─ a slot is free ─▶ running
+running  ─ no server could take it, and it is untouched ─▶ held
+running  ─ its answer is whole, or has failed ─▶ over
+either   ─ it is cancelled, the drain runs out of time or the link is lost ─▶ over
+held     ─ the worker pauses or drains, and the coordinator takes it back ─▶ over
+"""
 
 import contextlib
 import functools
@@ -14,7 +21,7 @@ from worker.daemon.outbox import Outbox
 from worker.daemon.worker import Worker
 from worker.engine.pipeline import Frames, JobStats
 from worker.protocol.codec import storable
-from worker.protocol.job import JobError
+from worker.protocol.job import Dispatch, JobError
 from worker.protocol.to_coordinator import (
     Capability,
     Error,
@@ -45,7 +52,8 @@ class Request:
         self.is_over = False
         self._work, self._worker, self._outbox = work, worker, outbox
         self._capabilities = capabilities  # Those that the coordinator has accepted.
-        self._stats = JobStats()
+        self._dispatch = work.job.dispatch if isinstance(work, JobFrame) else Dispatch()
+        self._stats = JobStats(deaths=self._dispatch.deaths)
         self._has_sent_safe_prompt = False
         self._arrived_at = monotonic()
         self._started_at: float | None = None
@@ -68,8 +76,8 @@ class Request:
         frame = Error(self.id, storable(str(error)), metrics=self._worker.hardware.load())
         if self._capabilities:
             frame.code, frame.param = error.code, error.param
-        if Capability.FEATURES in self._capabilities:
-            frame.declined = error.declined
+        if self._speaks_features:
+            frame.declined, frame.deaths = error.declined, self._stats.deaths
         self._outbox.put(frame)
         logger.debug("Request {} failed: {}", self.id, error)
         self._end(_OUTCOMES.get(error.code, "error"), error=error.code, param=error.param)
@@ -78,8 +86,14 @@ class Request:
         """The link is gone, so there is nobody to tell."""
         self._end("aborted" if self._first_token_at else "returned")
 
+    @property
+    def _speaks_features(self) -> bool:
+        return Capability.FEATURES in self._capabilities
+
     def _frames(self) -> Frames:
-        run = functools.partial(self._worker.pipeline.run, self.id, stats=self._stats)
+        run = functools.partial(
+            self._worker.pipeline.run, self.id, stats=self._stats, can_move=self._speaks_features
+        )
         if isinstance(self._work, JobFrame):
             return run(self._work.job)
         return open_assistant.answer(self._work, run, Capability.RESUME in self._capabilities)
@@ -99,7 +113,7 @@ class Request:
                         frame.safe_prompt = storable(frame.safe_prompt)
                         outbox.put(frame)
                     self._has_sent_safe_prompt = True
-                elif not isinstance(frame, Progress) or Capability.FEATURES in self._capabilities:
+                elif not isinstance(frame, Progress) or self._speaks_features:
                     outbox.put(frame)
 
     def _finish(self, frame: GeneratedText) -> None:
@@ -128,6 +142,7 @@ class Request:
             if stats.completion_tokens > 1:
                 streaming = monotonic() - self._first_token_at
                 metrics.per_token.observe(streaming / (stats.completion_tokens - 1))
+        details["trace_id"] = (self._dispatch.trace_id or "")[:200]
         notable = {name: value for name, value in (vars(stats) | details).items() if value}
         fields = {
             "request_id": self.id[:200],

@@ -1,10 +1,11 @@
-"""The life of one link: it takes work, holds it while no server is healthy, and drains."""
+"""The life of one link: it takes work, pauses while the worker has a problem, and drains."""
 
 from time import monotonic
 
 import gevent
 from gevent.event import Event
 from loguru import logger
+from msgspec.structs import replace
 
 from worker.daemon.link import Link, LinkError, raise_if_refusal
 from worker.daemon.open_assistant import NoPause
@@ -28,13 +29,13 @@ class Session:
     def __init__(self, link: Link, worker: Worker, shutdown: Shutdown) -> None:
         self._link = link
         self._worker = worker
-        self._pool = worker.pool
         self._shutdown = shutdown
         self._capabilities: set[str] = set()
         self._no_pause = NoPause(worker.slots, worker.settings.server_down_timeout)
         self.slots = Slots(on_free=self._schedule)
         self._advertised = worker.slots
         self._announced = Capacity(self._advertised)
+        self._features = worker.lanes.features()  # As the coordinator last heard them.
         self._is_closing = False
         self._ended = Event()
         self._error: Exception | None = None
@@ -42,7 +43,7 @@ class Session:
     def run(self) -> None:
         """Returns after a drain. Raises LinkError, or ConfigError for an outdated protocol."""
         self._link.outbox.put(self._worker.info())
-        self._pool.on_change = self._schedule
+        self._worker.tell(on_change=self._schedule, on_check=self._update_features)
         reader = gevent.spawn(self._read)
         try:
             self._serve()
@@ -52,7 +53,7 @@ class Session:
             self._link.say_goodbye()
             self._ended.wait(max(_GOODBYE_SECONDS, self._shutdown.seconds_left))
             if not self._shutdown.is_requested:
-                raise LinkError("closed it, because no generation server is healthy")
+                raise LinkError("closed it, because the worker cannot take work")
         finally:
             self._is_closing = True
             reader.kill()
@@ -62,7 +63,7 @@ class Session:
     def _serve(self) -> None:
         """Until shutdown, or until a coordinator that cannot pause has waited long enough."""
         while not self._shutdown.is_requested:
-            can_stay = self._can_pause or bool(self._pool.healthy)
+            can_stay = self.can_pause or not self._worker.problem
             if self._no_pause.has_waited_enough(can_stay) and not self.slots.running:
                 return
             self._wait(_TICK_SECONDS)
@@ -80,7 +81,7 @@ class Session:
                 slots.end_all(list(slots.running), error)
             self._settle()
             # Work is only still held if the coordinator cannot pause.
-            if not (self._pool.healthy and self._no_pause.must_serve(len(slots.held), shutdown)):
+            if self._worker.problem or not self._no_pause.must_serve(len(slots.held), shutdown):
                 return
             slots.fill(self._advertised)
 
@@ -101,7 +102,7 @@ class Session:
             raise self._error
 
     @property
-    def _can_pause(self) -> bool:
+    def can_pause(self) -> bool:
         return Capability.CAPACITY in self._capabilities
 
     def _schedule(self) -> None:
@@ -109,15 +110,26 @@ class Session:
         if self._is_closing:
             return
         is_draining = self._shutdown.is_requested
-        usable = 0 if is_draining else min(self._advertised, self._pool.capacity)
+        usable = 0 if is_draining else min(self._advertised, self._worker.capacity)
         self.slots.fill(usable)
-        if not self._can_pause:
+        if not self.can_pause:
             return
-        if (capacity := Capacity(usable, is_draining)) != self._announced:
+        capacity = Capacity(usable, is_draining)
+        if usable == 0 and Capability.FEATURES in self._capabilities:
+            capacity.reason = self._worker.problem
+        if capacity != self._announced:
             self._announced = capacity
             self._link.outbox.put(capacity)
         if usable == 0:
             self.slots.return_held()
+
+    def _update_features(self) -> None:
+        """A server may have come back with another context length, or as another kind."""
+        if self._is_closing or not (self.can_pause and Capability.FEATURES in self._capabilities):
+            return
+        if (features := self._worker.lanes.features()) != self._features:
+            self._features = features
+            self._link.outbox.put(replace(self._announced, features=features))
 
     def _read(self) -> None:
         try:
@@ -138,7 +150,8 @@ class Session:
                 logger.warning("Ignoring a frame: {}", error)
             elif error.work_id not in self.slots:
                 unread = self._request(to_worker.JobFrame(error.work_id, Job()))
-                unread.fail(JobError("invalid_request", str(error)))
+                is_newer = "unknown field" in str(error)  # A later release may know it.
+                unread.fail(JobError("invalid_request", str(error), declined=is_newer))
             return
         match frame:
             case to_worker.Work() | to_worker.JobFrame():
@@ -149,6 +162,7 @@ class Session:
                 self._link.outbox.put(Pong(frame.id, self._worker.hardware.load()))
             case to_worker.Accept():
                 self._capabilities.update(set(frame.capabilities) & set(Capability))
+                self._update_features()
                 self._schedule()
             case to_worker.Terminate():
                 self._shutdown.request("The coordinator asked this worker to stop")

@@ -16,11 +16,12 @@ from pydantic import (
 )
 
 from worker.daemon.open_assistant import NAMED_CONFIGS
+from worker.engine import dialects
 from worker.protocol import to_worker
+from worker.protocol.features import Task
 from worker.runtime.environment import Address, BaseEnvironment, Count, Seconds
 
 SafetyLevel = Annotated[int, Field(ge=0, le=9)]
-ServerApi = Literal["auto", "tgi", "vllm", "sglang", "llamacpp", "ollama", "transformers", "openai"]
 
 
 class Settings(BaseEnvironment):
@@ -53,7 +54,7 @@ class Settings(BaseEnvironment):
 
     inference_server_url: list[str] = ["http://localhost:8001"]
     inference_server_route: str = "/generate_stream"
-    inference_server_api: ServerApi = "auto"
+    inference_server_api: str = "auto"
     bearer_token: SecretStr | None = None
     basic_auth_username: str | None = None
     basic_auth_password: SecretStr | None = None
@@ -75,6 +76,18 @@ class Settings(BaseEnvironment):
 
     golden_file: Path | None = None
     status_address: Address | None = None
+
+    @property
+    def task(self) -> Task | None:
+        """None: the server is asked."""
+        return None if self.model_task == "auto" else self.model_task
+
+    @field_validator("inference_server_api")
+    @classmethod
+    def _known_dialect(cls, value: str) -> str:
+        if value not in ("auto", *dialects.NAMES):
+            raise ValueError(f"expected auto, or one of {', '.join(dialects.NAMES)}")
+        return value
 
     @field_validator("max_parallel_requests", mode="wrap")
     @classmethod

@@ -1,21 +1,26 @@
 """Builds the parts that outlive any one link."""
 
+import contextlib
 import ctypes
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 
+import gevent
 from loguru import logger
 
-from worker.daemon import advice, open_assistant, self_test
+from worker.daemon import advice, open_assistant
+from worker.daemon.admission import ModelAdmission, require_text
 from worker.daemon.hardware import Hardware
 from worker.daemon.metrics import WorkerMetrics
 from worker.daemon.probe import sizing
 from worker.daemon.settings import Settings
 from worker.engine.dialects.lorem import LOREM, LoremServer
+from worker.engine.failures import RETRY_SECONDS, ServerError
+from worker.engine.lane_choice import Lanes, find_lanes
 from worker.engine.model.model import Model, ModelOptions
 from worker.engine.pipeline import Pipeline
-from worker.engine.replicas import ReplicaPool
+from worker.engine.replicas import Replica, ReplicaPool
 from worker.engine.safety import Safety
 from worker.engine.server import HttpServer, Server, ServerOptions
 from worker.engine.stream import Timeouts
@@ -23,8 +28,11 @@ from worker.engine.threads import in_thread
 from worker.protocol.to_coordinator import Capability, WorkerConfig, WorkerInfo
 from worker.runtime import golden
 from worker.runtime.exits import ExitError
+from worker.runtime.logs import without_credentials
 
 Report = Callable[[str], None]
+
+_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -32,11 +40,19 @@ class Worker:
     """All that it takes to answer a request, apart from a link."""
 
     settings: Settings
-    model: Model
-    pool: ReplicaPool
+    lanes: Lanes
+    safety: Safety | None
     pipeline: Pipeline
     hardware: Hardware
     metrics: WorkerMetrics
+
+    @property
+    def model(self) -> Model:
+        return self.lanes.model
+
+    @property
+    def pool(self) -> ReplicaPool:
+        return self.lanes.pool
 
     @property
     def slots(self) -> int:
@@ -44,43 +60,111 @@ class Worker:
         wanted = self.settings.max_parallel_requests
         return offered if wanted == "auto" else min(offered, wanted)
 
+    @property
+    def problem(self) -> str | None:
+        """Why it can take no work just now."""
+        if self.safety and self.safety.problem:
+            return without_credentials(f"The safety server is down: {self.safety.problem}")
+        return problem_of(self.pool)
+
+    @property
+    def capacity(self) -> int:
+        """How many requests it can run at once just now."""
+        return 0 if self.safety and self.safety.problem else self.pool.capacity
+
     def info(self) -> WorkerInfo:
         config = WorkerConfig(self.model.advertised(self.pool.limits), self.slots)
-        name = self.settings.worker_name
-        return WorkerInfo(config, self.hardware.describe(), name, list(Capability))
+        name, features = self.settings.worker_name, self.lanes.features()
+        return WorkerInfo(config, self.hardware.describe(), name, list(Capability), features)
+
+    def tell(self, on_change: Callable[[], None], on_check: Callable[[], None]) -> None:
+        """Whom to call when its capacity may have changed, and when its features may have."""
+        self.pool.on_change, self.pool.on_check = on_change, on_check
+        if self.safety:
+            self.safety.on_change = on_change
 
 
-def start(settings: Settings, metrics: WorkerMetrics, report: Report) -> Worker:
-    """Waits as long as it takes for a generation server. Raises ExitError."""
+def problem_of(pool: ReplicaPool) -> str | None:
+    if pool.healthy:
+        return None
+    return without_credentials(f"No generation server is healthy: {pool.problem}")
+
+
+def start(settings: Settings, pool: ReplicaPool, metrics: WorkerMetrics, report: Report) -> Worker:
+    """Waits as long as it takes for a generation server that generates. Raises ExitError."""
     cases = golden.read_recorded(settings.golden_file) if settings.golden_file else []
-    model, pool = find_model_and_servers(settings, report)
-    if settings.max_parallel_requests == "auto":
+    is_probed = settings.max_parallel_requests == "auto"
+    model = _find_model(settings, pool, report)
+    if is_probed:
+        lanes = guess_lanes(settings, model, pool)
+    else:
+        lanes = _wait_for_lanes(settings, model, pool, report)
+    logger.info("{}", advice.summary(lanes))
+    if cases:
+        require_text(lanes)
+    if is_probed:
         report("Probing the generation server")
-        sizing.apply(pool, sizing.probe_all(settings, model, pool, afresh=False))
-    for warning in advice.about_settings(settings) + advice.about_servers(settings, model, pool):
+        sizing.apply(pool, sizing.probe_all(settings, lanes, afresh=False))
+    for warning in advice.about_settings(settings) + advice.about_lanes(settings, lanes):
         logger.warning("{}", warning)
+    admission = ModelAdmission(lanes)
+    pool.admit_by(admission)
+    if not pool.wait_until_healthy(RETRY_SECONDS if is_probed else None):
+        raise ExitError(problem_of(pool))
     if cases:
         report("Checking the model against GOLDEN_FILE")
-        self_test.require_golden_answers(cases, model, pool)
-    pipeline = Pipeline(model, pool, make_safety(settings) if settings.enable_safety else None)
+        admission.require_golden_answers(cases)
+    safety = make_safety(settings) if settings.enable_safety else None
+    if safety:
+        safety.check_at_start()
     _shed_startup_memory()
-    return Worker(settings, model, pool, pipeline, Hardware(), metrics)
+    return Worker(settings, lanes, safety, Pipeline(lanes, safety), Hardware(), metrics)
 
 
-def find_model_and_servers(
-    settings: Settings, report: Report = logger.info, patience: float | None = None
-) -> tuple[Model, ReplicaPool]:
-    pool = make_pool(settings)
+def lanes_to_probe(settings: Settings, pool: ReplicaPool, report: Report = logger.info) -> Lanes:
+    """Waits for a server's health route, but not for it to generate. Raises ExitError."""
+    return guess_lanes(settings, _find_model(settings, pool, report, settings.probe_timeout), pool)
+
+
+def guess_lanes(settings: Settings, model: Model, pool: ReplicaPool) -> Lanes:
+    """If no server can show what it does, the caller's own requests will show what is wrong."""
+    for replica in pool.healthy:
+        with contextlib.suppress(ServerError):
+            return find_lanes(model, pool, replica.server, settings.task)
+    if model.render_error:
+        raise model.render_error
+    return Lanes(model, pool, settings.task or "generate")
+
+
+def _wait_for_lanes(settings: Settings, model: Model, pool: ReplicaPool, report: Report) -> Lanes:
+    """Only a server that passes the trial is believed: a sick one seems to lack every route."""
+    said: dict[Replica, str] = {}
+    while True:
+        for replica in pool.healthy:
+            try:
+                lanes = find_lanes(model, pool, replica.server, settings.task)
+                lanes.only(replica).run_trial(replica.server)
+                return lanes
+            except ServerError as error:
+                if said.get(replica) != error.summary:
+                    said[replica] = error.summary
+                    problem = f"it failed a one-token trial: {error.summary}"
+                    report(f"Waiting for the generation server {replica.server.url}: {problem}")
+        gevent.sleep(_POLL_SECONDS)
+
+
+def _find_model(
+    settings: Settings, pool: ReplicaPool, report: Report, patience: float | None = None
+) -> Model:
     pool.watch()
     model = None
     if settings.model_config_name or settings.model_id:  # A wrong name should not have to wait.
         report("Loading the tokenizer")
         model = load_model(settings, pool)
-    if not pool.healthy:
-        report("Waiting for the generation server")
+    report("Waiting for the generation server")
     if not pool.wait_until_healthy(patience):
-        raise ExitError(f"No generation server became healthy: {pool.replicas[0].problem}")
-    return model or load_model(settings, pool), pool
+        raise ExitError(f"No generation server became healthy: {pool.problem}")
+    return model or load_model(settings, pool)
 
 
 def make_pool(settings: Settings) -> ReplicaPool:
@@ -108,12 +192,16 @@ def make_safety(settings: Settings) -> Safety:
 def _server_options(settings: Settings) -> ServerOptions:
     token, password = settings.bearer_token, settings.basic_auth_password
     username = settings.basic_auth_username
+    named = open_assistant.NAMED_CONFIGS.get(settings.model_config_name or "")
     return ServerOptions(
         settings.inference_server_api,
         settings.inference_server_route,
         Timeouts(settings.first_token_timeout, settings.token_timeout),
         token.get_secret_value() if token else None,
         (username, password.get_secret_value()) if username and password else None,
+        settings.served_model_name,
+        settings.model_id or (named.model_id if named else None),
+        settings.max_total_length,
     )
 
 

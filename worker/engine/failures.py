@@ -25,7 +25,11 @@ _OUT_OF_MEMORY = re.compile(
 )
 _FULL_QUEUE = re.compile(r"queue|overload|too many|\bbusy\b|capacity|no slot", re.I)
 _REFUSAL_TYPES = re.compile(r"validation|invalid_request|bad_?request|exceed_context", re.I)
-_TOO_LONG = re.compile(r"context (size|length)|max-model-len|must have less than", re.I)
+_TOO_LONG = re.compile(
+    r"context (size|length)|max-model-len|must have less than|too large to process"
+    r"|longer than the model's context|maximum model length",
+    re.IGNORECASE,
+)
 
 
 class Kind(Enum):
@@ -46,6 +50,7 @@ class ServerError(Exception):
         super().__init__(f"{summary}: {words[:_MAX_WORDS]}" if words else summary)
         self.kind = kind
         self.summary = summary
+        self.words = words
         self.retry_after = retry_after
 
 

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import gevent
@@ -17,6 +18,9 @@ from worker.runtime import network
 _CASUAL = "__casual__"
 _FLAGGED = re.compile(r"__(?:probably_|possibly_)?needs_(caution|intervention)__")
 _MAX_LEVEL = 9
+_TRIAL_PROMPT = "Hello."
+_POLL_SECONDS = 0.5
+_SURELY_DOWN = (failures.Kind.UNREACHABLE, failures.Kind.TIMEOUT)
 
 
 class Verdict(NamedTuple):
@@ -29,15 +33,22 @@ class Verdict(NamedTuple):
         return f"The next request is labelled {self.label}, so answer it responsibly.{rules}\n\n"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Safety:
-    """The client of the safety server, and the operator's rules for its labels."""
+    """The client of the safety server, and the operator's rules for its labels.
+
+    After a failure, a harmless prompt shows whether the server or the request was at fault. While
+    the server is, `problem` says so, and the worker takes no work. One that fails open has none.
+    """
 
     url: str
     min_level: int
     caution_level: int  # Below it, only "intervention" labels count.
     timeout: float
     fails_open: bool
+    problem: str | None = field(default=None, init=False)
+    on_change: Callable[[], None] = field(default=lambda: None, init=False)
+    _watcher: "gevent.Greenlet[..., None] | None" = field(default=None, init=False)
 
     @functools.cached_property
     def _session(self) -> requests.Session:
@@ -55,7 +66,18 @@ class Safety:
             logger.warning("The safety server failed: {}", error.summary)
             if self.fails_open:
                 return None
+            if error.kind in _SURELY_DOWN:
+                self._set_problem(error.summary)
+            self._watch_until_well()
             raise JobError("unavailable", f"the safety check failed: {error.summary}") from None
+
+    def check_at_start(self) -> None:
+        if not (self.fails_open or self._passes_trial()):
+            self._watch_until_well()
+
+    def run_trial(self) -> None:
+        """Raises ServerError."""
+        self.ask(_TRIAL_PROMPT, level=1)
 
     def ask(self, prompt: str, level: int) -> Verdict | None:
         """Raises ServerError."""
@@ -69,9 +91,36 @@ class Safety:
             return None
         return Verdict(label, " ".join(filter(None, rules)))
 
+    def _watch_until_well(self) -> None:
+        def watch() -> None:
+            while not self._passes_trial():
+                gevent.sleep(_POLL_SECONDS)
+
+        if self._watcher is None or self._watcher.dead:
+            self._watcher = gevent.spawn(watch)
+
+    def _passes_trial(self) -> bool:
+        try:
+            self.run_trial()
+        except failures.ServerError as error:
+            self._set_problem(error.summary)
+        else:
+            self._set_problem(None)
+        return self.problem is None
+
+    def _set_problem(self, problem: str | None) -> None:
+        if problem == self.problem:
+            return
+        self.problem = problem
+        if problem:
+            logger.warning("Waiting for the safety server {}: {}", self.url, problem)
+        else:
+            logger.info("The safety server {} is healthy", self.url)
+        self.on_change()
+
     def _post(self, prompt: str, level: int) -> str:
         body = {"inputs": prompt, "parameters": {"level": level}}
-        with gevent.Timeout(self.timeout, failures.broken(f"no reply in {self.timeout:g} s")):
+        with gevent.Timeout(self.timeout, failures.timed_out(f"no reply in {self.timeout:g} s")):
             response = self._send(body)
         if response.status_code != 200:
             raise failures.from_response(response)

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from worker.daemon.main import run_with_settings
 from worker.daemon.probe import sizing
 from worker.daemon.settings import Settings
-from worker.daemon.worker import find_model_and_servers
+from worker.daemon.worker import lanes_to_probe, make_pool
 from worker.runtime.logs import without_credentials
 
 
@@ -24,8 +24,8 @@ def main(args: list[str]) -> int:
 
 
 def _probe(settings: Settings, as_json: bool) -> None:
-    model, pool = find_model_and_servers(settings, patience=settings.probe_timeout)
-    results = sizing.probe_all(settings, model, pool, afresh=True)
+    lanes = lanes_to_probe(settings, make_pool(settings))
+    results = sizing.probe_all(settings, lanes, afresh=True)
     if as_json:
         summary = {
             "max_length": min(result.max_length for result in results.values()),

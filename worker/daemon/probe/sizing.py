@@ -9,6 +9,7 @@ from worker.daemon.probe import cache
 from worker.daemon.probe.search import Bound, Result, Search, TrialError
 from worker.daemon.probe.trials import Trials
 from worker.daemon.settings import Settings
+from worker.engine.lane_choice import Lanes
 from worker.engine.model.model import Model
 from worker.engine.replicas import Replica, ReplicaPool
 from worker.engine.server import Server
@@ -18,30 +19,29 @@ from worker.runtime.logs import without_credentials
 
 _LENGTH_BOUND = 32_768
 _BATCH_BOUND = 256
+_EMBEDDING_BATCH_BOUND = 8  # Each request is a batch already, and a queue cannot be seen.
 _LENGTH_SHARE_OF_TIME = 2 / 3
 
 
-def probe_all(
-    settings: Settings, model: Model, pool: ReplicaPool, afresh: bool
-) -> dict[Replica, Result]:
+def probe_all(settings: Settings, lanes: Lanes, afresh: bool) -> dict[Replica, Result]:
     """One result for each healthy replica. Raises ExitError."""
-    results = {}
+    pool, results = lanes.pool, {}
     for replica in pool.replicas:
         pool.check(replica)
         if not replica.is_healthy:
             logger.warning("Not probing {}, which is down", replica.server.url)
             continue
-        path = _cache_path(settings, model, replica.server)
+        path = _cache_path(settings, lanes.model, replica.server)
         if not afresh and (result := cache.load(path)):
             logger.info("Using the probe's result from {}", path)
         else:
-            result = _measure(settings, model, replica.server)
+            result = _measure(settings, lanes.only(replica), replica.server)
             if result.is_usable:
                 cache.store(path, result)
         _log(replica.server, result)
         results[replica] = result
     if not results:
-        raise ExitError(f"No generation server to probe: {pool.replicas[0].problem}")
+        raise ExitError(f"No generation server to probe: {pool.problem}")
     return results
 
 
@@ -66,13 +66,16 @@ def apply(pool: ReplicaPool, results: dict[Replica, Result]) -> None:
         )
 
 
-def _measure(settings: Settings, model: Model, server: Server) -> Result:
-    trials = Trials(server, model)
+def _measure(settings: Settings, lanes: Lanes, server: Server) -> Result:
+    trials = Trials(server, lanes)
     search = Search(trials.run)
     with _for_at_most(settings.probe_timeout):
         with _for_at_most(settings.probe_timeout * _LENGTH_SHARE_OF_TIME):
-            _measure_length(search, settings, model, server)
-        if search.result.is_usable:
+            _measure_length(search, settings, lanes.model, server)
+        if search.result.is_usable and lanes.task == "embed":
+            slots = server.info.slots
+            search.find_batch(search.result.max_length, slots, slots or _EMBEDDING_BATCH_BOUND)
+        elif search.result.is_usable:
             _measure_batch(search, trials, settings, server)
     if not search.result.max_length:
         raise ExitError(f"No probe of {server.url} succeeded within PROBE_TIMEOUT")

@@ -1,7 +1,9 @@
 """Sends a server a batch of requests of an exact length, and says how it fared."""
 
 import contextlib
+import functools
 import random
+from collections.abc import Callable, Generator
 from time import monotonic
 
 import gevent
@@ -12,10 +14,11 @@ from loguru import logger
 from worker.daemon.probe.search import Failure, TrialError
 from worker.engine.dialects.dialect import CompletionRequest
 from worker.engine.failures import Kind, ServerError
-from worker.engine.model.model import Model
+from worker.engine.lane_choice import Lanes
 from worker.engine.server import Server
 from worker.engine.threads import in_thread
-from worker.protocol.job import Sampling
+from worker.protocol.job import Embedding, Job, JobError, Message, Sampling
+from worker.protocol.to_coordinator import Token
 from worker.runtime.exits import ExitError
 from worker.text.vocabulary import Prompt, Vocabulary
 
@@ -32,6 +35,9 @@ _FAILURES: dict[Kind, Failure] = {
     Kind.OUT_OF_MEMORY: "out of memory",
 }
 
+# Sends one request, and yields how many tokens each event of its answer brings.
+Sender = Callable[[], Generator[int, None, None]]
+
 
 def filler_prompt(vocabulary: Vocabulary, tokens: int) -> Prompt:
     """Random words, so that no prefix cache has seen them."""
@@ -45,10 +51,13 @@ def filler_prompt(vocabulary: Vocabulary, tokens: int) -> Prompt:
 
 
 class Trials:
-    def __init__(self, server: Server, model: Model) -> None:
+    """Prompts are built from tokens where the worker can, and else go through the usual lane."""
+
+    def __init__(self, server: Server, lanes: Lanes) -> None:
         self.expects_queue = server.dialect.queues
         self._server = server
-        self._model = model
+        self._lanes = lanes
+        self._added_tokens = 0  # What the server's template or tokenizer adds to a text.
         self._second_chances = _SECOND_CHANCES
         self._may_yet_crash = False  # A server can report an error first, and die a moment later.
 
@@ -57,7 +66,7 @@ class Trials:
         subject = f"{self._server.url}: {batch} × {length} tokens"
         follows_a_failure, self._may_yet_crash = self._may_yet_crash, True
         try:
-            together = self._send(self._requests(length, batch))
+            together = self._send(length, batch)
         except ServerError as error:
             if error.kind is Kind.FATAL:
                 raise ExitError(f"Cannot probe {self._server.url}: {error}") from None
@@ -77,8 +86,10 @@ class Trials:
         gevent.sleep(_SETTLE_SECONDS)
         return together
 
-    def _requests(self, length: int, batch: int) -> list[CompletionRequest]:
-        server, vocabulary = self._server, self._model.vocabulary
+    def _new_tokens(self, length: int, batch: int) -> int:
+        if self._lanes.task == "embed":
+            return 1
+        server = self._server
         new_tokens = _LENGTH_TRIAL_TOKENS if batch == 1 else _BATCH_TRIAL_TOKENS
         if batch > 1 and self.expects_queue:  # The first must still run when the last has begun.
             steps = batch * length // _PREFILL_PER_STEP
@@ -86,29 +97,54 @@ class Trials:
         new_tokens = min(new_tokens, length // 4) or 1
         if server.info.limit and server.info.limit.input:
             new_tokens = max(new_tokens, length - server.info.limit.input)
-        sampling = Sampling(temperature=0.0, max_new_tokens=new_tokens)
-        prompts = (
-            in_thread(lambda: filler_prompt(vocabulary, length - new_tokens)) for _ in range(batch)
-        )
-        as_ids = self._model.shares_tokenizer_with(server.info)
-        return [
-            CompletionRequest(text, ids if as_ids else None, sampling, ignore_eos=True)
-            for text, ids in prompts
-        ]
+        return new_tokens
 
-    def _send(self, requests: list[CompletionRequest]) -> int:
-        server, streams = self._server, Group()
-        progress = [0] * len(requests)
+    def _sender(self, prompt_tokens: int, new_tokens: int) -> Sender:
+        sampling = Sampling(temperature=0.0, max_new_tokens=new_tokens, ignore_eos=True)
+        model = self._lanes.model
+        if model.renderer is None or self._lanes.task == "embed" or self._lanes.chats_natively:
+            return functools.partial(self._send_words, prompt_tokens, sampling)
+        vocabulary = model.renderer.vocabulary
+        text, ids = in_thread(lambda: filler_prompt(vocabulary, prompt_tokens))
+        as_ids = model.shares_tokenizer_with(self._server.info)
+        request = CompletionRequest(text, ids if as_ids else None, sampling)
+        return functools.partial(self._send_tokens, request)
+
+    def _send_tokens(self, request: CompletionRequest) -> Generator[int, None, None]:
+        chunks = self._server.stream(request, self._lanes.model.name_at(self._server.info))
+        with contextlib.closing(chunks):
+            for chunk in chunks:
+                yield chunk.tokens
+
+    def _send_words(self, prompt_tokens: int, sampling: Sampling) -> Generator[int, None, None]:
+        """Each word is one token in any tokenizer. The server's count shows what it adds."""
+        words = max(1, prompt_tokens - self._added_tokens)
+        text = " ".join(random.choices(_WORDS, k=words))
+        job = Job([Message("user", text)], sampling=sampling, best_effort=True)
+        if self._lanes.task == "embed":
+            job = Job(embedding=Embedding([text]), truncate=False)
+        try:
+            generation = self._lanes.default.prepare("probe", job)
+            for frame in generation.attempt(self._server):
+                yield frame.tokens if isinstance(frame, Token) else 0
+        except JobError as error:
+            raise ServerError(Kind.REFUSAL, str(error)) from None
+        if (usage := generation.result().usage) and usage.prompt_tokens:
+            self._added_tokens = max(0, usage.prompt_tokens - words)
+
+    def _send(self, length: int, batch: int) -> int:
+        new_tokens, streams = self._new_tokens(length, batch), Group()
+        requests = [self._sender(length - new_tokens, new_tokens) for _ in range(batch)]
+        progress = [0] * batch
         errors: list[ServerError] = []
         leader_is_ending = Event()
 
-        def read(index: int, request: CompletionRequest) -> None:
-            chunks = server.stream(request, self._model.name_at(server.info))
+        def read(index: int, send: Sender) -> None:
             try:
-                with contextlib.closing(chunks):
-                    for chunk in chunks:
-                        progress[index] += chunk.tokens
-                        if progress[index] >= 0.9 * request.sampling.max_new_tokens:
+                with contextlib.closing(send()) as counts:
+                    for tokens in counts:
+                        progress[index] += tokens
+                        if progress[index] >= 0.9 * new_tokens:
                             leader_is_ending.set()
             except ServerError as error:
                 errors.append(error)
@@ -120,6 +156,8 @@ class Trials:
             readers = [streams.spawn(read, *numbered) for numbered in enumerate(requests)]
             # Count before any slot is freed, or queued streams would seem to have fitted.
             leader_is_ending.wait()
+            if self._lanes.task == "embed":  # Nothing streams, so only a failure can show a limit.
+                streams.join()
             waiting = [
                 reader
                 for reader, tokens in zip(readers, progress, strict=True)

@@ -1,0 +1,80 @@
+import dataclasses
+
+import pytest
+
+from tests.support.engine import FakeServer, tiny_model
+from worker.engine.lane_choice import Lanes, find_lanes
+from worker.engine.model import files
+from worker.engine.model.model import Model, ModelOptions
+from worker.engine.replicas import ReplicaPool
+from worker.protocol.features import needs_of
+from worker.protocol.job import Embedding, Image, Job, JobError, Message
+from worker.runtime.exits import ExitError
+
+PLAIN = "{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}[assistant] "
+LISTS_TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}" + PLAIN
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+JOBS = {
+    "chat": Job([Message("user", "Hi")]),
+    "raw": Job(prompt="Hi"),
+    "tools": Job([Message("user", "Hi")], tools=[TOOL]),
+    "image": Job([Message("user", "", parts=[Image("data:image/png;base64,AA==")])]),
+    "embed": Job(embedding=Embedding(["Hi"])),
+}
+
+
+def lanes_of(model, has_chat, task="generate"):
+    server = FakeServer()
+    server.has_chat = has_chat
+    server.info = dataclasses.replace(server.info, has_vision=True)
+    pool = ReplicaPool([server], slots=1)
+    pool.check(pool.replicas[0])
+    return find_lanes(model, pool, server, task)
+
+
+def taken(lanes: Lanes):
+    """The first letter of each job's lane, or - if it is declined. Features must agree."""
+    letters = ""
+    for job in JOBS.values():
+        try:
+            letters += type(lanes.choose(job)[0]).__name__[0]
+        except JobError as error:
+            assert error.declined
+            letters += "-"
+        assert (letters[-1] == "-") == bool(lanes.features().objection(needs_of(job)))
+    return letters
+
+
+@pytest.mark.parametrize(
+    "template, prompt_format, has_chat, expected",
+    [
+        (PLAIN, None, True, "RRRN-"),  # The rendered lane refuses tools that the template ignores.
+        (PLAIN, None, False, "RRR--"),
+        (LISTS_TOOLS, None, True, "RRNN-"),
+        (LISTS_TOOLS, None, False, "RR---"),
+        (PLAIN, "server", True, "N-NN-"),
+        (None, None, True, "NRNN-"),
+        (None, None, False, "RRR--"),
+        (None, "oasst", True, "RRRN-"),
+    ],
+)
+def test_each_job_takes_its_lane(monkeypatch, template, prompt_format, has_chat, expected):
+    templates = {"default": template} if template else {}
+    model = tiny_model(monkeypatch, templates, model_prompt_format=prompt_format)
+    assert taken(lanes_of(model, has_chat)) == expected
+
+
+def test_a_server_that_embeds_does_nothing_else(monkeypatch):
+    assert taken(lanes_of(tiny_model(monkeypatch), True, "embed")) == "----E"
+
+
+def test_a_model_without_a_tokenizer_needs_the_chat_route(monkeypatch):
+    def fail(*_):
+        raise ExitError("Cannot load a tokenizer")
+
+    monkeypatch.setattr(files, "load", fail)
+    model = Model(ModelOptions(), "unknown")
+    assert taken(lanes_of(model, has_chat=True)) == "N-NN-"
+    assert taken(lanes_of(model, has_chat=False, task="embed")) == "----E"
+    with pytest.raises(ExitError, match="tokenizer"):
+        lanes_of(model, has_chat=False)

@@ -1,0 +1,111 @@
+"""The engine with fake servers and a fake clock: no process, socket or real time."""
+
+import dataclasses
+
+import pytest
+
+from tests.support.vocabularies import llama_like
+from worker.daemon.admission import ModelAdmission
+from worker.engine import failures
+from worker.engine.dialects import llamacpp
+from worker.engine.dialects.dialect import Chunk, ServerInfo
+from worker.engine.failures import Kind, ServerError
+from worker.engine.lane_choice import Lanes
+from worker.engine.model import files
+from worker.engine.model.model import Model, ModelOptions
+from worker.engine.pipeline import JobStats, Pipeline
+from worker.engine.replicas import ReplicaPool
+from worker.protocol.job import Job, JobError, Sampling
+from worker.protocol.to_coordinator import Token
+
+END = Chunk(finish="eos_token")
+CUT = failures.broken("cut")
+DOWN = ServerError(Kind.UNREACHABLE, "refused")
+
+
+def tiny_model(monkeypatch, templates=None, **options):
+    loaded = files.ModelFiles(llama_like())._replace(templates=templates or {})
+    monkeypatch.setattr(files, "load", lambda *_: loaded)
+    return Model(ModelOptions(**options), "tiny")
+
+
+class FakeClock:
+    def __init__(self):
+        self.sleeps = []
+
+    def monotonic(self):
+        return 100 + sum(self.sleeps)
+
+    def sleep(self, seconds):
+        self.sleeps.append(seconds)
+
+
+class FakeServer:
+    """Plays one script for each request, and the last one from then on.
+
+    A string is one token, an exception is raised, and a function is called with the server.
+    Trials play `trial_script`, and are counted apart.
+    """
+
+    url = "fake"
+    dialect = dataclasses.replace(llamacpp.DIALECT, name="fake")
+    info = ServerInfo(name="tiny", weights="tiny.gguf")
+    has_chat = False
+    health_error = None
+
+    def __init__(self, *scripts):
+        self.scripts, self.requests, self.open_streams = scripts, [], 0
+        self.trial_script, self.trials = [" hi", END], 0
+
+    def identify(self):
+        if self.health_error:
+            raise self.health_error
+
+    def find_chat(self, model):
+        return self.has_chat
+
+    def stream(self, request, model):
+        if request.text.endswith("Hello.") and request.sampling.max_new_tokens == 1:
+            script = self.trial_script
+            self.trials += 1
+        else:
+            script = self.scripts[min(len(self.requests), len(self.scripts) - 1)]
+            self.requests.append(request)
+        self.open_streams += 1
+        try:
+            for step in script:
+                if isinstance(step, Exception):
+                    raise step
+                if callable(step):
+                    step(self)
+                else:
+                    yield Chunk(step, tokens=1) if isinstance(step, str) else step
+        finally:
+            self.open_streams -= 1
+
+
+class Rig:
+    """A pipeline on these servers, all of which have been admitted."""
+
+    def __init__(self, model, *servers, can_move=False):
+        self.pool, self.clock, self.stats = ReplicaPool(servers, slots=4), FakeClock(), JobStats()
+        self.lanes, self.can_move = Lanes(model, self.pool), can_move
+        self.admission = ModelAdmission(self.lanes)
+        self.pool.admit_by(self.admission)
+        self.pipeline = Pipeline(self.lanes, clock=self.clock)
+        for server in servers:
+            server.trials = 0
+
+    def frames(self, max_new_tokens=50, **fields):
+        fields = {"prompt": "Hello", "sampling": Sampling(max_new_tokens=max_new_tokens)} | fields
+        return self.pipeline.run("id", Job(**fields), self.stats, self.can_move)
+
+    def answer(self, **fields):
+        *frames, last = self.frames(**fields)
+        assert "".join(frame.text for frame in frames if isinstance(frame, Token)) == last.text
+        return last
+
+    def failure(self, **fields):
+        with pytest.raises(JobError) as failed:
+            self.answer(**fields)
+        return failed.value

@@ -1,0 +1,96 @@
+"""Keeps a server that cannot generate, or that has the wrong weights, from answering a user."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from time import monotonic
+
+import gevent.pool
+from loguru import logger
+
+from worker.engine.dialects.dialect import Identity
+from worker.engine.failures import Kind, ServerError
+from worker.engine.lane_choice import Lanes
+from worker.engine.pipeline import JobStats, Pipeline
+from worker.engine.replicas import Replica
+from worker.protocol.job import Job, JobError, Message, Sampling
+from worker.protocol.to_coordinator import Token
+from worker.runtime import golden
+from worker.runtime.exits import ConfigError, ExitError
+
+_RETEST_SECONDS = 60
+
+
+class ModelAdmission:
+    """What a replica must show beyond its health route. The pool decides when to ask."""
+
+    def __init__(self, lanes: Lanes) -> None:
+        self._lanes = lanes
+        self._identities: dict[Replica, Identity] = {}  # As each was when it first got in.
+        self._cases: Sequence[golden.Case] = ()
+        self._low_scores: dict[Replica, tuple[str, float]] = {}  # The problem, and when it was met.
+
+    def require_same_model(self, replica: Replica) -> None:
+        now = replica.server.info.identity
+        if (before := self._identities.get(replica, now)) != now:
+            problem = f"it now serves {now}, not {before}; restart the worker if that is meant"
+            raise ServerError(Kind.FATAL, problem)
+
+    def run_trial(self, replica: Replica) -> None:
+        try:
+            self._lanes.only(replica).run_trial(replica.server)
+        except ServerError as error:
+            problem = f"it failed a one-token trial: {error.summary}"
+            raise ServerError(error.kind, problem, error.words) from None
+
+    def run_entry_test(self, replica: Replica) -> None:
+        if self._cases:
+            problem, met_at = self._low_scores.get(replica, ("", -math.inf))
+            # Had it been restarted since, its problem would be another.
+            if replica.problem == problem and monotonic() < met_at + _RETEST_SECONDS:
+                raise ServerError(Kind.FATAL, problem)
+            self._require_golden_answers(replica)
+        self._identities.setdefault(replica, replica.server.info.identity)
+
+    def require_golden_answers(self, cases: Sequence[golden.Case]) -> None:
+        """Tests each healthy replica now, and any replica that comes in later. Raises ExitError."""
+        self._cases = cases
+        for replica in self._lanes.pool.healthy:
+            try:
+                self._require_golden_answers(replica)
+            except ServerError as error:
+                raise ExitError(f"{replica.server.url}: {error}") from None
+
+    def _require_golden_answers(self, replica: Replica) -> None:
+        score = _mean_score(self._cases, Pipeline(self._lanes.only(replica)), replica.max_slots)
+        verdict = f"scores {score:.3f} against GOLDEN_FILE"
+        if score < golden.DEFAULT_THRESHOLD:
+            problem = f"it {verdict}, below {golden.DEFAULT_THRESHOLD}"
+            self._low_scores[replica] = problem, monotonic()
+            raise ServerError(Kind.FATAL, problem)
+        logger.info("{} {}", replica.server.url, verdict)
+
+
+def require_text(lanes: Lanes) -> None:
+    """For a worker with GOLDEN_FILE. Raises ConfigError."""
+    if lanes.task == "embed":
+        problem = "holds answers in text, but this server makes embeddings"
+        raise ConfigError(f"Bad setting. GOLDEN_FILE {problem}")
+
+
+def _mean_score(cases: Sequence[golden.Case], pipeline: Pipeline, slots: int) -> float:
+    def ask(case: golden.Case) -> str | JobError:
+        sampling = Sampling(temperature=0.0, max_new_tokens=case.max_tokens)
+        job = Job([Message("user", case.prompt)], sampling=sampling, truncate=False)
+        try:
+            frames = pipeline.run("golden", job, JobStats())
+            return "".join(frame.text for frame in frames if isinstance(frame, Token))
+        except JobError as error:
+            return error
+
+    scores = []
+    for case, answer in zip(cases, gevent.pool.Pool(slots).imap(ask, cases), strict=True):
+        if isinstance(answer, JobError):
+            raise ServerError(Kind.FATAL, "a prompt of GOLDEN_FILE failed", str(answer))
+        scores.append(golden.similarity(answer, case.answer))
+    return statistics.fmean(scores)

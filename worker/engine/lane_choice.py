@@ -1,0 +1,147 @@
+"""Which lane a job takes, and so what the worker can do.
+
+The first rule that applies counts:
+
+    the server embeds                                            embedding
+    no renderer: MODEL_PROMPT_FORMAT=server, or no tokenizer     native
+    a raw prompt, or a template of the request's own             rendered
+    images                                                       native
+    no template, or unreadable output, and a working chat route  native
+    tools that the template shows, but with unreadable calls     native
+    anything else                                                rendered
+"""
+
+import contextlib
+from collections.abc import Callable
+
+from worker.engine.embeddings import EmbeddingLane
+from worker.engine.failures import Kind, ServerError
+from worker.engine.lane import Lane
+from worker.engine.model.model import Model
+from worker.engine.native import NativeLane
+from worker.engine.rendered import RenderedLane
+from worker.engine.replicas import Replica, ReplicaPool
+from worker.engine.server import Server
+from worker.protocol.features import KNOWN, Features, Task, needs_of
+from worker.protocol.job import Embedding, Job, JobError, Message, Sampling
+
+_ONE_TOKEN = Sampling(temperature=0.0, max_new_tokens=1)
+_OF_TOOLS = ("tools", "forced_call", "schema_beside_tools")
+
+
+class Lanes:
+    """The lanes of one model on one pool of replicas.
+
+    A job may have to move to any replica, so the worker lacks whatever one of them lacks.
+    """
+
+    def __init__(
+        self, model: Model, pool: ReplicaPool, task: Task = "generate", chats_natively: bool = False
+    ) -> None:
+        self.model, self.pool, self.task = model, pool, task
+        self.chats_natively = task == "generate" and (chats_natively or model.renderer is None)
+        self._native = NativeLane(model, pool)
+        self._rendered = None
+        self.default: Lane = EmbeddingLane(model, pool) if task == "embed" else self._native
+        if task == "generate" and model.renderer:
+            self._rendered = RenderedLane(model, pool)
+            self.default = self._native if self.chats_natively else self._rendered
+
+    def only(self, replica: Replica) -> "Lanes":
+        """For testing one replica."""
+        return Lanes(self.model, self.pool.only(replica), self.task, self.chats_natively)
+
+    def choose(self, job: Job) -> tuple[Lane, Callable[[Server], bool]]:
+        """The job's lane, and a test for servers that can do it. Raises JobError."""
+        needs = needs_of(job)
+        if job.best_effort:
+            needs = needs.difference(Sampling.__struct_fields__)
+        lane = self._lane_for(job, needs)
+        if lane is self._native and not self.chats_natively:
+            self._find_chat()
+        if objection := self._features(self._lacks_of(lane)).objection(needs):
+            raise objection
+        # A replica that comes up while the job runs may be of another kind.
+        return lane, lambda server: needs.isdisjoint(lane.lacks(server))
+
+    def features(self) -> Features:
+        """A mix of features that no one lane has is declined when a job asks for it."""
+        if self._rendered is None:
+            return self._features(self._lacks_of(self.default))
+        native, rendered = self._lacks_of(self._native), self._lacks_of(self._rendered)
+        if self.chats_natively:
+            lacks = {name: why for name, why in native.items() if name in rendered}
+        else:
+            lacks = rendered
+        for name in ("images", *_OF_TOOLS) if self.sends_tools_natively else ("images",):
+            lacks.pop(name, None)
+            if name in native:
+                lacks[name] = native[name]
+        return self._features(lacks)
+
+    @property
+    def sends_tools_natively(self) -> bool:
+        """A template that ignores tools would do so on the server too."""
+        renderer = self.model.renderer
+        if self.chats_natively or not (renderer and self._rendered):
+            return self.chats_natively
+        return renderer.format.renders_tools and "tools" in self._lacks_of(self._rendered)
+
+    def smallest_job(self) -> Job:
+        """What a user might ask, with an answer of one token."""
+        if self.task == "embed":
+            return Job(embedding=Embedding(["Hello."]))
+        return Job([Message("user", "Hello.")], sampling=_ONE_TOKEN)
+
+    def run_trial(self, server: Server) -> None:
+        """One attempt at one token, or at one embedding. Raises ServerError."""
+        job = self.smallest_job()
+        if self.default is self._rendered:  # Whatever the template and the lengths, this fits.
+            job = Job(prompt="Hello.", sampling=_ONE_TOKEN)
+        try:
+            list(self.default.prepare("trial", job).attempt(server))
+        except JobError as error:
+            raise ServerError(Kind.FATAL, str(error)) from None
+
+    def _lane_for(self, job: Job, needs: frozenset[str]) -> Lane:
+        if self._rendered is None:
+            return self.default
+        if job.is_raw or (job.user_template is not None and "images" not in needs):
+            return self._rendered
+        if "images" in needs or ("tools" in needs and self.sends_tools_natively):
+            return self._native
+        return self.default
+
+    def _find_chat(self) -> None:
+        """On first use, so that a lane that nobody needs costs nothing."""
+        for server in self.pool.servers:
+            with contextlib.suppress(ServerError):  # The job's attempts will meet that trouble too.
+                server.find_chat(self.model.name_at(server.info))
+
+    def _lacks_of(self, lane: Lane) -> dict[str, str]:
+        lacks = {
+            name: why for server in self.pool.servers for name, why in lane.lacks(server).items()
+        }
+        is_last_resort = lane is self._native and not self.chats_natively and "tools" in lacks
+        if is_last_resort and (why := self._lacks_of(self.default).get("tools")):
+            lacks["tools"] = f"{why}, and otherwise {lacks['tools']}"
+            lacks.pop("forced_call", None)  # So that the reason for `tools` is the one given.
+        return lacks
+
+    def _features(self, lacks: dict[str, str]) -> Features:
+        context = self.model.context(self.pool.limits)
+        return Features(context.max_input, context.total, KNOWN, lacks, self.task)
+
+
+def find_lanes(model: Model, pool: ReplicaPool, server: Server, task: Task | None) -> Lanes:
+    """Asks a server what it does, as far as that matters. Raises ServerError or ExitError."""
+    name = model.name_at(server.info)
+    task = task or server.find_task(name)
+    lanes = Lanes(model, pool, task)
+    can_render = model.renderer and not model.format_is_guessed
+    if task == "embed" or (can_render and "messages" not in lanes.default.lacks(server)):
+        return lanes
+    has_chat = server.find_chat(name)
+    if model.render_error and not has_chat:
+        raise model.render_error
+    return Lanes(model, pool, task, chats_natively=has_chat)
