@@ -78,6 +78,20 @@ def test_a_known_syntax_is_read_as_an_unlisted_template_writes_it(call, output):
     assert parsed(find(template(call)), output) == ("", "", SAVED)
 
 
+def test_a_bare_list_of_python_calls_is_read():
+    arguments = (
+        "{% for k, v in f.arguments | items %}{{ k }}={{ v | tojson }}{{ ', ' if not loop.last }}"
+    )
+    family = find(template("[{{ f.name }}(" + arguments + "{% endfor %})]"))
+    assert parsed(family, '[save(text=" 1\\n", copies=2)]') == ("", "", SAVED)
+    assert parsed(family, "[1] A footnote.") == ("", "[1] A footnote.", [])
+
+
+def test_a_format_that_reads_one_call_but_not_two_is_not_taken():
+    call = "{{ '<|do|>' if loop.first else ' AND ' }}" + JSON_CALL + "{{ '<|done|>' if loop.last }}"
+    assert not find(template(call)).reads_calls
+
+
 def test_a_forced_call_opens_with_the_templates_own_spacing():
     calls = find(template(f"<|do|>\n[{JSON_CALL}]<|done|>")).calls
     assert calls.opening("f") == '<|do|>\n[{"name": "f", "arguments": '

@@ -20,9 +20,11 @@ _KNOWN_THOUGHTS = [
     Markers("<|inner_prefix|>", "<|inner_suffix|>"),
     Markers("◁think▷", "◁/think▷"),
     Markers("Here is my thought process:", "Here is my response:"),
+    Markers("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
 ]
 _THOUGHT_TAG = re.compile(r"([<\[]\|?)([\w:]*(?:think|thought|reason)\w*\|?[>\]])", re.IGNORECASE)
-_RESPONSE = Markers("<response>", "</response>")
+# What a template's instructions may ask a model to put around the answer after a thought.
+_KNOWN_WRAPPERS = [Markers("<response>", "</response>"), Markers("", "[END FINAL RESPONSE]")]
 
 # The first shows whether a format keeps white space. Not every template can write it.
 _SAMPLE_CALLS = [Call(TOOL, {"count": 3, "text": text}) for text in ("\n 7 \n", "word")]
@@ -71,24 +73,28 @@ class _Detector:
             end = after_thought.strip().removesuffix(answer.start.strip() if answer else "").strip()
             thoughts = tuple(t._replace(end=end or t.end) if t is written else t for t in thoughts)
         if answer is None:
-            is_asked_for = "".join(_RESPONSE) in self._source
-            return Family(thoughts, _RESPONSE if is_asked_for else None)
+            asked_for = (pair for pair in _KNOWN_WRAPPERS if "".join(pair) in self._source)
+            return Family(thoughts, next(asked_for, None))
         ends = self._end_token(self._after_answer.lstrip().removeprefix(answer.end))
         return Family(thoughts, answer, wraps_every_answer=True, ends=ends)
 
     def with_calls(self, family: Family) -> Family:
         shipped, shows_calls = self._shipped.calls(), False
         for call in _SAMPLE_CALLS:
-            if not (sample := self._samples.with_call(call)):
-                continue
-            shows_calls = True
-            turn = _without(self._samples.beyond(sample, self._header), family.thoughts).lstrip()
+            turn, two_calls = (
+                self._turn(self._samples.with_calls(call, n), family) for n in (1, 2)
+            )
+            shows_calls |= bool(turn)
             for candidate in self._candidates(turn, shipped):
-                if found := self._read_back(candidate, turn, call):
-                    calls, rest = found
-                    ends = tuple(dict.fromkeys(family.ends + self._end_token(rest)))
+                if not (found := self._read_back(candidate, turn, [call])):
+                    continue
+                if candidate.name in CALL_FORMATS or self._reads_both(candidate, two_calls, call):
+                    block, rest = found
                     return dataclasses.replace(
-                        family, calls=calls, ends=ends, found_by="round trip"
+                        family,
+                        calls=_with_opening_of(block, candidate, call),
+                        ends=tuple(dict.fromkeys(family.ends + self._end_token(rest))),
+                        found_by="round trip",
                     )
         if shipped:
             return dataclasses.replace(family, calls=shipped, found_by="response_template")
@@ -124,21 +130,19 @@ class _Detector:
         prompt = _without(self._samples.prompt, thoughts).rstrip()
         header = _without(self._header, thoughts)
         start = header.removeprefix(prompt).lstrip() if header.startswith(prompt) else ""
-        # A template without a generation prompt has nothing to compare with.
-        if not (prompt and start) or not self._adds_a_header(prompt):
+        has_generation_prompt = prompt.strip() not in ("", self._after_answer.strip())
+        if not (start and has_generation_prompt and ANSWER in self._samples.answer):
             return None
         end = self._samples.marker.match(self._after_answer.lstrip())
         return Markers(start, end[0] if end and _are_a_pair(start, end[0]) else "")
-
-    def _adds_a_header(self, prompt: str) -> bool:
-        return prompt.strip() != self._after_answer.strip()
 
     def _candidates(self, turn: str, shipped: CallFormat | None) -> Iterator[CallFormat]:
         """The known formats, and then each one's syntax inside the template's own markers."""
         known = [*CALL_FORMATS.values(), *filter(None, [shipped])]
         yield from (each for each in known if turn.startswith(each.start))
-        if turn.startswith("{"):
+        if turn.startswith(("{", "[")):  # Calls without any markers.
             yield CALL_FORMATS["llama3"]
+            yield dataclasses.replace(CALL_FORMATS["pythonic"], end="", bare="usually")
         markers = self._samples.marker.findall(turn.partition(RESULT)[0])
         if not (markers and turn.startswith(start := markers[0])):
             return
@@ -148,15 +152,28 @@ class _Detector:
                 name = f"{each.name} in {start}"
                 yield dataclasses.replace(each, name=name, start=start, end=end, bare="never")
 
-    def _read_back(self, calls: CallFormat, turn: str, call: Call) -> tuple[CallFormat, str] | None:
-        """If the format reads the call: the format as this template spaces it, and what follows."""
+    def _turn(self, sample: str, family: Family) -> str:
+        """What the model would write, without an empty thought."""
+        return _without(self._samples.beyond(sample, self._header), family.thoughts).lstrip()
+
+    def _read_back(self, calls: CallFormat, turn: str, made: list[Call]) -> tuple[str, str] | None:
+        """The block in which the format reads these calls, and what follows it."""
         turn = turn.removeprefix(calls.start)
         cuts = [marker.start() for marker in self._samples.marker.finditer(turn)]
         for cut in [*cuts, len(turn)]:
             block, rest = turn[:cut], turn[cut:]
-            if rest.startswith(calls.end) and _reads(calls, block, call):
-                return _with_opening_of(block, calls, call), rest.removeprefix(calls.end)
+            if rest.startswith(calls.end) and _reads(calls, block, made):
+                return block, rest.removeprefix(calls.end)
         return None
+
+    def _reads_both(self, calls: CallFormat, turn: str, call: Call) -> bool:
+        """A format that was put together from one call may not know what stands between two."""
+        if turn.count(TOOL) < 2 or self._read_back(calls, turn, [call, call]):
+            return True
+        _, rest = self._read_back(calls, turn, [call]) or ("", "")
+        after = self._samples.marker.match(rest.lstrip())
+        has_next_block = bool(calls.end) and rest.lstrip().startswith(calls.start)
+        return has_next_block or bool(after and self._ends_turn(after[0]))
 
     def _format_of_markers(self) -> CallFormat | None:
         """Among the formats whose markers the model has, the one that it shows most signs of."""
@@ -180,10 +197,11 @@ class _Detector:
         return tuple(token for token in self._special if text.lstrip().startswith(token))[:1]
 
 
-def _reads(calls: CallFormat, block: str, call: Call) -> bool:
-    as_text = Call(call.name, {key: str(value) for key, value in call.arguments.items()})
+def _reads(calls: CallFormat, block: str, made: list[Call]) -> bool:
+    if calls.has_text_values:
+        made = [Call(name, {key: str(v) for key, v in values.items()}) for name, values in made]
     try:
-        return calls.read(block) == [as_text if calls.has_text_values else call]
+        return calls.read(block) == made
     except ValueError:
         return False
 

@@ -60,13 +60,13 @@ class Samples:
                     return sample
         return ""
 
-    def with_call(self, call: Call) -> str:
+    def with_calls(self, call: Call, times: int = 1) -> str:
         """A call and its result. Empty if the template does not show the call."""
         result = {"role": "tool", "content": RESULT, "tool_call_id": _CALL_ID}
         for arguments in (call.arguments, json.dumps(call.arguments)):
             for content in ("", None):
                 turn = {"role": "assistant", "content": content}
-                message = turn | {"tool_calls": [_tool_call(arguments)]}
+                message = turn | {"tool_calls": [_tool_call(arguments)] * times}
                 for messages in ([message, result], [message]):
                     sample = self._after_question(messages, {"tools": _TOOLS})
                     if TOOL in sample and "count" in sample.partition(TOOL)[2]:
@@ -90,9 +90,10 @@ class Samples:
     ) -> str:
         chat = [{"role": "user", "content": QUESTION}, *messages]
         try:
-            return self._render(chat, variables, add_generation_prompt).rpartition(QUESTION)[2]
+            rendered = self._render(chat, variables, add_generation_prompt)
         except Exception:  # A template can raise anything.
             return ""
+        return rendered.rpartition(QUESTION)[2] if QUESTION in rendered else ""
 
 
 def _tool_call(arguments: object) -> dict[str, Any]:
