@@ -1,11 +1,9 @@
 """A model's tokenizer, reduced to what the worker asks of it."""
 
-import copy
 import itertools
 import os
 import re
 import sys
-from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +15,7 @@ _TYPICAL_TOKEN_CHARACTERS = 6
 _SUSPECT_CHARACTERS_PER_TOKEN = 8
 _EDGE_TOKENS = 8  # A window cut from a text may tokenize differently this close to the cut.
 _FIRST_WINDOW_CHARACTERS = 2**13  # Enough to estimate how much more to read.
-_CACHE_BYTES = 2**25
-_WORTH_CACHING_CHARACTERS = 512
+_CACHE_BYTES = 2**26
 
 
 class Prompt(NamedTuple):
@@ -77,15 +74,15 @@ class Vocabulary:
 
     def checking(self, check: Callable[[], object]) -> "Vocabulary":
         """The same vocabulary, but it calls `check` before each piece of work, which may raise."""
-        checked = copy.copy(self)
-        checked._check = check
+        checked = object.__new__(Vocabulary)  # copy.copy takes a tenth of a short chat's time.
+        vars(checked).update(vars(self), _check=check)
         return checked
 
     def prompt(self, text: str) -> Prompt:
         """Where the tokenizer adds a BOS of its own, the text's is taken off."""
         self._check()
         text = text.removeprefix(self._automatic_bos)
-        if len(text) >= _WORTH_CACHING_CHARACTERS and self._sections.is_exact:
+        if self._sections.is_exact:
             return Prompt(text, self._sections.prompt_ids(text))
         return Prompt(text, self._backend.encode_batch_fast([text])[0].ids)
 
@@ -103,46 +100,50 @@ class Vocabulary:
         return normalizer.normalize_str(text) if normalizer else text
 
     def may_fit(self, text: str, tokens: int) -> bool:
-        """False if the text is surely longer. That is found without reading much more than fits."""
+        """False if the text is surely longer. True means that only reading all of it can tell."""
         if len(text) <= tokens * _SUSPECT_CHARACTERS_PER_TOKEN:
             return True
-        cap = tokens + 2  # A BOS in the text may be taken off.
-        return len(text) <= max_characters(tokens) and self.count(text, cap) < cap
+        return len(text) <= max_characters(tokens) and not self._window(
+            text, tokens, from_end=False
+        )
 
     def count(self, text: str, cap: int) -> int:
         """The number of tokens, or `cap` if there are more. Reads only as much as that takes."""
-        if len(text) > max_characters(cap):
+        if not self.may_fit(text, cap):
             return cap
-        if len(text) <= (cap + _EDGE_TOKENS) * _TYPICAL_TOKEN_CHARACTERS:
-            self._check()
-            return min(len(self._sections.ids_of([text])[0]), cap)
-        return min(len(self._window(text, cap, from_end=False)[1]), cap)
+        self._check()
+        return min(len(self._sections.ids_of([text])[0]), cap)
 
     def head(self, text: str, tokens: int) -> str:
         """The first `tokens` tokens, cut between characters."""
-        window, encoding = self._window(text, tokens, from_end=False)
-        return window if len(encoding) <= tokens else window[: encoding.token_to_chars(tokens)[0]]
+        text = text[: max_characters(tokens)]
+        window, encoding = self._window(text, tokens, from_end=False) or self._read(text)
+        return text if len(encoding) <= tokens else window[: encoding.token_to_chars(tokens)[0]]
 
     def tail(self, text: str, tokens: int) -> str:
         """The last `tokens` tokens, cut between characters."""
-        window, encoding = self._window(text, tokens, from_end=True)
+        text = text[-max_characters(tokens) :]
+        window, encoding = self._window(text, tokens, from_end=True) or self._read(text)
         if len(encoding) <= tokens:
-            return window
+            return text
         # Not `offsets`, which lists every token's while it holds the GIL.
         return window[encoding.token_to_chars(len(encoding) - tokens - 1)[1] :]
 
-    def _window(self, text: str, tokens: int, from_end: bool) -> tuple[str, Any]:
-        """One end of the text with more than `tokens` tokens, or else as much as may be read."""
-        wanted, most = tokens + _EDGE_TOKENS, min(len(text), max_characters(tokens))
-        size = min(wanted * _TYPICAL_TOKEN_CHARACTERS, most, _FIRST_WINDOW_CHARACTERS)
-        while True:
-            self._check()
-            window = text[len(text) - size :] if from_end else text[:size]
-            encoding = self._backend.encode_batch([window], add_special_tokens=False)[0]
-            if size == most or len(encoding) > wanted:
+    def _window(self, text: str, tokens: int, from_end: bool) -> tuple[str, Any] | None:
+        """One end of the text with more than `tokens` tokens. None if that would take all of it."""
+        wanted = tokens + _EDGE_TOKENS
+        size = min(wanted * _TYPICAL_TOKEN_CHARACTERS, _FIRST_WINDOW_CHARACTERS)
+        while size < len(text):
+            window, encoding = self._read(text[-size:] if from_end else text[:size])
+            if len(encoding) > wanted:
                 return window, encoding
             estimate = size * wanted // (len(encoding) or 1)
-            size = min(max(estimate + estimate // 8, size + size // 2), most)
+            size = max(estimate + estimate // 8, size + size // 2)
+        return None
+
+    def _read(self, text: str) -> tuple[str, Any]:
+        self._check()
+        return text, self._backend.encode_batch([text], add_special_tokens=False)[0]
 
 
 class _SectionCache:
@@ -155,7 +156,8 @@ class _SectionCache:
     def __init__(self, backend: Any, bare_ids: list[int], prompt_ids: list[int]) -> None:
         """The two lists are one text's ids without and with what the tokenizer puts around it."""
         self._backend = backend
-        self._ids: SizedCache[array[int]] = SizedCache(_CACHE_BYTES)
+        self._ids: SizedCache[tuple[int, ...]] = SizedCache(_CACHE_BYTES)
+        self._shared: dict[int, int] = {}  # One object for each id: 8 bytes a token, not 40.
         self._opener = re.compile(any_of(_section_openers(backend)))
         places = [
             place
@@ -168,17 +170,17 @@ class _SectionCache:
 
     def prompt_ids(self, text: str) -> list[int]:
         cuts = [0, *(match.start() for match in self._opener.finditer(text)), len(text)]
-        ids = array("I", self._before)
+        ids = list(self._before)
         for section in self.ids_of([text[start:end] for start, end in itertools.pairwise(cuts)]):
             ids += section
-        ids.extend(self._after)
-        return ids.tolist()
+        ids += self._after
+        return ids
 
-    def ids_of(self, texts: Sequence[str]) -> "list[array[int]]":
+    def ids_of(self, texts: Sequence[str]) -> list[tuple[int, ...]]:
         known = {text: ids for text in texts if (ids := self._ids.get(text)) is not None}
         if new := list({text for text in texts if text not in known}):
             for text, fresh in zip(new, _encode(self._backend, new), strict=True):
-                known[text] = ids = array("I", fresh)
+                known[text] = ids = tuple(map(self._shared.setdefault, fresh, fresh))
                 self._ids.put(text, ids, sys.getsizeof(text) + sys.getsizeof(ids))
         return [known[text] for text in texts]
 

@@ -3,7 +3,7 @@
 import functools
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -30,8 +30,7 @@ _NOT_IN_THE_PROMPT: dict[str, Any] = {
     "resume": None,
 }
 _CACHE_BYTES = 2**25
-_WORTH_CACHING_BYTES = 2**14
-_BYTES_PER_ID = 40
+_SLOW_SECONDS = 0.02
 # Work that does not depend on the length of a text, as the bytes of text that take as long.
 _BYTES_PER_MESSAGE = 50
 _BYTES_PER_USER_TEMPLATE = 2**18
@@ -47,10 +46,11 @@ class RendererOptions(NamedTuple):
 
 
 class _Built(NamedTuple):
-    """A prompt, with what its answer's opening was asked and what it said."""
+    """How a build ended, with the last text that it rendered and what was appended to that."""
 
     outcome: Fit | JobError
-    openings: dict[str, str]
+    rendered: str
+    opening: str
 
 
 class Renderer:
@@ -77,7 +77,7 @@ class Renderer:
         )
         self.prompts = self._prompts
         self.defuser = self._prompts.defuser
-        self._built: SizedCache[_Built] = SizedCache(_CACHE_BYTES)
+        self._slow_builds: SizedCache[_Built] = SizedCache(_CACHE_BYTES)
 
     @property
     def warnings(self) -> list[str]:
@@ -103,30 +103,9 @@ class Renderer:
         size = len(request) + _BYTES_PER_MESSAGE * len(job.messages)
         if job.user_template is not None:
             size = max(size, _BYTES_PER_USER_TEMPLATE)
-        if size < _WORTH_CACHING_BYTES:
-            build = functools.partial(self._prompts.build, job, tokens, instruction, opening)
-            return without_stalling(build, size)
-
-        # The choices of one request come as jobs that differ only in their seeds.
-        def build_once(check: Check) -> Fit | JobError:
-            key = (
-                request,
-                tokens,
-                instruction,
-                int(time.time()) // 60,
-            )  # A template may tell the time.
-            built = self._built.get(key)
-            if not built or any(opening(text) != said for text, said in built.openings.items()):
-                built = self._build(job, tokens, instruction, opening, check)
-                ids = built.outcome.prompt.ids if isinstance(built.outcome, Fit) else ()
-                texts = sum(map(sys.getsizeof, built.openings))
-                self._built.put(key, built, 2 * (len(request) + texts) + _BYTES_PER_ID * len(ids))
-            return built.outcome
-
-        outcome = without_stalling(build_once, size)
-        if isinstance(outcome, JobError):
-            raise JobError(outcome.code, str(outcome), outcome.param)
-        return outcome
+        build = functools.partial(self._prompts.build, job, tokens, instruction)
+        key = request, tokens, instruction, int(time.time()) // 60  # A template may tell the time.
+        return without_stalling(lambda check: self._once(key, build, opening, check), size)
 
     def tokenize(self, text: str) -> Prompt:
         """A prompt of this very text, without stalling other streams."""
@@ -134,19 +113,39 @@ class Renderer:
             lambda check: self.vocabulary.checking(check).prompt(text), len(text)
         )
 
-    def _build(
-        self, job: Job, tokens: int, instruction: str, opening: Opening, check: Check
-    ) -> _Built:
-        openings: dict[str, str] = {}
+    def _once(
+        self,
+        key: tuple[bytes, int, str, int],
+        build: Callable[[Opening, Check], Fit],
+        opening: Opening,
+        check: Check,
+    ) -> Fit:
+        """Remembers slow builds: a request's choices come as jobs that differ only in their seeds."""
+        known = self._slow_builds.get(key)
+        if known and opening(known.rendered) == known.opening:
+            if isinstance(known.outcome, JobError):
+                raise _copy_of(known.outcome)
+            return known.outcome
+
+        rendered, began = "", time.thread_time()
 
         def noted(text: str) -> str:
-            openings.clear()
-            return openings.setdefault(text, opening(text))
+            nonlocal rendered
+            return opening(rendered := text)
+
+        def remember(outcome: Fit | JobError) -> None:
+            if time.thread_time() - began > _SLOW_SECONDS:
+                ids = outcome.prompt.ids if isinstance(outcome, Fit) else ()
+                size = 2 * (len(key[0]) + sys.getsizeof(rendered)) + sys.getsizeof(ids)
+                self._slow_builds.put(key, _Built(outcome, rendered, opening(rendered)), size)
 
         try:
-            return _Built(self._prompts.build(job, tokens, instruction, noted, check), openings)
-        except JobError as error:  # A copy, or its traceback would keep the whole job alive.
-            return _Built(JobError(error.code, str(error), error.param), openings)
+            fit = build(noted, check)
+        except JobError as error:
+            remember(_copy_of(error))
+            raise
+        remember(fit)
+        return fit
 
     def _format(self, name: str) -> formats.Format:
         if name != "template":
@@ -189,3 +188,8 @@ class Renderer:
         return templates.render_untrusted(
             source, chat, {**self._files.template_tokens, **variables}
         )
+
+
+def _copy_of(error: JobError) -> JobError:
+    """Without the traceback, which would keep a whole job alive."""
+    return JobError(error.code, str(error), error.param, declined=error.declined)

@@ -38,8 +38,15 @@ class Budget:
 
     def whole(self, messages: Sequence[Message]) -> Fit:
         """Raises JobError unless everything fits."""
-        fits = self._oldest_that_may_fit(messages) == 0
-        if fits and (prompt := self._prompt_if_it_fits(messages)):
+        limit = max_characters(self._tokens)
+        may_fit = sum(len(message.content) for message in messages) <= limit or (
+            sum(len(self._surely_shown(message)) for message in messages) <= limit
+        )
+        if (
+            may_fit
+            and len(messages) <= self._tokens
+            and (prompt := self._prompt_if_it_fits(messages))
+        ):
             return Fit(prompt, messages, truncated=False)
         raise too_long("the prompt is", self._tokens)
 

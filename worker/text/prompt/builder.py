@@ -61,8 +61,7 @@ class PromptBuilder:
             return _raw(vocabulary, job.prompt, tokens, job.truncate)
         if job.partial:
             _require_plain_prefill(job)
-        shorten = functools.partial(_shortened, max_characters(tokens))
-        defuse = functools.partial(self.defuser.tree, shorten=shorten)
+        defuse = functools.partial(self.defuser.tree, limit=max_characters(tokens))
         variables = defuse(self._variables(job))
         begin = opening or functools.partial(self._begin, job)
 
@@ -132,9 +131,12 @@ class PromptBuilder:
         start, thought, end, said = self._split(message)
         content = start + defuse(thought) + end + defuse(said) if end else defuse(said)
         fields = {"role": message.role, "content": content}
-        for name in ("name", "reasoning_content", "tool_call_id"):
-            if (text := getattr(message, name)) is not None:
-                fields[name] = defuse(text)
+        if message.name is not None:
+            fields["name"] = defuse(message.name)
+        if message.reasoning_content is not None:
+            fields["reasoning_content"] = defuse(message.reasoning_content)
+        if message.tool_call_id is not None:
+            fields["tool_call_id"] = defuse(message.tool_call_id)
         if message.tool_calls:
             fields["tool_calls"] = defuse([*map(tools.with_parsed_arguments, message.tool_calls)])
         return fields
@@ -172,13 +174,6 @@ def _raw(vocabulary: Vocabulary, text: str, tokens: int, truncate: bool) -> Fit:
             return Fit(prompt, (), truncated=kept != text)
         room -= len(prompt.ids) - tokens
     raise too_long("the prompt is", tokens, "prompt")
-
-
-def _shortened(limit: int, text: str) -> str:
-    """No prompt that shows a text over the limit can fit, and defusing megabytes holds the GIL."""
-    if len(text) <= limit or len(trimmed := text.strip()) <= limit:
-        return text
-    return trimmed[:limit] + "…"  # Still too long, also for a template that trims it.
 
 
 def _require_plain_prefill(job: Job) -> None:

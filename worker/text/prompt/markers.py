@@ -75,16 +75,20 @@ class Defuser:
             self._harmless.put(text, True, sys.getsizeof(text))
         return defused
 
-    def tree(self, value: Any, shorten: Callable[[str], str] = str) -> Any:
-        """Shorten and then defuse every string in a JSON value, keys included."""
+    def tree(self, value: Any, limit: int = sys.maxsize) -> Any:
+        """Defuse every string in a JSON value, keys included.
+
+        `limit` is the length of a prompt that cannot fit. A longer string is cut to where it is
+        still too long, also for a template that trims it: defusing megabytes holds the GIL.
+        """
         if isinstance(value, str):
-            return self.text(shorten(value))
+            if len(value) > limit and len(trimmed := value.strip()) > limit:
+                value = trimmed[:limit] + "…"
+            return self.text(value)
         if isinstance(value, list):
-            return [self.tree(item, shorten) for item in value]
+            return [self.tree(item, limit) for item in value]
         if isinstance(value, dict):
-            return {
-                self.tree(key, shorten): self.tree(item, shorten) for key, item in value.items()
-            }
+            return {self.tree(key, limit): self.tree(item, limit) for key, item in value.items()}
         return value
 
     def _defused(self, text: str) -> str:
