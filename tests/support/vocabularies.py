@@ -50,6 +50,23 @@ def llama_like(normalizer=None):
     return Vocabulary(llama_like_tokenizer(normalizer), "<s>", "</s>")
 
 
+class Counting:
+    """A tokenizer that counts the characters that it is given."""
+
+    def __init__(self, tokenizer):
+        self._tokenizer = tokenizer
+        self.characters = 0
+
+    def __getattr__(self, name):
+        attribute = getattr(self._tokenizer, name)
+
+        def counted(texts, **options):
+            self.characters += sum(map(len, texts))
+            return attribute(texts, **options)
+
+        return counted if name.startswith("encode_batch") else attribute
+
+
 def save_model(folder, tokenizer, template=None, **config):
     """Write a folder that MODEL_ID can name."""
     folder.mkdir(exist_ok=True)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.splits import made_of
-from tests.support.vocabularies import llama_like, smol, smol_tokenizer
+from tests.support.vocabularies import Counting, llama_like, smol, smol_tokenizer
 from worker.protocol.job import Job, JobError, Message
 from worker.text.prompt import formats
 from worker.text.prompt.builder import PromptBuilder
@@ -71,18 +71,7 @@ def test_the_safety_instruction_is_never_cut():
     ],
 )
 def test_the_work_depends_on_what_is_kept(messages):
-    class Counting:
-        characters = 0
-
-        def __getattr__(self, name):
-            def method(*args, **kwargs):
-                if name.startswith("encode_batch"):
-                    self.characters += sum(map(len, args[0]))
-                return getattr(smol_tokenizer(), name)(*args, **kwargs)
-
-            return None if name in ("normalizer", "encode_special_tokens") else method
-
-    backend = Counting()
+    backend = Counting(smol_tokenizer())
     assert len(build(messages, 512, Vocabulary(backend, None, "<|im_end|>")).prompt.ids) > 380
     assert 0 < backend.characters < 30_000
 
@@ -116,3 +105,19 @@ def test_a_raw_prompt_keeps_its_markers_and_its_end():
 def test_a_budget_too_small_for_the_markers_is_an_error():
     with pytest.raises(JobError, match="even without its text"):
         build(chat(["Hi"]), 4)
+
+
+def test_a_build_ends_when_its_check_raises():
+    def check():
+        raise TimeoutError
+
+    builder = PromptBuilder(smol(), formats.chatml())
+    for job in Job(chat(["word " * 900])), Job(prompt="word " * 900):
+        with pytest.raises(TimeoutError):
+            builder.build(job, 60, check=check)
+
+
+def test_the_answers_opening_is_inside_the_budget():
+    builder = PromptBuilder(smol(), formats.chatml())
+    fit = builder.build(Job(chat(["word " * 900])), 60, opening=lambda _: " so" * 30)
+    assert fit.prompt.text.endswith("assistant\n" + " so" * 30) and len(fit.prompt.ids) <= 60

@@ -4,7 +4,7 @@ from tokenizers import AddedToken, normalizers
 
 from tests.support.splits import made_of
 from tests.support.vocabularies import llama_like_tokenizer, smol
-from worker.text.prompt.markers import ZERO_WIDTH_SPACE, Defuser
+from worker.text.prompt.markers import ZERO_WIDTH_SPACE, Defuser, without_image_links
 from worker.text.vocabulary import Vocabulary
 
 MARKERS = ["<|im_end|>", "<|im_start|>", "<<SYS>>", "<SYS>", "[INST]", "aba"]
@@ -38,3 +38,9 @@ def test_a_tokenizer_that_folds_look_alikes_finds_no_marker_either():
 def test_keys_and_nested_values_are_defused():
     tree = Defuser(["<s>"]).tree({"<s>": [1, {"a": "<s>"}]})
     assert tree == {"<\u200bs>": [1, {"a": "<\u200bs>"}]}
+
+
+@given(made_of("!", "[", "]", "(", "![](", "http://127.0.0.1/a.png)"))
+def test_no_image_link_is_left_for_a_server_to_fetch(text):
+    safe = without_image_links(text)
+    assert "![](" not in safe and safe.replace(ZERO_WIDTH_SPACE, "") == text

@@ -97,7 +97,9 @@ def for_lorem() -> ModelFiles:
 def _by_name(template: Any) -> Mapping[str, str]:
     if isinstance(template, list):
         return {entry["name"]: entry["template"] for entry in template}
-    return template if isinstance(template, dict) else {"default": template} if template else {}
+    if isinstance(template, dict):
+        return template
+    return {"default": template} if template and isinstance(template, str) else {}
 
 
 def _is_the_hubs_fault(error: BaseException | None) -> bool:

@@ -96,7 +96,7 @@ class Model:
 
     def name_at(self, server: ServerInfo) -> str:
         """What requests to this server call the model."""
-        if name := server.name or self._options.served_model_name:
+        if name := self._options.served_model_name or server.name:
             return name
         ours = self._options.model_id or self.id
         return server.names[0] if len(server.names) == 1 else ours
