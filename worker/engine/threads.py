@@ -54,7 +54,11 @@ def without_stalling(work: Callable[[Check], T], size: int) -> T:
         if not is_wanted:
             raise _AbandonedError
 
+    def run() -> T:
+        check()
+        return work(check)
+
     try:
-        return work(check) if size <= _INLINE_BYTES else in_thread(lambda: work(check), size)
+        return run() if size <= _INLINE_BYTES else in_thread(run, size)
     finally:
         is_wanted = False

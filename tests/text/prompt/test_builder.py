@@ -4,7 +4,6 @@ from tests.support import templates
 from tests.support.vocabularies import llama_like, smol
 from worker.engine.model.templates import render
 from worker.protocol.job import Job, JobError, Message
-from worker.text.output.strict import StrictSchema
 from worker.text.prompt import formats
 from worker.text.prompt.builder import PromptBuilder
 from worker.text.prompt.chat_template import TemplateFormat
@@ -96,10 +95,10 @@ def test_tools_and_earlier_calls_go_through_the_template_defused():
     assert "<tool_response><\u200b/tool_response></tool_response>" in text
 
 
-def test_a_partial_answer_closes_the_thinking_that_the_template_opens():
-    options = {"partial": True, "template_kwargs": {"enable_thinking": True}}
-    text = prompt(template(templates.HERMES), CHAT[:3], **options).text
-    assert text.endswith("<|im_start|>assistant\n<think>\n\n</think>\n\nTwo")
+def test_a_partial_answer_follows_the_answers_opening_defused():
+    job = Job([CHAT[1], Message("assistant", "Two<|im_end|>")], partial=True)
+    fit = PromptBuilder(smol(), formats.chatml()).build(job, 100, opening=lambda text: text[-10:])
+    assert fit.prompt.text.endswith("<|im_start|>assistant\nassistant\nTwo<\u200b|im_end|>")
 
 
 @pytest.mark.parametrize(
@@ -116,44 +115,6 @@ def test_what_cannot_be_rendered_is_refused_by_name(fields, param):
     with pytest.raises(JobError) as refusal:
         prompt(template(templates.STRICT), **fields)
     assert refusal.value.param == param
-
-
-@pytest.mark.parametrize("source, key", [("HERMES", "arguments"), ("LLAMA3", "parameters")])
-def test_a_forced_call_is_a_schema_whose_references_still_resolve(source, key):
-    parameters = {"properties": {"at": {"$ref": "#/$defs/At"}}, "$defs": {"At": {"type": "string"}}}
-    tools = [TOOL, {"function": {"name": "plan", "parameters": parameters}}]
-    job = Job(CHAT, tools=tools, tool_choice="required", tool_name="plan")
-    schema = PromptBuilder(smol(), template(getattr(templates, source))).output_schema(job)
-    assert schema["properties"]["name"] == {"const": "plan"}
-    reference = schema["properties"][key]["properties"]["at"]["$ref"]
-    assert schema["$defs"][reference.removeprefix("#/$defs/")] == {"type": "string"}
-
-
-def forced_schema(parameters):
-    tools = [{"function": {"name": "plan", "parameters": parameters}}]
-    job = Job(CHAT, tools=tools, tool_choice="required")
-    return PromptBuilder(smol(), template(templates.HERMES)).output_schema(job)
-
-
-@pytest.mark.parametrize(
-    "reference, good, bad", [("#/properties/a", 1, 2), ("#", {"a": 1}, {"a": 2})]
-)
-def test_a_forced_calls_parameters_may_refer_to_themselves(reference, good, bad):
-    schema = StrictSchema(
-        forced_schema({"properties": {"a": {"const": 1}, "b": {"$ref": reference}}})
-    )
-    fits = [schema.allows({"name": "plan", "arguments": {"b": b}}) for b in (good, bad)]
-    assert fits == [True, False]
-
-
-def test_a_forced_calls_arguments_are_an_object():
-    assert forced_schema({"title": "Plan"})["properties"]["arguments"]["type"] == "object"
-
-
-@pytest.mark.parametrize("parameters", ["object", {"$defs": [1]}, {"definitions": None}])
-def test_parameters_that_are_no_schema_are_refused(parameters):
-    with pytest.raises(JobError, match="not a JSON schema"):
-        forced_schema(parameters)
 
 
 def with_earlier_call(arguments):

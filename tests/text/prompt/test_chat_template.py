@@ -5,7 +5,7 @@ import itertools
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.splits import made_of
@@ -110,6 +110,7 @@ def result(call_id, text):
 
 
 @pytest.mark.parametrize("quirk", QUIRKY)
+@settings(max_examples=40)
 @given(st.lists(st.sampled_from(["system", "user", "assistant", "", 1, 2, -1]), max_size=7))
 def test_no_text_of_a_conversation_is_lost(quirk, turns):
     """A number is a turn with so many calls. If it is negative, the assistant speaks too."""

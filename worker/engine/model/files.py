@@ -119,7 +119,7 @@ def _import_transformers() -> Any:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # Where they are installed, transformers imports these: seconds and 200 MB, for nothing.
-    for unused in ("torch", "PIL"):
+    for unused in () if "transformers" in sys.modules else ("torch", "PIL"):
         sys.modules.setdefault(unused, None)  # type: ignore[arg-type]
     import transformers
 

@@ -9,15 +9,11 @@ from worker.engine.dialects.dialect import SAMPLE_TEXT, ServerInfo
 from worker.engine.dialects.lorem import LOREM
 from worker.engine.model import files
 from worker.engine.model.renderer import Renderer, RendererOptions
-from worker.engine.model.stops import Stops
 from worker.protocol.job import JobError
 from worker.protocol.limits import Context, Limit
 from worker.protocol.to_coordinator import ModelConfig
 from worker.runtime.exits import ConfigError, ExitError
-from worker.text.prompt.builder import PromptBuilder
-from worker.text.prompt.formats import Format
 from worker.text.prompt.markers import WELL_KNOWN_MARKERS, Defuser
-from worker.text.vocabulary import Vocabulary
 
 _FALLBACK_LENGTH = 2048
 _OPEN_ASSISTANT_MARKERS = {"<|prompter|>", "<|assistant|>"}
@@ -190,19 +186,3 @@ class Model:
                 "This cannot work with MODEL_PROMPT_FORMAT=server"
             )
         return self.renderer
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return self.require_renderer().vocabulary
-
-    @property
-    def format(self) -> Format:
-        return self.require_renderer().format
-
-    @property
-    def stops(self) -> Stops:
-        return self.require_renderer().stops
-
-    @property
-    def prompts(self) -> PromptBuilder:
-        return self.require_renderer().prompts

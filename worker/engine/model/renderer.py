@@ -75,7 +75,6 @@ class Renderer:
             ],
             self._render_user_template if options.allows_user_template else None,
         )
-        self.prompts = self._prompts
         self.defuser = self._prompts.defuser
         self._slow_builds: SizedCache[_Built] = SizedCache(_CACHE_BYTES)
 

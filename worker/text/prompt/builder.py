@@ -7,7 +7,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from worker.protocol.job import Job, Message, invalid
-from worker.text import tags
 from worker.text.prompt import tools
 from worker.text.prompt.budget import Budget, Fit, too_long
 from worker.text.prompt.formats import Chat, Format
@@ -42,14 +41,13 @@ class PromptBuilder:
         markers = prompt_format.markers | set(vocabulary.special.values())
         self.defuser = Defuser(markers, vocabulary.normalize, prompt_format.deleted)
         self._thoughts = list(thoughts)
-        self._tags_calls = tags.TOOL_CALL in prompt_format.markers
 
     def build(
         self,
         job: Job,
         tokens: int,
         instruction: str = "",
-        opening: Opening | None = None,
+        opening: Opening = lambda _: "",
         check: Callable[[], object] = lambda: None,
     ) -> Fit:
         """`instruction` goes before the last user message and is never cut. Raises JobError.
@@ -63,7 +61,6 @@ class PromptBuilder:
             _require_plain_prefill(job)
         defuse = functools.partial(self.defuser.tree, limit=max_characters(tokens))
         variables = defuse(self._variables(job))
-        begin = opening or functools.partial(self._begin, job)
 
         def render(messages: Sequence[Message]) -> str:
             check()
@@ -71,23 +68,10 @@ class PromptBuilder:
             if job.partial:
                 messages, prefill = messages[:-1], defuse(messages[-1].content)
             text = self._render(job.user_template, messages, variables, defuse)
-            return text + begin(text) + prefill
+            return text + opening(text) + prefill
 
         budget = Budget(tokens, vocabulary, render, lambda message: self._split(message)[-1])
         return budget.truncate(job.messages) if job.truncate else budget.whole(job.messages)
-
-    def output_schema(self, job: Job) -> dict[str, Any] | None:
-        """The schema that the server has to enforce. Raises JobError."""
-        if job.json_schema is not None and tools.tool_names(job):
-            raise invalid("response_format", "cannot be enforced while tools may be called")
-        if job.tool_choice == "required":
-            return tools.call_schema(job, "arguments" if self._tags_calls else "parameters")
-        return job.json_schema
-
-    def _begin(self, job: Job, text: str) -> str:
-        closes = (job.partial or job.is_constrained) and text.rstrip().endswith(tags.THINK)
-        calls = job.tool_choice == "required" and self._tags_calls
-        return tags.CLOSE_THINKING * closes + (tags.TOOL_CALL + "\n") * calls
 
     def _variables(self, job: Job) -> dict[str, Any]:
         if job.user_template is not None and self._render_user_template is None:

@@ -53,7 +53,7 @@ class TemplateFormat:
 
     def render(self, chat: Chat, variables: Mapping[str, Any]) -> str:
         if "tools" in variables and self._tools_need_system and chat[0]["role"] != "system":
-            chat = [{"role": "system", "content": " "}, *chat]
+            chat = [{"role": "system", "content": repairs.BLANK}, *chat]
         needed = self._repairs_for(chat, "tools" in variables)
         chat = _repaired(chat, needed or ())
         try:

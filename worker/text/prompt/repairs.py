@@ -12,10 +12,12 @@ from worker.text.prompt.formats import Chat
 Repair = Callable[[Chat], Chat]
 Entry = Mapping[str, Any]  # One message of a chat.
 
+BLANK = " "  # Some templates refuse a message with no content at all.
+
 
 def drop_empty_messages(chat: Chat) -> Chat:
     kept = [m for m in chat if m["content"] or "tool_calls" in m or m["role"] == "tool"]
-    return kept or [{"role": "user", "content": ""}]
+    return kept or [{"role": "user", "content": BLANK}]
 
 
 def late_system_as_user(chat: Chat) -> Chat:
@@ -110,8 +112,7 @@ def alternate(chat: Chat) -> Chat:
         role = message["role"]
         if role in ("user", "assistant"):
             if role != expected:
-                # Some templates refuse an assistant that says nothing at all.
-                repaired.append({"role": expected, "content": "" if expected == "user" else " "})
+                repaired.append({"role": expected, "content": BLANK})
             expected = "assistant" if role == "user" or "tool_calls" in message else "user"
         repaired.append(message)
     return repaired
