@@ -211,6 +211,13 @@ def test_text_that_only_mentions_a_thoughts_end_stays_whole(role):
     assert "The tag <\u200b/think> closes it." in shown
 
 
+def test_an_answer_before_an_old_thought_is_not_dropped_with_it():
+    source = ALTERNATING.replace("m.content", "m.content.split('</think>')[-1]")
+    answers = Message("assistant", "Red."), Message("assistant", "<think>Hm</think>No, green.")
+    shown = prompt(source, user("?"), *answers, user("Why?"))
+    assert "Red." in shown and "No, green." in shown and "Hm" not in shown
+
+
 def test_a_template_that_loses_earlier_turns_refuses_them():
     source = chatml(loop="messages[-1:]")
     assert "Hi" in prompt(source, user("Hi"))

@@ -119,7 +119,7 @@ class Renderer:
         opening: Opening,
         check: Check,
     ) -> Fit:
-        """Remembers slow builds: a request's choices come as jobs that differ only in their seeds."""
+        """Remembers slow builds: a request's choices are jobs that differ only in their seeds."""
         known = self._slow_builds.get(key)
         if known and opening(known.rendered) == known.opening:
             if isinstance(known.outcome, JobError):

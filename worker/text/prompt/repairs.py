@@ -93,11 +93,13 @@ def results_as_user(chat: Chat) -> Chat:
 
 
 def join_neighbours(chat: Chat) -> Chat:
-    """Messages in a row by the same speaker become one."""
+    """Messages in a row by the user, or by the system, become one.
+
+    Not the assistant's: a template that drops an old thought drops all the text before it too.
+    """
     repaired: list[Entry] = []
     for message in chat:
-        is_same = repaired and repaired[-1]["role"] == message["role"] != "tool"
-        if is_same and "tool_calls" not in repaired[-1] and "tool_calls" not in message:
+        if repaired and repaired[-1]["role"] == message["role"] in ("system", "user"):
             repaired[-1] = _joined(repaired[-1], message)
         else:
             repaired.append(message)
