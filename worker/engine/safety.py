@@ -1,9 +1,8 @@
 """Asks the safety server about a prompt."""
 
-import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import gevent
@@ -46,13 +45,12 @@ class Safety:
     caution_level: int  # Below it, only "intervention" labels count.
     timeout: float
     fails_open: bool
-    problem: str | None = field(default=None, init=False)
-    on_change: Callable[[], None] = field(default=lambda: None, init=False)
-    _watcher: "gevent.Greenlet[..., None] | None" = field(default=None, init=False)
 
-    @functools.cached_property
-    def _session(self) -> requests.Session:
-        return network.http_session(self.url)
+    def __post_init__(self) -> None:
+        self.problem: str | None = None
+        self.on_change: Callable[[], None] = lambda: None
+        self._session = network.http_session(self.url)
+        self._watcher: gevent.Greenlet[..., None] | None = None
 
     def level(self, requested: int) -> int:
         """The level to check at. At 0 there is no check."""
