@@ -90,6 +90,7 @@ def test_an_empty_answer_has_empty_logprobs(stack, chat):
     ],
 )
 def test_a_response_format_reaches_the_server(stack, wanted, schema):
+    stack.server.script = always("1" if "enum" in schema else "{}", End())
     stack.whole(response_format=wanted)
     assert stack.server.calls[0].body["json_schema"] == schema
 
@@ -151,10 +152,11 @@ def test_the_older_functions(stack, chat):
 
     result = {"role": "function", "name": "weather", "content": "Rain"}
     messages = [{"role": "user", "content": "Hi"}, choice.message, result]
-    chat(functions=functions, messages=messages, function_call={"name": "clock"})
+    stack.server.script = always("{}", End())
+    [choice] = chat(functions=functions, messages=messages, function_call={"name": "clock"}).choices
     call = stack.server.calls[1]
     assert tagged(PARIS) in call.prompt and "<tool_response>Rain" in call.prompt
-    assert call.body["json_schema"]["properties"]["name"] == {"const": "clock"}
+    assert choice.message.function_call.to_dict() == {"name": "clock", "arguments": "{}"}
 
 
 @pytest.mark.parametrize("arguments", ['{"city": ', '{"city": NaN}'])
@@ -175,19 +177,18 @@ def test_a_strict_tool_is_only_called_with_arguments_that_fit(stack, chat):
     assert (message.content, calls_of(message)) == (rome, [("weather", OSLO)])
 
 
-def test_a_strict_tool_that_cannot_be_checked_has_to_be_forced(stack):
+def test_a_strict_tool_may_have_a_pattern(stack):
+    stack.server.script = always(tagged(PARIS) + tagged(OSLO), End())
     parameters = {"properties": {"city": {"pattern": "^O"}}}
     tools = [{"type": "function", "function": WEATHER | {"strict": True, "parameters": parameters}}]
-    with pytest.raises(openai.BadRequestError, match="pattern"):
-        stack.whole(tools=tools)
-    stack.whole(tools=tools, tool_choice="required")
+    assert calls_of(stack.whole(tools=tools).choices[0].message) == [("weather", OSLO)]
 
 
-def test_a_required_call_is_enforced_by_the_server(stack, chat):
-    stack.server.script = always(f'{{"name": "weather", "arguments": {OSLO}}}', End())
-    [choice] = chat(tools=TOOLS, tool_choice="required").choices
+def test_a_required_calls_arguments_are_enforced_by_the_server(stack, chat):
+    stack.server.script = always(OSLO, End())
+    [choice] = chat(tools=TOOLS[:1], tool_choice="required").choices
     assert calls_of(choice.message) == [("weather", OSLO)]
-    assert len(stack.server.calls[0].body["json_schema"]["anyOf"]) == 2
+    assert stack.server.calls[0].body["json_schema"] == WEATHER["parameters"]
 
 
 def test_an_image_is_refused_by_name(stack):

@@ -262,5 +262,5 @@ def test_the_workers_name_is_made_safe_for_its_header(hub):
     body = {"model": hub.model, "messages": [{"role": "user", "content": "Hi"}], "stream": True}
     pending = hub.later(post, hub, json=body)
     worker.take().answer("Hello")
-    assert pending.result().headers["X-Worker-Name"] == "gpu-1_Set:_"
+    assert pending.result().headers["X-Worker-Name"] == "gpu-1__Set:_%C3%A9"
     assert pending.result().text.endswith("data: [DONE]\n\n")
