@@ -150,10 +150,10 @@ def test_a_worker_that_would_go_on_differently_declines(rig, other):
     "options, cause",
     [({"output_format": "none"}, "unknown"), ({"shows_special_tokens": False}, "hides")],
 )
-def test_tools_whose_calls_could_not_be_read_are_declined(rig, options, cause):
+def test_tools_whose_calls_could_not_be_read_are_lacking(rig, options, cause):
     lane = rig(["a"], **options)
-    error = refusal(lane, tools=TOOLS)
-    assert (error.param, error.declined) == ("tools", True) and cause in str(error)
+    lacks = lane.lane.lacks(lane)
+    assert cause in lacks["tools"] and cause in lacks["forced_call"]
     assert lane.run(tools=TOOLS, tool_choice="none")[1] == "a"
 
 

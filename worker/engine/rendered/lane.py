@@ -6,7 +6,6 @@ from worker.engine.rendered.generation import RenderedGeneration, RenderedModel
 from worker.engine.replicas import ReplicaPool
 from worker.engine.server import Server
 from worker.engine.threads import in_thread
-from worker.protocol.features import needs_of, param_of
 from worker.protocol.job import Job, decline, invalid
 from worker.text.output.constraints import Constraint, ForcedCall, JsonAnswer
 from worker.text.output.toolbox import Toolbox
@@ -47,18 +46,16 @@ class RenderedLane:
 
     def prepare(self, request_id: str, job: Job) -> RenderedGeneration:
         for replica in self._pool.healthy:
-            self._refuse_what_it_lacks(job, replica.server)
+            self._decline_values_that_it_lacks(job, replica.server)
         toolbox = self._toolbox(job)
         if constraint := self._constraint(job, toolbox):
             return ConstrainedGeneration(self._shared, request_id, job, toolbox, constraint)
         return RenderedGeneration(self._shared, request_id, job, toolbox)
 
-    def _refuse_what_it_lacks(self, job: Job, server: Server) -> None:
+    def _decline_values_that_it_lacks(self, job: Job, server: Server) -> None:
+        """`lacks` names whole features. These depend on what the job asks of one."""
         dialect = server.dialect
         problem = f"is not supported by this {dialect.name} server"
-        lacks = {} if job.best_effort else self.lacks(server)
-        if missing := needs_of(job).intersection(lacks):
-            raise decline(param_of(min(missing)), lacks[min(missing)])
         if job.echo and job.top_logprobs is not None and "echo" in dialect.lacks:
             raise decline("echo", f"with logprobs {problem}")
         if job.json_schema is not None and (why := dialect.schema_problem(job.json_schema)):

@@ -132,6 +132,8 @@ class Answer:
             if self.finish_reason:
                 last = self._parser.flush(self.is_cut)
                 reasoning, text, calls = reasoning + last[0], text + last[1], calls + last[2]
+            if text and self._parser.passes_text_on:
+                self._parser = None
         if not (text or reasoning or calls or self._waiting_logprobs):
             return None
 

@@ -24,6 +24,8 @@ class _Place(Enum):
 class ChannelParser:
     """A message to a tool is a call, one in the analysis channel is reasoning, the rest is text."""
 
+    passes_text_on = False
+
     def __init__(self, family: Family, toolbox: Toolbox | None, is_in_answer: bool) -> None:
         self._family = family
         self._toolbox = toolbox

@@ -100,9 +100,13 @@ class ForcedCall:
             parser = ToolCallParser(self._format, self._toolbox)
             block = self._format.opening(self._only_tool) + output.text
             calls = parser.feed(block)[1] + parser.flush()[1]
-        fits = functools.partial(self._toolbox.fits, as_if_strict=not by_grammar)
-        is_right = calls and all(fits(call.name, json.loads(call.arguments)) for call in calls)
-        return Output("", calls) if is_right else None
+        if not calls:
+            return None
+        call = calls[0]  # A forced answer is exactly one call, with or without a grammar.
+        fits = self._toolbox.fits(
+            call.name, json.loads(call.arguments), as_if_strict=not by_grammar
+        )
+        return Output("", (call,)) if fits else None
 
     def _from_json(self, text: str, approach: Approach) -> list[Call]:
         """What a grammar writes: a whole call, or the arguments of the one that was opened."""

@@ -14,6 +14,8 @@ Parts = tuple[str, str, tuple[ToolCall, ...]]  # More reasoning, more text and m
 
 
 class TurnParser(Protocol):
+    passes_text_on: bool  # Once it has returned some text, it would return all the rest unchanged.
+
     @property
     def open_thought(self) -> Markers | None:
         """The thought that the model is in."""
@@ -45,6 +47,7 @@ class MarkerParser:
         self._calls = ToolCallParser(calls, toolbox) if calls and toolbox else None
         self._wraps_every_answer = family.wraps_every_answer
         self._unwrapper = family.answer and _Unwrapper(family.answer, is_in_answer)
+        self.passes_text_on = not (self._calls or self._unwrapper)
 
     @property
     def open_thought(self) -> Markers | None:
@@ -52,7 +55,7 @@ class MarkerParser:
 
     def feed(self, text: str) -> Parts:
         reasoning, text = self._reasoning.feed(text)
-        if not (text and (self._calls or self._unwrapper)):
+        if self.passes_text_on or not text:
             return reasoning, text, ()
         return reasoning, *self._read_answer(text)
 
