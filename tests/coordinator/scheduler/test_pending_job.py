@@ -149,3 +149,10 @@ def test_an_endless_answer_is_cut_off(fleet, in_calls):
     for _ in range(2):
         work.token("", tool_calls=(ToolCall(0, "f", half),)) if in_calls else work.token(half)
     assert (client.outcome, worker.cancels) == ("generation_failed", [work.id])
+
+
+def test_an_echoed_prompt_is_not_asked_for_twice(fleet):
+    first = fleet.worker()
+    fleet.ask(job=Job(prompt="Once", echo="first"))
+    first.take().start().token("Once", raw="", tokens=0).worker.die()
+    assert fleet.worker().take().job.resume == Resume("", 0)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from worker.coordinator.scheduler.policy import SHORTLIST
 from worker.protocol.features import KNOWN, Features
 from worker.protocol.job import Job, Message, Sampling
 
@@ -196,3 +197,11 @@ def test_coordinators_share_what_they_know_of_prefixes(fleet):
     fleet.ask(job=under("a"))
     fleet.ask(job=under("a", "Another question"), at=fleet.host)
     assert [len(worker.jobs) for worker in workers] == [2, 0, 0]
+
+
+def test_a_large_fleet_is_filled_evenly_and_still_finds_a_cache(fleet):
+    workers = [fleet.worker(slots=10) for _ in range(3 * SHORTLIST)]
+    for _ in workers[1:]:
+        fleet.ask()
+    fleet.ask(job=under("a")), fleet.ask(job=under("a"))
+    assert [len(worker.jobs) for worker in workers] == [1] * len(workers[1:]) + [2]

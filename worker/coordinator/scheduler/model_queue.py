@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from typing import Protocol
 
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from worker.coordinator.scheduler import policy
 from worker.coordinator.scheduler.pending_job import PendingJob
 from worker.coordinator.scheduler.policy import Candidates, KeyShare, Place, Placement
+from worker.coordinator.scheduler.roster import Roster
 from worker.coordinator.service import (
     FailureCode,
     JobOptions,
@@ -65,29 +66,25 @@ class ModelQueue:
         self.created = int(time.time())
         self.has_had_workers = False  # Of this coordinator's own.
         self.is_offered = False  # Some coordinator has had a worker for it.
-        self.workers: dict[str, Executor] = {}  # By id.
+        self._roster = Roster()
+        self.workers = self._roster.workers  # By id.
         self.local_workers: dict[str, ConnectedWorker] = {}
         self.remote_backlogs: dict[str, Backlog] = {}  # By peer.
         self.waiting: dict[PendingJob, Place] = {}
-        self.router = policy.Router(self.workers)
+        self.router = policy.Router(self._roster)
         self._timeout = timeout
         self._peers = peers
         self._queues = queues
         self._loop = asyncio.get_running_loop()
         self._timers: dict[PendingJob, asyncio.TimerHandle] = {}
         self._shares: dict[str, KeyShare] = {}  # Of this coordinator's jobs, by key name.
-        # So that dispatching never goes through workers that are full, or of the wrong kind.
-        self._kinds: dict[str, WorkerKind] = {}
-        self._kind_ids: dict[Executor, str] = {}
-        self._workers_by_kind: dict[str, dict[Executor, None]] = {}
-        self._with_room: dict[Executor, None] = {}
         # The jobs of one request for embeddings share one place, and wait here for it.
         self._followers: dict[JobOptions, deque[PendingJob]] = {}
         self._admitted: weakref.WeakSet[JobOptions] = weakref.WeakSet()
 
     def join(self, worker: Executor) -> None:
         self.is_offered = True
-        self.workers[worker.id] = worker
+        self._roster.file(worker)
         if isinstance(worker, ConnectedWorker):
             self.has_had_workers = True
             self.local_workers[worker.id] = worker
@@ -95,28 +92,17 @@ class ModelQueue:
 
     def refresh(self, worker: Executor) -> None:
         """Its room or its kind may have changed. The caller owes a `dispatch`."""
-        if worker.id not in self.workers:
-            return
-        if self._kind_ids.get(worker) != worker.kind.id:
-            self._unfile(worker)
-            self._kind_ids[worker], self._kinds[worker.kind.id] = worker.kind.id, worker.kind
-            self._workers_by_kind.setdefault(worker.kind.id, {})[worker] = None
-        if worker.running < worker.slots:
-            self._with_room[worker] = None
-        else:
-            self._with_room.pop(worker, None)
-        self._peers.notice(self, self.local_workers.get(worker.id))
+        if worker.id in self.workers:
+            self._roster.file(worker)
+            self._peers.notice(self, self.local_workers.get(worker.id))
 
     def leave(self, worker: Executor) -> None:
-        del self.workers[worker.id]
-        self._unfile(worker)
-        self._with_room.pop(worker, None)
-        self.router.forget(worker)
+        self._roster.remove(worker)
         self._peers.notice(self, self.local_workers.pop(worker.id, None))
 
     def submit(self, pending: PendingJob) -> None:
         """Raises ServiceError. The caller owes a `withdraw`, however this or the job ends."""
-        kinds = self._kinds.values()
+        kinds = self._roster.kinds.values()
         if kinds and not policy.able_kinds(pending, kinds):
             objection = pending.objection(min(kinds, key=lambda kind: kind.distance(pending.needs)))
             assert objection
@@ -161,25 +147,29 @@ class ModelQueue:
 
     def dispatch(self) -> None:
         """Give free slots to waiting jobs."""
-        while self.waiting and self._with_room and self._dispatch_once():
+        while self.waiting and self._roster.has_room() and self._dispatch_once():
             pass
 
     def running_for(self, key_name: str) -> int:
         return self._share_of(key_name).running
 
     def backlog(self) -> Backlog:
-        places, serving = [], self._serving_kinds()
-        paused = [kind for kind in self._kinds.values() if kind not in serving]
+        kinds, serving = self._roster.kinds, self._roster.serving_kinds()
+        paused = [kind for kind in kinds.values() if kind not in serving]
+        places = []
         for pending, place in self.waiting.items():
-            candidates = self._candidates(pending, serving)
-            fit = candidates.kinds + policy.able_kinds(pending, paused)  # They may resume.
-            unfit = self._kinds.keys() - {kind.id for kind in fit} | candidates.avoided
-            places.append(replace(place, unfit=frozenset(unfit)))
+            if pending.last_setback or any(map(pending.objection, kinds.values())):
+                candidates = self._candidates(pending, serving)
+                fit = candidates.kinds + policy.able_kinds(pending, paused)  # They may resume.
+                unfit = kinds.keys() - {kind.id for kind in fit} | candidates.avoided
+                places.append(replace(place, unfit=frozenset(unfit)))
+            else:
+                places.append(place)
         return Backlog(places, dict(self._shares), self.has_had_workers)
 
     def describe(self) -> ServedModel:
         """Only while it has a worker."""
-        each = [kind.features for kind in self._kinds.values()]
+        each = [kind.features for kind in self._roster.kinds.values()]
         features = frozenset().union(*(one.knows - one.lacks.keys() for one in each))
         longest = max(each, key=lambda one: one.max_total_length)
         return ServedModel(
@@ -202,41 +192,36 @@ class ModelQueue:
 
     def _dispatch_once(self) -> bool:
         """Return whether a follower has taken a place, and so needs another round."""
-        room: dict[str, dict[Executor, int]] = {}  # Free slots, by kind and worker.
-        for each in self._with_room:
-            if (free := each.slots - each.running) > 0:
-                room.setdefault(each.kind.id, {})[each] = free
+        reserved: Counter[Executor] = Counter()  # For jobs that go first, but not from here or now.
+
+        def has_room(worker: Executor) -> bool:
+            return worker.running + reserved.get(worker, 0) < worker.slots
+
         own = {id(place): pending for pending, place in self.waiting.items()}
         turns = policy.Turns(self._places(), self._share_of, self._running_anywhere)
-        serving = self._serving_kinds()
-        has_follower = False
+        serving = self._roster.serving_kinds()
         for place in turns:
-            if not (room and self.waiting):
-                break
             if pending := own.get(id(place)):
                 candidates = self._candidates(pending, serving)
-                worker = self.router.choose(pending, _suitable(room, candidates))
-                if worker and pending.not_before <= self._loop.time():
-                    has_follower |= self._dequeue(pending)
-                    self._start(pending, worker, policy.may_decline(pending, worker, candidates))
+                worker = self.router.choose(pending, candidates, has_room)
             else:
-                worker = _spare_for(place, room)
-            if worker:
-                turns.take(place)
-                _use_slot(room, worker)
-            if has_follower:
+                worker = policy.spare_for(place, self._roster, has_room)
+            if not worker:
+                continue
+            turns.take(place)
+            if pending and pending.not_before <= self._loop.time():
+                has_follower = self._dequeue(pending)
+                self._start(pending, worker, policy.may_decline(pending, worker, candidates))
+                if has_follower:
+                    return True
+            else:
+                reserved[worker] += 1
+            if not (self.waiting and any(map(has_room, self._roster.all_with_room()))):
                 break
-        return has_follower
-
-    def _workers_of(self, kind: WorkerKind) -> Collection[Executor]:
-        return self._workers_by_kind[kind.id]
-
-    def _serving_kinds(self) -> list[WorkerKind]:
-        kinds = self._kinds.values()
-        return [kind for kind in kinds if any(worker.slots for worker in self._workers_of(kind))]
+        return False
 
     def _candidates(self, pending: PendingJob, serving: list[WorkerKind]) -> Candidates:
-        return policy.candidates_of(pending, serving, self._workers_of, self._loop.time())
+        return policy.candidates_of(pending, serving, self._roster, self._loop.time())
 
     def _start(self, pending: PendingJob, worker: Executor, may_decline: bool) -> None:
         options = pending.options
@@ -266,7 +251,7 @@ class ModelQueue:
             if not (pending.failures or pending.deaths):
                 patience = min(patience, MID_ANSWER_PATIENCE)
             pending.picky_until = self._wake_in(patience)
-        if pending.job.resume and not self._candidates(pending, self._serving_kinds()).kinds:
+        if pending.job.resume and not self._candidates(pending, self._roster.serving_kinds()).kinds:
             pending.start_again()
         if now >= pending.deadline:
             self._expire(pending)
@@ -289,7 +274,7 @@ class ModelQueue:
             code, pending.too_long_for = "context_length_exceeded", worker.kind.size
         else:
             pending.declined_by.add(worker.kind.id)
-        if policy.able_kinds(pending, self._kinds.values()):
+        if policy.able_kinds(pending, self._roster.kinds.values()):
             return None
         return ServiceError(code, setback.reason, setback.param)
 
@@ -353,39 +338,3 @@ class ModelQueue:
 
     def _running_anywhere(self, key_name: str) -> int:
         return sum(queue.running_for(key_name) for queue in self._queues)
-
-    def _unfile(self, worker: Executor) -> None:
-        if kind_id := self._kind_ids.pop(worker, None):
-            del self._workers_by_kind[kind_id][worker]
-            if not self._workers_by_kind[kind_id]:
-                del self._workers_by_kind[kind_id], self._kinds[kind_id]
-
-
-def _suitable(room: dict[str, dict[Executor, int]], candidates: Candidates) -> Iterator[Executor]:
-    for kind in candidates.kinds:
-        for worker in room.get(kind.id, ()):
-            if worker.id not in candidates.avoided and not (
-                candidates.avoids_suspects and worker.has_suspect
-            ):
-                yield worker
-
-
-def _spare_for(place: Place, room: dict[str, dict[Executor, int]]) -> Executor | None:
-    """The slot to leave free for a peer's job: on one of the peers' workers, if possible."""
-    fit = (workers for kind_id, workers in room.items() if kind_id not in place.unfit)
-    spare = None
-    for worker in itertools.chain.from_iterable(fit):
-        if worker.id not in place.unfit:
-            if worker.is_remote:
-                return worker
-            spare = spare or worker
-    return spare
-
-
-def _use_slot(room: dict[str, dict[Executor, int]], worker: Executor) -> None:
-    free = room[worker.kind.id]
-    free[worker] -= 1
-    if not free[worker]:
-        del free[worker]
-    if not free:
-        del room[worker.kind.id]

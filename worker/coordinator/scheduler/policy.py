@@ -5,20 +5,23 @@ slot free for each of the others', so they agree without asking each other.
 """
 
 import heapq
+import itertools
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from operator import attrgetter
 
 from msgspec import Struct
 
 from worker.coordinator.scheduler.pending_job import PendingJob
+from worker.coordinator.scheduler.roster import Roster
 from worker.coordinator.service import Priority
 from worker.coordinator.workers.executor import Executor, WorkerKind
 from worker.protocol.prefixes import PrefixIndex
 
 SECOND_OFFER_DELAY = 0.5  # Before a worker is offered a job that it gave up.
 MAX_AFFINITY_KEYS = 65_536
+SHORTLIST = 32  # Of many like workers, only so many are compared: those that have waited longest.
 
 # A worker's load is the share of its slots in use. These make it seem less or more loaded.
 _PREFIX_BONUS = 0.35  # It holds all of a long prompt. Less of it earns less.
@@ -129,6 +132,11 @@ class Candidates(Struct, frozen=True):
     avoided: set[str]  # Ids of workers.
     avoids_suspects: bool
 
+    def admit(self, worker: Executor) -> bool:
+        if worker.id in self.avoided or (self.avoids_suspects and worker.has_suspect):
+            return False
+        return any(kind.id == worker.kind.id for kind in self.kinds)
+
 
 def able_kinds(pending: PendingJob, kinds: Iterable[WorkerKind]) -> list[WorkerKind]:
     """Those that can do the job, for all that is known."""
@@ -142,18 +150,15 @@ def able_kinds(pending: PendingJob, kinds: Iterable[WorkerKind]) -> list[WorkerK
 
 
 def candidates_of(
-    pending: PendingJob,
-    serving: Iterable[WorkerKind],
-    workers_of: Callable[[WorkerKind], Collection[Executor]],
-    now: float,
+    pending: PendingJob, serving: list[WorkerKind], roster: Roster, now: float
 ) -> Candidates:
-    """`serving` are the kinds that have a worker which is not paused."""
+    """`serving` is `roster.serving_kinds()`, which many jobs share."""
     kinds = able_kinds(pending, serving)
     if not pending.last_setback:
         return Candidates(kinds, set(), avoids_suspects=False)
 
     def has_worker(kind: WorkerKind, besides: Container[str]) -> bool:
-        return any(worker.slots and worker.id not in besides for worker in workers_of(kind))
+        return any(worker.slots and worker.id not in besides for worker in roster.of_kind(kind))
 
     kinds = [kind for kind in kinds if has_worker(kind, besides=pending.declined_by)]
     kinds = [kind for kind in kinds if kind.size > pending.uncut_too_long_for] or kinds
@@ -177,39 +182,60 @@ def may_decline(pending: PendingJob, worker: Executor, candidates: Candidates) -
 class Router:
     """Picks the least loaded worker, unless a busier one probably has the prompt in its cache."""
 
-    def __init__(self, workers: Container[str]) -> None:
-        self._workers = workers  # The ids of those that are still there.
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
         self._prefixes: PrefixIndex[str] = PrefixIndex()
         self._last_workers: OrderedDict[str, str] = OrderedDict()  # Ids, by affinity key.
-        self._last_used: dict[str, int] = {}  # By worker id, in placements.
-        self._placements = 0
 
-    def choose(self, pending: PendingJob, workers: Iterable[Executor]) -> Executor | None:
-        savings = self._prefixes.savings(pending.prefixes, self._workers)
+    def choose(
+        self, pending: PendingJob, candidates: Candidates, has_room: Callable[[Executor], bool]
+    ) -> Executor | None:
+        def is_free(worker: Executor) -> bool:
+            return has_room(worker) and candidates.admit(worker)
+
+        roster = self._roster
+        shortlist = [
+            worker
+            for kind, is_remote in itertools.product(candidates.kinds, (False, True))
+            for worker in itertools.islice(
+                filter(is_free, roster.with_room(kind, is_remote)), SHORTLIST
+            )
+        ]
+        if len(shortlist) < 2:
+            return shortlist[0] if shortlist else None
+
+        savings = self._prefixes.savings(pending.prefixes, roster.workers)
         bonuses = {id: _PREFIX_BONUS * saving for id, saving in savings.items()}
         affinity = pending.options.affinity
         if familiar := self._last_workers.get(affinity.key):
             bonus = _CONVERSATION_BONUS if affinity.is_under_way else _TIE_BREAK
             bonuses[familiar] = bonuses.get(familiar, 0) + bonus
+        shortlist += filter(is_free, (roster.workers[id] for id in bonuses if id in roster.workers))
 
-        def reluctance(worker: Executor) -> tuple[bool, float, bool, int]:
+        def reluctance(worker: Executor) -> tuple[bool, float, bool]:
             load = worker.running / worker.slots
             load += _REMOTE_PENALTY * worker.is_remote - bonuses.get(worker.id, 0)
             has_failed_it = worker.id in pending.given_up_at
-            return has_failed_it, load, worker.is_remote, self._last_used.get(worker.id, 0)
+            return has_failed_it, load, worker.is_remote
 
-        return min(workers, key=reluctance, default=None)
+        return min(shortlist, key=reluctance)
 
     def remember(self, placement: Placement) -> None:
-        if placement.worker_id not in self._workers:
-            return
-        self._placements += 1
-        self._last_used[placement.worker_id] = self._placements
+        if worker := self._roster.workers.get(placement.worker_id):
+            self._roster.send_to_back(worker)
         self._prefixes.add(placement.prefixes, placement.worker_id)
         self._last_workers[placement.affinity_key] = placement.worker_id
         self._last_workers.move_to_end(placement.affinity_key)
         if len(self._last_workers) > MAX_AFFINITY_KEYS:
             self._last_workers.popitem(last=False)
 
-    def forget(self, worker: Executor) -> None:
-        self._last_used.pop(worker.id, None)
+
+def spare_for(
+    place: Place, roster: Roster, has_room: Callable[[Executor], bool]
+) -> Executor | None:
+    """The worker on which to leave a slot free for a peer's job: one of the peers', if possible."""
+    for is_remote, kind in itertools.product((True, False), roster.kinds.values()):
+        for worker in roster.with_room(kind, is_remote) if kind.id not in place.unfit else ():
+            if has_room(worker) and worker.id not in place.unfit:
+                return worker
+    return None

@@ -1,0 +1,65 @@
+"""One model's workers, filed so that dispatching never has to go through all of them."""
+
+import itertools
+from collections.abc import Collection, Iterator
+
+from worker.coordinator.workers.executor import Executor, WorkerKind
+
+
+class Roster:
+    """Workers by id, by kind, and by whether they have a free slot."""
+
+    def __init__(self) -> None:
+        self.workers: dict[str, Executor] = {}  # By id.
+        self.kinds: dict[str, WorkerKind] = {}  # By id.
+        self._kind_ids: dict[Executor, str] = {}  # Under which each is filed.
+        self._by_kind: dict[str, set[Executor]] = {}
+        # By kind and remoteness. Whoever was given a job last comes last.
+        self._with_room: dict[tuple[str, bool], dict[Executor, None]] = {}
+
+    def file(self, worker: Executor) -> None:
+        """Add it, or note that its room or its kind has changed."""
+        kind = worker.kind
+        if self._kind_ids.get(worker) != kind.id:
+            self.remove(worker)
+            self.workers[worker.id], self.kinds[kind.id] = worker, kind
+            self._kind_ids[worker] = kind.id
+            self._by_kind.setdefault(kind.id, set()).add(worker)
+        if worker.running < worker.slots:
+            self._with_room.setdefault((kind.id, worker.is_remote), {})[worker] = None
+        else:
+            self._strike_room(worker, kind.id)
+
+    def send_to_back(self, worker: Executor) -> None:
+        self._strike_room(worker, worker.kind.id)
+        self.file(worker)
+
+    def remove(self, worker: Executor) -> None:
+        if kind_id := self._kind_ids.pop(worker, None):
+            del self.workers[worker.id]
+            self._strike_room(worker, kind_id)
+            self._by_kind[kind_id].remove(worker)
+            if not self._by_kind[kind_id]:
+                del self._by_kind[kind_id], self.kinds[kind_id]
+
+    def has_room(self) -> bool:
+        return bool(self._with_room)
+
+    def with_room(self, kind: WorkerKind, is_remote: bool) -> Iterator[Executor]:
+        return iter(self._with_room.get((kind.id, is_remote), ()))
+
+    def all_with_room(self) -> Iterator[Executor]:
+        return itertools.chain.from_iterable(self._with_room.values())
+
+    def of_kind(self, kind: WorkerKind) -> Collection[Executor]:
+        return self._by_kind[kind.id]
+
+    def serving_kinds(self) -> list[WorkerKind]:
+        """Those that have a worker which is not paused."""
+        return [kind for kind in self.kinds.values() if any(w.slots for w in self.of_kind(kind))]
+
+    def _strike_room(self, worker: Executor, kind_id: str) -> None:
+        if workers := self._with_room.get((kind_id, worker.is_remote)):
+            workers.pop(worker, None)
+            if not workers:
+                del self._with_room[kind_id, worker.is_remote]
