@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from worker.coordinator.frontends import glossary
 from worker.coordinator.frontends.endpoints import ENDPOINTS, Endpoint
 from worker.coordinator.frontends.openai_common import ErrorResponse, ModelCard, ModelCardList
-from worker.coordinator.http.glossary import GLOSSARY
-from worker.coordinator.http.views import DrainState, StatusView
+from worker.coordinator.http.views import DESCRIPTIONS, DrainState, StatusView
 
 _JSON, _EVENTS, _TEXT = "application/json", "text/event-stream", "text/plain"
 
@@ -55,11 +55,10 @@ def document() -> dict[str, Any]:
     references, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
-    for type_name, schema in components.items():
-        for name, field in schema.get("properties", {}).items():
-            own = (each.get("description") for each in [field, *field.get("anyOf", [])])
-            shared = GLOSSARY.get(f"{type_name}.{name}") or GLOSSARY.get(name, "")
-            field["description"] = next(filter(None, own), shared)
+    glossary.describe(components)
+    for type_name, fields in DESCRIPTIONS.items():
+        for name, description in fields.items():
+            components[type_name]["properties"][name]["description"] = description
     schemas = dict(zip(types, references, strict=True))
     return {
         "openapi": "3.1.0",
