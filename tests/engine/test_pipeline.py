@@ -2,13 +2,15 @@
 
 import dataclasses
 
+import gevent
 import pytest
 
 from tests.support.engine import CUT, DOWN, END, FakeServer, Rig, tiny_model
 from worker.engine import failures
-from worker.engine.dialects.dialect import ServerInfo
+from worker.engine.dialects.dialect import Chunk, ServerInfo
 from worker.engine.failures import Kind, ServerError
-from worker.protocol.job import MAX_DEATHS, Resume, Sampling
+from worker.engine.pipeline import JobStats
+from worker.protocol.job import MAX_DEATHS, Job, JobError, Resume, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import Token
 
@@ -225,3 +227,44 @@ def test_a_job_does_not_move_to_a_late_replica_that_lacks_what_it_needs(model):
     error = rig.failure(sampling=Sampling(min_p=0.1))
     assert (error.param, error.declined) == ("min_p", True)
     assert rig.answer(sampling=Sampling(min_p=0.1), best_effort=True)
+
+
+def test_a_server_that_says_it_is_loading_did_not_die_under_the_job(model):
+    def restart(server):
+        server.health_error = DOWN
+        raise ServerError(Kind.LOADING, "HTTP 503", "Loading model")
+
+    rig = Rig(model, FakeServer([restart], [DOWN]), can_move=True)
+    assert (rig.failure().code, rig.stats.deaths) == ("returned", 0)
+
+
+@pytest.mark.parametrize("order", [("poison", "innocent"), ("innocent", "poison")])
+def test_a_bystander_survives_a_request_that_keeps_killing_its_server(model, order):
+    """The health route always answers. The engine restarts once it has failed a trial."""
+    server, crashes, dead = FakeServer(), [], set()
+
+    def stream(request, name):
+        gevent.sleep(0.005)
+        if "poison" in request.text and not dead:
+            crashes.append(request)
+            dead.add(server)
+        gevent.sleep(0.005)
+        if dead:
+            if "Hello." in request.text:
+                dead.clear()
+            raise CUT
+        yield from [Chunk(" one", tokens=1), END]
+
+    def ask(prompt):
+        try:
+            *_, last = rig.pipeline.run(prompt, Job(prompt=prompt), JobStats())
+        except JobError as error:
+            return error.code
+        return last.text
+
+    server.stream = stream
+    rig = Rig(model, server)
+    rig.clock.sleep = lambda _: rig.pool.check(rig.pool.replicas[0])
+    asked = {prompt: gevent.spawn(ask, prompt) for prompt in order}
+    assert (asked["innocent"].get(), asked["poison"].get()) == (" one", "invalid_request")
+    assert len(crashes) == MAX_DEATHS

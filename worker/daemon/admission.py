@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 import gevent.pool
@@ -13,6 +13,7 @@ from worker.engine.failures import Kind, ServerError
 from worker.engine.lane_choice import Lanes
 from worker.engine.pipeline import JobStats, Pipeline
 from worker.engine.replicas import Replica
+from worker.engine.server import Server
 from worker.protocol.job import Job, JobError, Message, Sampling
 from worker.protocol.to_coordinator import Token
 from worker.runtime import golden
@@ -24,8 +25,9 @@ _RETEST_SECONDS = 60
 class ModelAdmission:
     """What a replica must show beyond its health route. The pool decides when to ask."""
 
-    def __init__(self, lanes: Lanes) -> None:
-        self._lanes = lanes
+    def __init__(self, lanes: Lanes, welcome: Callable[[Server], None] = lambda _: None) -> None:
+        """`welcome` is told of each server when it first gets in."""
+        self._lanes, self._welcome = lanes, welcome
         self._identities: dict[Replica, Identity] = {}  # As each was when it first got in.
         self._cases: Sequence[golden.Case] = ()
         self._low_scores: dict[Replica, tuple[str, float]] = {}  # The problem, and when it was met.
@@ -50,7 +52,9 @@ class ModelAdmission:
             if replica.problem == problem and monotonic() < met_at + _RETEST_SECONDS:
                 raise ServerError(Kind.FATAL, problem)
             self._require_golden_answers(replica)
-        self._identities.setdefault(replica, replica.server.info.identity)
+        if replica not in self._identities:
+            self._identities[replica] = replica.server.info.identity
+            self._welcome(replica.server)
 
     def require_golden_answers(self, cases: Sequence[golden.Case]) -> None:
         """Tests each healthy replica now, and any replica that comes in later. Raises ExitError."""

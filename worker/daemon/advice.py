@@ -48,14 +48,9 @@ def summary(lanes: Lanes) -> str:
     return f"{model.id} has the prompt format {prompts}. Output format: {family.describe()}"
 
 
-def about_lanes(settings: Settings, lanes: Lanes) -> list[str]:
+def about_lanes(lanes: Lanes) -> list[str]:
     model, pool = lanes.model, lanes.pool
     warnings = _about_model(lanes) if lanes.task == "generate" else []
-    warnings += [
-        f"{replica.server.url} {warning}"
-        for replica in pool.healthy
-        for warning in _about_server(replica.server, settings, lanes)
-    ]
     advertised, context = model.advertised(pool.limits), model.context(pool.limits)
     if (
         context.total < advertised.max_total_length
@@ -94,7 +89,7 @@ def _about_model(lanes: Lanes) -> list[str]:
     return warnings
 
 
-def _about_server(server: Server, settings: Settings, lanes: Lanes) -> list[str]:
+def about_server(settings: Settings, lanes: Lanes, server: Server) -> list[str]:
     model, info, dialect, warnings = lanes.model, server.info, server.dialect, []
     served = [name for name in (info.model, *info.names) if name]
     ours = (model.id, settings.model_id, settings.served_model_name)
@@ -116,7 +111,7 @@ def _about_server(server: Server, settings: Settings, lanes: Lanes) -> list[str]
             unseen += model.renderer.stops.whole_tokens.values()
         if unseen:
             warnings.append(f"may hide special tokens, so these stops may not work: {unseen}")
-    return warnings
+    return [f"{server.url} {warning}" for warning in warnings]
 
 
 def _bare(name: str) -> str:

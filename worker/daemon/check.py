@@ -44,12 +44,16 @@ class _Check:
         pool, lanes = make_pool(settings), None
         for replica in pool.replicas:
             pool.check(replica)
-        with self._step("tokenizer"):
+        with self._step("tokenizer", says_ok=False):
             if not (pool.healthy or settings.model_id or settings.model_config_name):
                 raise ExitError("no server names a model: set MODEL_ID")
             lanes = guess_lanes(settings, load_model(settings, pool), pool)
-            warnings += advice.about_lanes(settings, lanes)
         if lanes:
+            warnings += advice.about_lanes(lanes)
+            for replica in pool.healthy:
+                warnings += advice.about_server(settings, lanes, replica.server)
+            if lanes.model.renderer:
+                _say("ok", "tokenizer")
             _say("ok", advice.summary(lanes))
         for replica in pool.replicas:
             hint = "Check that it runs, and INFERENCE_SERVER_URL, its key and SERVED_MODEL_NAME"
@@ -71,7 +75,7 @@ class _Check:
         return self._exit_code
 
     @contextlib.contextmanager
-    def _step(self, subject: str, hint: str = "") -> Iterator[None]:
+    def _step(self, subject: str, hint: str = "", says_ok: bool = True) -> Iterator[None]:
         try:
             yield
         except (ExitError, JobError, LinkError, ServerError) as error:
@@ -79,7 +83,8 @@ class _Check:
             has_own_hint = isinstance(error, ConfigError | WrongKeyError) or not hint
             _say("FAILED", f"{subject}: {error}" + ("" if has_own_hint else f". {hint}"))
         else:
-            _say("ok", subject)
+            if says_ok:
+                _say("ok", subject)
 
 
 def _say(verdict: str, text: str) -> None:

@@ -105,9 +105,10 @@ def start(settings: Settings, pool: ReplicaPool, metrics: WorkerMetrics, report:
     if is_probed:
         report("Probing the generation server")
         sizing.apply(pool, sizing.probe_all(settings, lanes, afresh=False))
-    for warning in advice.about_settings(settings) + advice.about_lanes(settings, lanes):
-        logger.warning("{}", warning)
-    admission = ModelAdmission(lanes)
+    _warn(advice.about_settings(settings) + advice.about_lanes(lanes))
+    admission = ModelAdmission(
+        lanes, welcome=lambda server: _warn(advice.about_server(settings, lanes, server))
+    )
     pool.admit_by(admission)
     if not pool.wait_until_healthy(RETRY_SECONDS if is_probed else None):
         raise ExitError(problem_of(pool))
@@ -119,6 +120,11 @@ def start(settings: Settings, pool: ReplicaPool, metrics: WorkerMetrics, report:
         safety.check_at_start()
     _shed_startup_memory()
     return Worker(settings, lanes, safety, Pipeline(lanes, safety), Hardware(), metrics)
+
+
+def _warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        logger.warning("{}", warning)
 
 
 def lanes_to_probe(settings: Settings, pool: ReplicaPool, report: Report = logger.info) -> Lanes:
@@ -138,6 +144,7 @@ def guess_lanes(settings: Settings, model: Model, pool: ReplicaPool) -> Lanes:
 
 def _wait_for_lanes(settings: Settings, model: Model, pool: ReplicaPool, report: Report) -> Lanes:
     """Only a server that passes the trial is believed: a sick one seems to lack every route."""
+    report("Asking the generation server for one token")
     said: dict[Replica, str] = {}
     while True:
         for replica in pool.healthy:
@@ -161,7 +168,8 @@ def _find_model(
     if settings.model_config_name or settings.model_id:  # A wrong name should not have to wait.
         report("Loading the tokenizer")
         model = load_model(settings, pool)
-    report("Waiting for the generation server")
+    if not pool.healthy:
+        report("Waiting for the generation server")
     if not pool.wait_until_healthy(patience):
         raise ExitError(f"No generation server became healthy: {pool.problem}")
     return model or load_model(settings, pool)

@@ -53,6 +53,13 @@ class ServerError(Exception):
         self.words = words
         self.retry_after = retry_after
 
+    @property
+    def may_be_death(self) -> bool:
+        """Whether a server that died under the request could look like this."""
+        if self.kind is Kind.LOADING:  # A gateway says 503 too, when its server has crashed.
+            return "loading" not in self.words.lower()
+        return self.kind in (Kind.TRANSIENT, Kind.TIMEOUT, Kind.OUT_OF_MEMORY)
+
 
 def broken(summary: str, words: str = "") -> ServerError:
     return ServerError(Kind.TRANSIENT, summary, words)

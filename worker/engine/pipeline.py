@@ -25,9 +25,6 @@ from worker.protocol.to_worker import SafetyParameters
 
 Frames = Generator[Started | SafePrompt | Progress | Token | GeneratedText, None, None]
 
-# How a server that dies under a request can look. A gateway in front of it may say 503.
-_MAY_BE_DEATH = (Kind.TRANSIENT, Kind.TIMEOUT, Kind.OUT_OF_MEMORY, Kind.LOADING)
-
 
 @dataclass
 class JobStats:
@@ -127,17 +124,22 @@ class _Attempts:
         self._count_deaths()
         with pool.lease(self._failed_on, self._fits, is_suspect=self._stats.deaths > 0) as lease:
             replica = lease.replica
-            # Whatever interrupted the answer may have been a restart, with another model.
-            if (generation.tokens or self._failed_on) and not pool.confirm(replica):
+            # Whatever failed before may have left it dead, or restarted it with another model.
+            has_history = generation.tokens or self._failed_on or self._stats.deaths
+            if has_history and not pool.confirm(replica):
                 raise ServerError(Kind.UNREACHABLE, str(replica.problem))
             self._count_deaths()
             self._replica, outages = replica, replica.outages
             try:
                 frames = generation.attempt(replica.server)
-                if first := next(frames, None):
-                    lease.note_output()
-                    yield first
-                    yield from frames
+                for frame in frames:
+                    # An echoed prompt, for one, comes from the worker and has no tokens.
+                    if isinstance(frame, Progress) or frame.tokens:
+                        lease.note_output()
+                        yield frame
+                        break
+                    yield frame
+                yield from frames
             except ServerError as error:
                 self._note_failure(replica, outages, error)
                 raise
@@ -147,8 +149,10 @@ class _Attempts:
     def _note_failure(self, replica: Replica, outages: int, error: ServerError) -> None:
         logger.warning("The generation server {} failed: {}", replica.server.url, error.summary)
         self._failed_on.add(replica)
-        if error.kind in _MAY_BE_DEATH:
+        if error.may_be_death:
             self._may_have_killed[replica] = outages
+            # Or the next suspect in line would be blamed for a server that was dead already.
+            replica.is_trial_due |= self._stats.deaths > 0
         if error.kind in (Kind.OVERLOAD, Kind.OUT_OF_MEMORY) and not self._has_backed_off:
             self._has_backed_off = True  # Once, or one bad request would throttle all.
             replica.back_off()

@@ -10,6 +10,7 @@ import gevent
 from gevent.event import Event
 from gevent.pool import Group
 from loguru import logger
+from msgspec.structs import replace
 
 from worker.daemon.probe.search import Failure, TrialError
 from worker.engine.dialects.dialect import CompletionRequest
@@ -100,14 +101,14 @@ class Trials:
         return new_tokens
 
     def _sender(self, prompt_tokens: int, new_tokens: int) -> Sender:
-        sampling = Sampling(temperature=0.0, max_new_tokens=new_tokens, ignore_eos=True)
+        sampling = Sampling(temperature=0.0, max_new_tokens=new_tokens)
         model = self._lanes.model
         if model.renderer is None or self._lanes.task == "embed" or self._lanes.chats_natively:
             return functools.partial(self._send_words, prompt_tokens, sampling)
         vocabulary = model.renderer.vocabulary
         text, ids = in_thread(lambda: filler_prompt(vocabulary, prompt_tokens))
         as_ids = model.shares_tokenizer_with(self._server.info)
-        request = CompletionRequest(text, ids if as_ids else None, sampling)
+        request = CompletionRequest(text, ids if as_ids else None, sampling, ignore_eos=True)
         return functools.partial(self._send_tokens, request)
 
     def _send_tokens(self, request: CompletionRequest) -> Generator[int, None, None]:
@@ -120,7 +121,9 @@ class Trials:
         """Each word is one token in any tokenizer. The server's count shows what it adds."""
         words = max(1, prompt_tokens - self._added_tokens)
         text = " ".join(random.choices(_WORDS, k=words))
-        job = Job([Message("user", text)], sampling=sampling, best_effort=True)
+        job = Job(
+            [Message("user", text)], sampling=replace(sampling, ignore_eos=True), best_effort=True
+        )
         if self._lanes.task == "embed":
             job = Job(embedding=Embedding([text]), truncate=False)
         try:
