@@ -211,6 +211,12 @@ def test_text_that_only_mentions_a_thoughts_end_stays_whole(role):
     assert "The tag <\u200b/think> closes it." in shown
 
 
+def test_text_stays_whole_where_the_template_cuts_only_at_a_pair_of_tags():
+    body = "{{ m.content.split('</think>')[-1] if '<think>' in m.content else m.content }}"
+    answer = Message("assistant", "Write <think>, then </think> to close it.")
+    assert "Write <think>, then" in prompt(chatml(body), user("How?"), answer, user("Why?"))
+
+
 def test_an_answer_before_an_old_thought_is_not_dropped_with_it():
     source = ALTERNATING.replace("m.content", "m.content.split('</think>')[-1]")
     answers = Message("assistant", "Red."), Message("assistant", "<think>Hm</think>No, green.")

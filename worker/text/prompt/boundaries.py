@@ -55,22 +55,26 @@ class Boundaries:
 
 def _edits(source: str, attempt: Attempt) -> tuple[frozenset[str], frozenset[str]]:
     """The strings at which the template cuts a message short, and those that it deletes."""
+    literals = {match[2].replace("\\n", "\n") for match in _QUOTED.finditer(source)}
+    # Some look for an end tag only where its start tag is there too.
+    trials = {literal: literal for literal in literals}
+    trials |= {f"<{end[2:]} {end}": end for end in literals if re.fullmatch(r"</\w+>", end)}
     cut_at, deleted = set(), set()
     for chat in (samples.WITH_SYSTEM, samples.PLAIN, samples.tool_loop()):
         variables = samples.TOOLS if chat[-1]["role"] == "tool" else {}
         untouched = attempt(chat, variables)
         shown = [m["content"] for m in chat if m["content"] and m["content"] in untouched]
-        for quoted in {match[2].replace("\\n", "\n") for match in _QUOTED.finditer(source)}:
+        for trial, literal in trials.items():
             tried = [
-                {**m, "content": m["content"] and f"{m['content']}1{quoted}2{m['content']}"}
+                {**m, "content": m["content"] and f"{m['content']}1{trial}2{m['content']}"}
                 for m in chat
             ]
             if not (prompt := attempt(tried, variables)):
                 continue
             if any(f"{text}12{text}" in prompt for text in shown):
-                deleted.add(quoted)
+                (deleted if trial == literal else cut_at).add(literal)
             if any(f"{text}1" not in prompt or f"2{text}" not in prompt for text in shown):
-                cut_at.add(quoted)
+                cut_at.add(literal)
     # What merely contains such a string has the same effect, and needs no entry of its own.
     return _shortest(cut_at), frozenset(deleted)
 
