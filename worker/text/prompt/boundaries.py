@@ -59,7 +59,7 @@ def _edits(source: str, attempt: Attempt) -> tuple[frozenset[str], frozenset[str
     # Some look for an end tag only where its start tag is there too.
     trials = {literal: literal for literal in literals}
     trials |= {f"<{end[2:]} {end}": end for end in literals if re.fullmatch(r"</\w+>", end)}
-    cut_at, deleted = set(), set()
+    cut_at, deleted = set[str](), set[str]()
     for chat in (samples.WITH_SYSTEM, samples.PLAIN, samples.tool_loop()):
         variables = samples.TOOLS if chat[-1]["role"] == "tool" else {}
         untouched = attempt(chat, variables)
