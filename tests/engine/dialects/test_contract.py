@@ -126,16 +126,14 @@ def test_a_prompt_of_token_ids_passes_untouched_or_is_refused(server, link):
 @pytest.mark.parametrize("echo, answer", [("first", [" on", " it"]), ("only", [])])
 def test_the_prompts_log_probabilities_are_given_or_refused(server, link, echo, answer):
     server.script = always(" on it", End("length"))
-    reply = link.send(job(messages=[], prompt="The cat sat", echo=echo, top_logprobs=1))
+    reply = link.send(job(prompt="The cat sat", echo=echo, top_logprobs=1))
     if not server.dialect.has_echo:
         assert reply.last["param"] in ("echo", "logprobs")
         return
+    assert reply.text == "The cat sat" + "".join(answer)
     entries = [entry for frame in reply.of_type("token") for entry in frame.get("logprobs", ())]
     assert [entry["token"] for entry in entries] == ["The", " cat", " sat", *answer]
     assert [entry["logprob"] for entry in entries[:2]] == [None, dialects.LOGPROB]
-    assert "".join(frame["text"] for frame in reply.of_type("token")) == "The cat sat" + "".join(
-        answer
-    )
 
 
 def test_log_probabilities(server, link):
