@@ -94,6 +94,13 @@ def test_text_reasoning_calls_and_usage(rig):
 
 
 @EVERY_DIALECT
+def test_two_calls_without_arguments_stay_two(rig):
+    rig.says(Invocation("time", "{}"), Invocation("time", "{}"), End())
+    rig.answer(tools=[TOOL])
+    assert [call.arguments for call in rig.frames[-1].tool_calls] == ["{}", "{}"]
+
+
+@EVERY_DIALECT
 def test_a_stop_aborts_the_generation_and_the_prompt_is_still_counted(rig):
     rig.server.has_chat = True
     rig.peer.chat_script = in_turn(["It is unbelievable, really", FOREVER], ["It", End("length")])

@@ -77,7 +77,9 @@ class Identity(NamedTuple):
     sample_ids: list[int] | None
 
     def __str__(self) -> str:
-        return f"{self.name} (weights {self.weights}, sample tokens {self.sample_ids})"
+        weights = self.weights not in (None, self.name) and f"weights {self.weights}"
+        tokens = self.sample_ids and f"sample tokens {self.sample_ids}"
+        return ", ".join(filter(None, [self.name, weights, tokens])) or "an unnamed model"
 
 
 @dataclass(frozen=True)

@@ -205,7 +205,7 @@ def parse(data: str, request: CompletionRequest | Job) -> Chunk:
     if message := event.message:
         chunk.text, chunk.reasoning = message.content, message.thinking
         deltas = (call.delta() for call in message.tool_calls)
-        chunk.calls = [CallDelta(None, delta.name, delta.arguments) for delta in deltas]
+        chunk.calls = [CallDelta(None, delta.name, delta.arguments or "{}") for delta in deltas]
     chunk.tokens = len(event.logprobs) or int(bool(chunk.text or chunk.reasoning or chunk.calls))
     if request.top_logprobs is not None:
         chunk.logprobs = tuple(entry.entry(request.top_logprobs) for entry in event.logprobs)
