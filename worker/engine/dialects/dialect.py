@@ -77,8 +77,8 @@ class Identity(NamedTuple):
     sample_ids: list[int] | None
 
     def __str__(self) -> str:
-        weights = self.weights not in (None, self.name) and f"weights {self.weights}"
-        tokens = self.sample_ids and f"sample tokens {self.sample_ids}"
+        weights = "" if self.weights in (None, self.name) else f"weights {self.weights}"
+        tokens = f"sample tokens {self.sample_ids}" if self.sample_ids else ""
         return ", ".join(filter(None, [self.name, weights, tokens])) or "an unnamed model"
 
 
