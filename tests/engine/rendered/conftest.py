@@ -30,7 +30,9 @@ def _model(template, output_format):
     loaded = files.ModelFiles(Vocabulary(tokenizer, "<s>", "</s>"), templates={"default": template})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(files, "load", lambda *_: loaded)
-        return Model(ModelOptions(model_output_format=output_format), "tiny")
+        return Model(
+            ModelOptions(model_output_format=output_format, allow_user_template=True), "tiny"
+        )
 
 
 class LaneRig:

@@ -63,6 +63,12 @@ def test_json_that_max_tokens_cuts_says_so(rig):
     assert lane.result.finish_reason == "length"
 
 
+def test_a_rest_that_max_tokens_cuts_each_time_ends_as_length(rig):
+    lane = rig(['{"a": ', ...], ["123456789"])
+    assert lane.run(json_schema=SCHEMA, sampling=Sampling(max_new_tokens=9))[1] == '{"a": '
+    assert (lane.result.finish_reason, len(lane.requests)) == ("length", 4)
+
+
 def test_a_grammar_is_left_before_the_server_would_restart_it(rig):
     lane = rig(['{"a"', LENGTH], [": 1}"], grammar_restarts_after=4)
     assert lane.run(json_schema=SCHEMA)[1] == '{"a": 1}'

@@ -128,6 +128,16 @@ def test_nothing_is_cut_if_a_larger_worker_exists(rig, fields):
     assert rig(["a"], total=200).run(**fields)[1] == "a"
 
 
+def test_an_answer_that_has_outgrown_this_worker_is_left_to_a_larger_one(rig):
+    fields = {"resume": Resume(" one" * 200, 200), "dispatch": Dispatch(may_decline=True)}
+    assert refusal(rig(total=200), **fields).code == "context_length_exceeded"
+
+
+def test_a_requests_own_template_can_offer_tools_to_any_model(rig):
+    lane = rig([written_call("hermes", "save", text="a")], output_format="none")
+    assert lane.run(tools=TOOLS, user_template="Hi")[2] == [("save", {"text": "a"})]
+
+
 def test_a_larger_worker_continues_from_the_prompt_as_it_was_cut(rig):
     small, large = rig(["ab"], total=200), rig(["b"])
     small.run(messages=LONG)

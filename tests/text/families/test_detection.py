@@ -97,6 +97,14 @@ def test_a_forced_call_opens_with_the_templates_own_spacing():
     assert calls.opening("f") == '<|do|>\n[{"name": "f", "arguments": '
 
 
+def test_every_special_token_in_a_call_is_a_marker():
+    call = tagged("<tool_call>", "<parameter={{k}}>{{v}}</parameter>", "</tool_call>")
+    assert "</parameter>" in find(template(call), ["</parameter>"]).markers
+    field = {"open": "@@", "close_pattern": r"<\|done\|>", "content": "json"}
+    spec = {"start_anchor": "assistant:", "fields": {"tool_calls": field}}
+    assert "<|done|>" in find(template(), ["<|done|>"], response_template=spec).markers
+
+
 def test_the_token_after_a_call_ends_the_turn():
     family = find(template(f"<tool_call>{JSON_CALL}</tool_call><|wait|>"), ["<|wait|>"])
     assert family.ends == ("<|wait|>",)

@@ -123,6 +123,8 @@ class ConstrainedGeneration(RenderedGeneration):
         is_trusted = self._is_by_grammar or (self._delivered.raw and not self._held)
         if answer.finish_reason == "length" and is_trusted:
             return self._last_frame(draft)
+        if answer.finish_reason == "length" and self._tries == _MAX_TRIES - 1:
+            return None  # It was too long each time. What nothing vouches for stays back.
         self._prepare_another_draft()
         self._new_draft()
         return None

@@ -1,6 +1,7 @@
 """One answer in the rendered lane. Each attempt asks a server to go on from the output so far."""
 
 import contextlib
+import dataclasses
 from collections.abc import Collection, Iterator
 from time import monotonic
 from typing import Any
@@ -17,6 +18,8 @@ from worker.engine.server import Server
 from worker.engine.threads import in_thread
 from worker.protocol.job import Job, JobError, Resume, decline
 from worker.protocol.to_coordinator import GeneratedText, Logprob, Progress, Started, Token, Usage
+from worker.text.families import Family
+from worker.text.families.formats import CALL_FORMATS
 from worker.text.output.answer import Answer
 from worker.text.output.pieces import Redecoder, SpecialTokens
 from worker.text.output.toolbox import Toolbox
@@ -33,12 +36,17 @@ class RenderedModel:
         self.model, self.pool = model, pool
         self.renderer = renderer = model.require_renderer()
         vocabulary, family, stops = renderer.vocabulary, renderer.family, renderer.stops.reasons
-        markers = "\0".join(family.markers)
+        # A request's own template may show tools that the model's does not, in the commonest way.
+        self._with_calls = dataclasses.replace(family, calls=family.calls or CALL_FORMATS["hermes"])
+        markers = "\0".join(self._with_calls.markers)
         self.special_markers = [token for token in vocabulary.special.values() if token in markers]
         # The stops with which the model itself ends a turn, and their ids if they are tokens.
         self.turn_ends = {stop for stop, reason in stops.items() if reason == "eos_token"}
         self.turn_ends |= stops.keys() & {renderer.format.end_of_turn, *family.ends}
         self.end_tokens = {t: id_ for id_, t in vocabulary.added.items() if t in self.turn_ends}
+
+    def family_for(self, job: Job) -> Family:
+        return self.renderer.family if job.user_template is None else self._with_calls
 
 
 class RenderedGeneration:
@@ -50,7 +58,7 @@ class RenderedGeneration:
         self._shared, self._id, self._job = shared, request_id, job
         self._model, self._pool = model, pool = shared.model, shared.pool
         self._renderer = renderer = shared.renderer
-        self._family, self._toolbox = renderer.family, toolbox
+        self._family, self._toolbox = shared.family_for(job), toolbox
         # Without their markers, channels would run together, so they are always parsed.
         self._is_parsed = not job.is_raw and (job.split_reasoning or self._family.has_channels)
 

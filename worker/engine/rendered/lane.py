@@ -12,6 +12,7 @@ from worker.text.output.toolbox import Toolbox
 from worker.text.prompt.tools import tool_names
 
 _TOOL_FEATURES = ("tools", "forced_call")
+_BYTES_PER_TOOL = 500
 
 
 class RenderedLane:
@@ -70,14 +71,15 @@ class RenderedLane:
         functions = (tool["function"] for tool in job.tools)
         toolbox = Toolbox(f for f in functions if job.tool_name in (None, f["name"]))
         if job.tool_choice == "auto" and toolbox.has_strict_tools:
-            in_thread(toolbox.require_checkable_schemas)
+            in_thread(toolbox.require_checkable_schemas, _BYTES_PER_TOOL * len(job.tools))
         return toolbox
 
     def _constraint(self, job: Job, toolbox: Toolbox | None) -> Constraint | None:
+        family = self._shared.family_for(job)
         if toolbox and job.tool_choice == "required":
-            if self._family.calls is None:
+            if family.calls is None:
                 raise invalid("tools", "are ignored by this model's prompt format")
-            return ForcedCall(toolbox, self._family, self._family.calls)
+            return ForcedCall(toolbox, family, family.calls)
         if job.json_schema is not None:
-            return JsonAnswer(job.json_schema, self._family, has_tools=toolbox is not None)
+            return JsonAnswer(job.json_schema, family, has_tools=toolbox is not None)
         return None

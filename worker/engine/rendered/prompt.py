@@ -28,7 +28,8 @@ class FittedPrompt:
         self.is_truncated = self._fit.truncated
 
         length = len(self.prompt.ids)
-        would_cut = (self.is_truncated and not earlier) or length + wanted > context.total
+        needed = length + (wanted or (job.resume.tokens + 1 if job.resume else 1))
+        would_cut = (self.is_truncated and not earlier) or needed > context.total
         if length > context.max_input or (would_cut and job.dispatch.may_decline):
             problem = f"the request does not fit this worker's context of {context.total} tokens"
             raise JobError("context_length_exceeded", problem, "messages", declined=True)

@@ -92,11 +92,12 @@ class _Detector:
                     block, rest = found
                     return dataclasses.replace(
                         family,
-                        calls=_with_opening_of(block, candidate, call),
+                        calls=self._with_tokens_of(block, _with_opening_of(block, candidate, call)),
                         ends=tuple(dict.fromkeys(family.ends + self._end_token(rest))),
                         found_by="round trip",
                     )
         if shipped:
+            shipped = self._with_tokens_of(self._shipped.calls_as_text(), shipped)
             return dataclasses.replace(family, calls=shipped, found_by="response_template")
         if not shows_calls and (marked := self._format_of_markers()):
             return dataclasses.replace(family, calls=marked, found_by="markers")
@@ -174,6 +175,12 @@ class _Detector:
         after = self._samples.marker.match(rest.lstrip())
         has_next_block = bool(calls.end) and rest.lstrip().startswith(calls.start)
         return has_next_block or bool(after and self._ends_turn(after[0]))
+
+    def _with_tokens_of(self, block: str, calls: CallFormat) -> CallFormat:
+        """Whichever parts of a block are special tokens in this model, the parser has to see."""
+        tokens = sorted(t for t in self._special if t in block and not self._ends_turn(t))
+        inner = tuple(dict.fromkeys([*calls.inner_markers, *tokens]))
+        return dataclasses.replace(calls, inner_markers=inner)
 
     def _format_of_markers(self) -> CallFormat | None:
         """Among the formats whose markers the model has, the one that it shows most signs of."""

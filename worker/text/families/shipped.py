@@ -46,6 +46,10 @@ class ResponseTemplate:
 
         return CallFormat("shipped", start, end, read, "", None, has_text_values=has_text_values)
 
+    def calls_as_text(self) -> str:
+        """The calls' field without its escapes, to look for tokens in."""
+        return str(self._fields.get("tool_calls")).replace("\\", "")
+
     def _markers(self, name: str) -> Markers | None:
         field = self._fields.get(name, {})
         markers = Markers(_literal(field, "open").strip(), _literal(field, "close").strip())
