@@ -97,8 +97,8 @@ def _regenerator(client: Client, options: argparse.Namespace) -> Regenerator:
     model = options.model or client.first_model()
     limit = {"max_tokens": options.max_tokens} if options.max_tokens else {}
     priority = {"priority": "low"} if "priority" in client.extensions() else {}
-    fields = {"model": model, "temperature": options.temperature} | limit | priority
-    fields |= options.extra_body
+    fields: dict[str, Any] = {"model": model, "temperature": options.temperature}
+    fields |= limit | priority | options.extra_body
     render = None
     if not options.chat:
         if fields.get("max_tokens") is None:
