@@ -10,6 +10,7 @@ from tests.support.coordinator import wait_until
 from tests.support.daemon import bench as new_bench
 from tests.support.scripted_server import GREETING, End, always, event
 from tests.support.tcp_relay import TcpRelay
+from worker.runtime.network import proxy_for
 
 
 @pytest.fixture
@@ -70,6 +71,24 @@ def test_the_link_goes_through_the_proxy_unless_it_is_exempt(bench):
         for exempt in ("127.0.0.1", f"127.0.0.1:{bench.port}"):
             assert bench.connect(**settings, NO_PROXY=exempt).ask().text
         assert len(proxy.tunnels) == 1
+
+
+@pytest.mark.parametrize(
+    "url, exempt, is_direct",
+    [
+        ("ws://10.0.0.7:8000", "10.0.0.7:8000", True),
+        ("ws://10.0.0.7:8000", "10.0.0.7:8001", False),
+        ("ws://10.0.0.7:8000", "10.0.0.0/8", True),
+        ("wss://hub.example", "other, hub.example:443", True),
+        ("ws://hub.example", "hub.example:443", False),
+        ("http://me:x@[::1]:8000", "[::1]:8000", True),
+    ],
+)
+def test_an_exemption_may_name_a_port(monkeypatch, url, exempt, is_direct):
+    for name in ("http_proxy", "https_proxy"):
+        monkeypatch.setenv(name, "http://proxy.example:3128")
+    monkeypatch.setenv("no_proxy", exempt)
+    assert (proxy_for(url) is None) == is_direct
 
 
 def test_a_silent_network_is_noticed_but_an_idle_link_is_kept(bench):

@@ -3,7 +3,9 @@
 import functools
 import os
 import ssl
+import urllib.request
 from typing import Any
+from urllib.parse import urlsplit
 
 import requests
 from requests.adapters import HTTPAdapter
@@ -39,6 +41,12 @@ def tls_context() -> ssl.SSLContext:
 def proxy_for(url: str) -> str | None:
     """A websocket goes through the proxy of its HTTP twin."""
     url = "http" + url.removeprefix("ws") if url.startswith("ws") else url
+    parts = urlsplit(url)
+    host = parts.netloc.rpartition("@")[2]
+    if parts.port is None:
+        host += ":443" if parts.scheme == "https" else ":80"
+    if urllib.request.proxy_bypass(host):  # requests misses an IP address with a port.
+        return None
     proxy = select_proxy(url, get_environ_proxies(url))
     return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
