@@ -61,7 +61,7 @@ def test_ollamas_own_name_gets_ollamas_own_chat(native):
 @pytest.mark.parametrize("lane", ["rendered", "native"])
 def test_what_ollama_would_drop_in_silence_is_refused(lane, request):
     fleet = request.getfixturevalue(lane)
-    with pytest.raises(openai.BadRequestError, match="longer|context"):
+    with pytest.raises(openai.BadRequestError, match=r"longer|context"):
         fleet.chat([{"role": "user", "content": "word " * 5000}])
     with pytest.raises(openai.BadRequestError, match="image"):
         fleet.chat(about_a_circle("red"))
