@@ -257,6 +257,14 @@ def test_what_the_lane_cannot_honour_is_declined_by_name(rig, fields, param):
 
 
 @pytest.mark.parametrize("rig", ["llamacpp"], indirect=True)
+def test_a_model_without_tools_lacks_all_that_builds_on_them(rig):
+    props = {"total_slots": 1, "chat_template_caps": {"supports_tools": False}}
+    rig.peer.pages["/props"] = Http(200, props)
+    rig.connect()
+    assert {"tools", "forced_call", "schema_beside_tools"} <= rig.lane.lacks(rig.server).keys()
+
+
+@pytest.mark.parametrize("rig", ["llamacpp"], indirect=True)
 def test_llama_cpp_is_forced_to_one_tool_by_offering_no_other(rig):
     rig.says(Invocation("time", "{}"), End())
     other = {"type": "function", "function": {"name": "date"}}

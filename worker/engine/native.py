@@ -57,6 +57,8 @@ class NativeLane:
             problem = f"cannot be served: {this_server} has no working chat route"
             return lacks | dict.fromkeys(_NEED_A_CHAT, problem)
         missing = route.lacks | server.info.lacks | server.info.chat_lacks
+        if "tools" in missing:
+            missing |= {"forced_call", "schema_beside_tools"}
         lacks |= dict.fromkeys(missing, f"is not supported by the chat route of {this_server}")
         has_vision = server.info.has_vision
         if has_vision is None:
