@@ -45,6 +45,11 @@ def test_an_end_token_counts_only_as_a_token(rig):
     assert rig(["a </", "s> b"]).run(stop=["</s>"])[1] == "a "
 
 
+def test_a_special_token_without_its_id_is_hidden_too(rig):
+    pieces = [Chunk(text, tokens=1) for text in ("a", "<unk>", "b")]
+    assert rig(pieces, streams_ids=False).run()[1] == "ab"
+
+
 def test_ignore_eos_goes_past_the_models_ends_but_not_the_clients_stops(rig):
     lane = rig([" one", EOS, "<|im_end|>", ...], [EOS, " two", "!", " three"])
     assert lane.run(prompt="a", stop=["!"], sampling=Sampling(ignore_eos=True))[1] == " one two"

@@ -40,6 +40,7 @@ class RenderedModel:
         self._with_calls = dataclasses.replace(family, calls=family.calls or CALL_FORMATS["hermes"])
         markers = "\0".join(self._with_calls.markers)
         self.special_markers = [token for token in vocabulary.special.values() if token in markers]
+        self.spellings = frozenset(vocabulary.special.values())
         # The stops with which the model itself ends a turn, and their ids if they are tokens.
         self.turn_ends = {stop for stop, reason in stops.items() if reason == "eos_token"}
         self.turn_ends |= stops.keys() & {renderer.format.end_of_turn, *family.ends}
@@ -170,7 +171,7 @@ class RenderedGeneration:
     ) -> Iterator[Token | Progress]:
         """The path of every token."""
         answer, vocabulary, job = self._answer, self._renderer.vocabulary, self._job
-        special = SpecialTokens(vocabulary.special, request.visible_tokens)
+        special = SpecialTokens(vocabulary.special, request.visible_tokens, self._shared.spellings)
         redecoder = None
         if server.dialect.decodes_tokens_alone:
             redecoder = Redecoder(vocabulary.decode, vocabulary.is_sentencepiece)
@@ -223,7 +224,7 @@ class RenderedGeneration:
         counts = Chunk()
         if not chunk.finish and answer.finish_reason == "stop_sequence":
             self._recount(server)
-        elif server.dialect.keeps_connections:
+        else:
             counts = stream.last_counts(chunks)
         answer.tokens = min(answer.tokens + counts.tokens, most)
         cached = chunk.cached_tokens if counts.cached_tokens is None else counts.cached_tokens

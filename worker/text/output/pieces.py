@@ -1,6 +1,6 @@
 """Repairs the text that a server streams, using the token ids that come with it."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 
 _BROKEN = "\ufffd"
 _MAX_WAITING_TOKENS = 16
@@ -9,11 +9,17 @@ _MAX_WAITING_TOKENS = 16
 class SpecialTokens:
     """Servers differ in which special tokens they spell out. After this, exactly the wanted are."""
 
-    def __init__(self, special: Mapping[int, str], wanted: Collection[str]) -> None:
+    def __init__(
+        self, special: Mapping[int, str], wanted: Collection[str], spellings: Container[str] = ()
+    ) -> None:
+        """`spellings` are those of `special`, for servers that stream tokens without their ids."""
+        self._spellings = spellings
         self._special = special
         self._wanted = wanted
 
     def apply(self, text: str, ids: Sequence[int]) -> str:
+        if not ids and text in self._spellings and text not in self._wanted:
+            return ""
         for token_id in ids:
             if (spelling := self._special.get(token_id)) is None:
                 continue
