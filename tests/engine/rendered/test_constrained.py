@@ -40,11 +40,19 @@ def test_json_survives_a_hand_over_after_any_frame(rig):
         assert (text[:count] + rest, successor.result.finish_reason) == (text, "eos_token")
 
 
-def test_a_rest_that_never_fits_is_never_sent(rig):
-    lane = rig(['{"a": ', ...], ["well"])
+def test_at_last_the_grammar_writes_the_answer_again(rig):
+    lane = rig(['{"a": ', ...], *[["well"]] * 3, ['{"a', ...], ['{"a": 12}'])
+    assert lane.run(json_schema=SCHEMA, sampling=Sampling(seed=7))[1] == '{"a": 12}'
+    assert lane.requests[-1] == lane.requests[0]
+    assert lane.result.usage.completion_tokens == len('{"a": 12}')
+
+
+@pytest.mark.parametrize("again", ['{"b": 1, "a": 2}', '{"a": well'])
+def test_a_rest_that_never_fits_is_never_sent(rig, again):
+    lane = rig(['{"a": ', ...], *[["well"]] * 3, [again])
     with pytest.raises(JobError) as failed:
         lane.run(json_schema=SCHEMA)
-    assert (failed.value.code, len(lane.requests)) == ("unavailable", 4)
+    assert (failed.value.code, len(lane.requests)) == ("unavailable", 5)
     assert "".join(frame.text for frame in lane.frames) == '{"a": '
 
 

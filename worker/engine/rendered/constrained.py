@@ -5,6 +5,7 @@ A server's grammar can only start at the beginning of an answer. So:
 - While nothing has been sent, an interrupted answer starts again.
 - After that it goes on without the grammar. The rest is held back, and is sent only if the whole
   has the right shape.
+- If it never has, the grammar writes the answer again. That helps if it begins with what was sent.
 """
 
 from collections.abc import Iterator, Sequence
@@ -41,6 +42,9 @@ class ConstrainedGeneration(RenderedGeneration):
         super().__init__(shared, request_id, job, toolbox)
 
     def attempt(self, server: Server) -> Iterator[Token | Progress]:
+        if self._tries == _MAX_TRIES:
+            yield from self._write_again(server)
+            return
         self._is_by_grammar = self._grammar(server) is not None
         if self._is_whole_already():
             self._answer.finish("eos_token")
@@ -139,11 +143,36 @@ class ConstrainedGeneration(RenderedGeneration):
         if self._is_by_grammar:
             raise JobError("failed", f"the generation server did not enforce {param}")
         self._tries += 1
-        if self._tries == _MAX_TRIES:
-            problem = f"the answer was interrupted, and no way to finish it fitted {param}"
-            raise JobError("unavailable", problem)
         if self._sampling.seed is not None:  # The same seed would go wrong the same way.
             self._sampling = replace(self._sampling, seed=(self._sampling.seed + 1) % 2**63)
+
+    def _write_again(self, server: Server) -> Iterator[Token | Progress]:
+        """The last try. A greedy or seeded answer mostly comes out as it began. Raises JobError."""
+        failure = JobError("unavailable", f"no way to finish it fitted {self._constraint.param}")
+        sent = self._delivered
+        if not sent.raw or self._job.top_logprobs is not None:  # They could not be told apart.
+            raise failure
+        self._sampling = replace(self._sampling, seed=self._job.sampling.seed)
+        self._new_answer(None, None)
+        again = self._answer
+        try:
+            for frame in super().attempt(server):
+                if isinstance(frame, Progress) or self._is_progress_due():
+                    yield Progress(self._id)
+        finally:
+            self._new_draft()
+        if not (again.finish_reason and again.raw.startswith(sent.raw)):
+            raise failure
+        answer = self._answer
+        frames = [answer.add(again.raw.removeprefix(sent.raw), max(0, again.tokens - sent.tokens))]
+        frames.append(None if answer.finish_reason else answer.finish(again.finish_reason))
+        self._held = list(filter(None, frames))
+        whole = Output(self._text_before_draft + answer.text)
+        if not self._constraint.fulfil(whole, self._approach, by_grammar=True):
+            raise failure
+        if last := self._last_frame(whole):
+            self._sent.append(last)
+            yield last
 
     def _last_frame(self, output: Output) -> Token | None:
         """All that was held, as one frame: a hand-over must never start from a part of it."""

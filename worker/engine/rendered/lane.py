@@ -33,6 +33,8 @@ class RenderedLane:
         lacks = dict.fromkeys(dialect.lacks - {"echo"}, f"is not supported by {this_server}")
         if "forced_call" in lacks:
             lacks["forced_call"] = f"cannot be enforced by {this_server}"
+        if "prompt_ids" in lacks:
+            lacks["prompt_ids"] = f"must be text: {this_server} takes no token ids"
         lacks["images"] = "can only be read by the server's own chat route"
         hidden = f"cannot be read, as {this_server} hides the special tokens that mark them"
         if not self._family.reads_calls and self._renderer.format.renders_tools:
