@@ -24,6 +24,7 @@ class Capability(StrEnum):
     USAGE = "usage"  # `usage` and `timings` in `generated_text`.
     RESUME = "resume"  # `Job.resume`, and `raw` and `tokens` in `token`.
     FEATURES = "features"  # `Features`, `Job.dispatch`, declined work and `progress` frames.
+    BATCH = "batch"  # A websocket message may be an array of frames.
 
 
 class ModelConfig(Struct, frozen=True):
@@ -164,13 +165,15 @@ class Error(WorkerFrame, tag="error"):
 
 Response = Pong | Capacity | Started | Progress | SafePrompt | Token | GeneratedText | Error
 
-_RESPONSE: msgspec.json.Decoder[Response] = msgspec.json.Decoder(Response)
+_MESSAGE: msgspec.json.Decoder[Response | list[Response]]
+_MESSAGE = msgspec.json.Decoder(Response | list[Response])
 _INFO = msgspec.json.Decoder(WorkerInfo)
 
 
-def parse(data: bytes | str) -> Response:
-    """Raises ValueError."""
-    return codec.decode(data, _RESPONSE)
+def parse(data: bytes | str) -> list[Response]:
+    """The frames in one websocket message, in order. Raises ValueError."""
+    frames = codec.decode(data, _MESSAGE)
+    return frames if isinstance(frames, list) else [frames]
 
 
 def parse_info(data: bytes | str) -> WorkerInfo:

@@ -1,3 +1,5 @@
+import json
+
 import openai
 import pytest
 
@@ -40,6 +42,20 @@ def test_a_worker_cannot_answer_anothers_request(hub):
     other.settle()
     work.token("Right").finish()
     assert pending.result().choices[0].message.content == "Right"
+
+
+def test_one_message_may_carry_the_frames_of_several_requests(hub):
+    worker = hub.worker(slots=2, capabilities=["job", "batch"])
+    assert worker.accepted == ["job", "batch"]
+    first, one = hub.ask_later(), worker.take().start()
+    second, other = hub.ask_later(), worker.take().start()
+    token = {"response_type": "token", "token_id": -1, "log_prob": None}
+    texts = [(one, "A"), (other, "x"), (one, "B"), (other, "y")]
+    frames = [token | {"request_id": work.id, "text": text} for work, text in texts]
+    worker.socket.send(json.dumps(frames))
+    one.finish(text="AB")
+    other.finish(text="xy")
+    assert [each.result().choices[0].message.content for each in (first, second)] == ["AB", "xy"]
 
 
 @pytest.mark.parametrize("setting", ["COORDINATOR_HEARTBEAT_TIMEOUT", "COORDINATOR_STALL_TIMEOUT"])

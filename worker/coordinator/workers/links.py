@@ -160,13 +160,14 @@ async def _receive_info(socket: web.WebSocketResponse) -> to_coordinator.WorkerI
 async def _read(socket: web.WebSocketResponse, worker: ConnectedWorker, pool: WorkerPool) -> None:
     while True:
         try:
-            frame = to_coordinator.parse(await _receive(socket))
+            frames = to_coordinator.parse(await _receive(socket))
         except ValueError as error:
             # It may have been part of an answer, so skipping it could leave a hole.
             logger.debug("Unreadable frame from worker {}: {}", worker.name, error)
             raise BrokenLinkError("it sent an unreadable frame") from None
-        if worker.receive(frame):
-            pool.update(worker)
+        for frame in frames:
+            if worker.receive(frame):
+                pool.update(worker)
 
 
 async def _receive(socket: web.WebSocketResponse) -> str:
