@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.frontends import PIXEL, Route, token, user
+from worker.coordinator.frontends.fields import MAX_FIELDS
 from worker.coordinator.frontends.openai_common import model_card
 from worker.coordinator.service import Begun, Finished, ServedModel
 from worker.protocol.features import BASELINE, needs_of
@@ -129,6 +130,26 @@ def test_the_model_sees_only_the_allowed_tools():
 )
 def test_refusals_name_the_field(fields, param):
     assert CHAT.refusal(**fields).param == param
+
+
+@pytest.mark.parametrize(
+    ("route", "field", "kind"),
+    [
+        (CHAT, "messages", "text"),
+        (MESSAGES, "messages", "text"),
+        (RESPONSES, "input", "input_text"),
+    ],
+)
+def test_the_fields_of_all_messages_have_one_limit(route, field, kind):
+    message = user([{"type": kind, "text": "a"}] * (MAX_FIELDS // 20))
+    assert route.job(**{field: [message] * 9})
+    refusal = route.refusal(**{field: [message] * 10})
+    assert refusal.param == field and "100,000 fields" in str(refusal)
+
+
+def test_empty_lists_that_proxies_add_to_a_message_pass():
+    extras = {"images": [], "thinking_blocks": [], "reasoning_details": []}
+    assert CHAT.job(messages=[user("Hi") | extras], cache_prompt=True) == CHAT.job()
 
 
 def test_the_most_that_openai_takes_passes():

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct, inspect
@@ -18,6 +18,8 @@ TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 # A text, token ids, or a list of either. `prompts_of` tells them apart.
 Prompts = str | list[str | TokenId | list[TokenId]]
 
+# Outside free-form JSON. Each is read in Python, while all other requests wait.
+MAX_FIELDS = 100_000
 
 _OBJECT = msgspec.json.Decoder(Object)
 _PLACE = re.compile(r"(.*) - at (?:`key` in )?`\$\.(.*?)(?:\[\.\.\.\])?`", re.DOTALL)
@@ -25,6 +27,7 @@ _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _NO_EFFECT = {
     "annotations",
     "cache_control",
+    "cache_prompt",  # llama.cpp's clients send it.
     "client_metadata",  # Codex sends it.
     "defer_loading",  # Every tool is in the prompt from the start.
     "eager_input_streaming",
@@ -50,13 +53,17 @@ _NEUTRAL: Object = {
     "echo": False,
     "exclude": False,
     "ignore_eos": False,
+    "images": [],  # LiteLLM adds this to messages, and `thinking_blocks` too.
     "logit_bias": {},
     "mcp_servers": [],
     "min_p": 0,
     "modalities": ["text"],
     "num_beams": 1,
+    "reasoning_details": [],
+    "speed": "standard",
     "stop_words_list": [],
     "suffix": "",
+    "thinking_blocks": [],
     "top_logprobs": 0,
 }
 _STATELESS = "Nothing is stored, so send the whole conversation in input"
@@ -70,6 +77,10 @@ _ADVICE = {
     "source": "No URL or file is ever fetched, so send the content itself",
     "tools": "No tool is hosted here: offer it as a function, and run it in the client",
     "top_logprobs": "Use /v1/chat/completions for log probabilities",
+    "web_search": (
+        "No tool is hosted here: offer it as a function, or leave it out. "
+        'In Codex, set web_search = "disabled"'
+    ),
 }
 
 
@@ -114,6 +125,14 @@ def prompts_of(given: Prompts, param: str) -> list[str | list[int]]:
     return [item for item in given if not isinstance(item, int)]
 
 
+class _Slot(NamedTuple):
+    """What a field's type says about the objects and lists that the field may hold."""
+
+    structs: dict[object, type[Struct]]  # By tag, the usual one first. Empty for free-form JSON.
+    items: "_Slot | None" = None  # Of a list of objects.
+    max_items: int | None = None
+
+
 class _Sieve:
     """Walks a body beside its type, before msgspec converts it.
 
@@ -123,68 +142,80 @@ class _Sieve:
 
     def __init__(self, ignored: frozenset[str]) -> None:
         self._ignored = ignored
+        self._fields_left = MAX_FIELDS
 
     def fields(self, given: Object, shape: type[Struct], prefix: str) -> Object:
-        known, kept = _field_types(shape), {}
+        self._fields_left -= len(given) or 1
+        if self._fields_left < 0:
+            problem = f"takes the request over {MAX_FIELDS:,} fields"
+            raise invalid(_root(prefix) or "body", problem)
+        slots, kept = _slots_of(shape), {}
         for name, value in given.items():
             if value is None or name in self._ignored:
                 continue
-            if name in known:
-                kept[name] = self._value(value, known[name], prefix + name)
+            if name in slots:
+                is_text = isinstance(value, str)
+                kept[name] = value if is_text else self._value(value, slots[name], prefix + name)
             elif issubclass(shape, Checked) and not (
                 name in _NO_EFFECT or value == _NEUTRAL.get(name)
             ):
                 raise _unsupported(prefix + name[:100], "is not supported", name)
         return kept
 
-    def _value(self, value: Any, types: list[inspect.Type], path: str) -> Any:
+    def _value(self, value: Any, slot: _Slot, path: str) -> Any:
         if isinstance(value, dict):
-            return self._object(value, types, path)
+            return self._object(value, slot, path)
         if isinstance(value, list):
-            return self._list(value, types, path)
+            return self._list(value, slot, path)
         # JSON has one kind of number, so some clients write 100.0 for a count.
         is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
         return int(value) if is_whole else value
 
-    def _object(self, given: Object, types: list[inspect.Type], path: str) -> Object:
-        structs = [each for each in types if isinstance(each, inspect.StructType)]
-        if not structs:
+    def _object(self, given: Object, slot: _Slot, path: str) -> Object:
+        if not slot.structs:
             require_shallow(_root(path), given)
             return given
-        if structs[0].tag is None:
-            return self.fields(given, structs[0].cls, f"{path}.")
-        tag = given.get("type") or structs[0].tag  # APIs let clients leave out the usual type.
-        for struct in structs:
-            if struct.tag == tag:
-                return self.fields(given, struct.cls, f"{path}.") | {"type": tag}
-        name, choices = str(tag)[:100], ", ".join(str(struct.tag) for struct in structs)
-        holder = _root(path.rpartition(".")[2])
-        problem = f"{name!r} is not supported, only {choices}"
-        raise _unsupported(f"{path}.type", problem, name if name in _ADVICE else holder)
+        if None in slot.structs:
+            return self.fields(given, slot.structs[None], f"{path}.")
+        # APIs let clients leave out the usual type.
+        tag = str(given.get("type") or next(iter(slot.structs)))[:100]
+        if tag not in slot.structs:
+            problem = f"{tag!r} is not supported, only {', '.join(map(str, slot.structs))}"
+            holder = _root(path.rpartition(".")[2])
+            raise _unsupported(f"{path}.type", problem, tag if tag in _ADVICE else holder)
+        return self.fields(given, slot.structs[tag], f"{path}.") | {"type": tag}
 
-    def _list(self, items: list[Any], types: list[inspect.Type], path: str) -> list[Any]:
-        shape = next((each for each in types if isinstance(each, inspect.ListType)), None)
-        if shape is None:
-            return items
-        if shape.max_length is not None and len(items) > shape.max_length:
-            raise invalid(path, f"takes at most {shape.max_length} items")
-        item_types = _alternatives(shape.item_type)
-        if not isinstance(item_types[0], inspect.StructType | inspect.DictType):
+    def _list(self, items: list[Any], slot: _Slot, path: str) -> list[Any]:
+        if slot.max_items is not None and len(items) > slot.max_items:
+            raise invalid(path, f"takes at most {slot.max_items} items")
+        if slot.items is None:
             return items
         return [
-            self._object(item, item_types, f"{path}[{index}]") if isinstance(item, dict) else item
+            self._object(item, slot.items, f"{path}[{index}]") if isinstance(item, dict) else item
             for index, item in enumerate(items)
             if not (isinstance(item, dict) and str(item.get("type")) in self._ignored)
         ]
 
 
 @functools.cache
-def _field_types(shape: type[Struct]) -> dict[str, list[inspect.Type]]:
-    """By each field's name in JSON, the types that it may have."""
+def _slots_of(shape: type[Struct]) -> dict[str, _Slot]:
+    """By each field's name in JSON."""
     struct = inspect.type_info(shape)
     assert isinstance(struct, inspect.StructType)
-    types = {field.encode_name: _alternatives(field.type) for field in struct.fields}
-    return types | ({struct.tag_field: []} if struct.tag_field else {})
+    slots = {field.encode_name: _slot(field.type) for field in struct.fields}
+    return slots | ({struct.tag_field: _Slot({})} if struct.tag_field else {})
+
+
+def _slot(shape: inspect.Type) -> _Slot:
+    types = _alternatives(shape)
+    slot = _Slot({each.tag: each.cls for each in types if isinstance(each, inspect.StructType)})
+    for each in types:
+        if isinstance(each, inspect.ListType):
+            item = _alternatives(each.item_type)[0]
+            holds_objects = isinstance(item, inspect.StructType | inspect.DictType)
+            items = _slot(each.item_type) if holds_objects else None
+            return slot._replace(items=items, max_items=each.max_length)
+    return slot
 
 
 def _alternatives(shape: inspect.Type) -> list[inspect.Type]:
