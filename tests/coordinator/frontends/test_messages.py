@@ -135,9 +135,56 @@ def test_what_agents_add_to_a_request_needs_no_newer_worker():
     assert job.template_kwargs["enable_thinking"] and needs_of(job) <= BASELINE
 
 
+def test_claude_codes_billing_note_stays_out_of_the_prompt():
+    note = "x-anthropic-billing-header: cc_version=2.1.358.456; cc_entrypoint=sdk-cli;"
+    system = [{"type": "text", "text": text} for text in (note, "Be brief.")]
+    assert MESSAGES.job(system=system) == MESSAGES.job(system="Be brief.")
+    assert MESSAGES.job(system=f"{note}\nBe brief.").messages[0].content.endswith("Be brief.")
+
+
+def test_a_system_message_can_change_the_effort_and_can_expire():
+    def system(**fields):
+        return {"role": "system"} | fields
+
+    messages = [
+        user("A"),
+        system(content="Stays.", output_config={"effort": "high"}),
+        system(content="Goes.", clear_at="next_user_message"),
+        {"role": "assistant", "content": "B"},
+        user("C"),
+        system(output_config={"effort": "low"}),
+        system(content="For now.", clear_at="next_user_message"),
+    ]
+    job = MESSAGES.job(messages=messages, output_config={"effort": "max"})
+    assert [message.content for message in job.messages] == ["A", "Stays.", "B", "C", "For now."]
+    assert job.reasoning_effort == "low"
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        (
+            {"content": [{"type": "tool_reference", "tool_name": "clock"}]},
+            "You can now call the tool clock.",
+        ),
+        ({"content": "Stopped.", "status": "failed"}, "Error:\nStopped."),
+    ],
+)
+def test_what_the_model_sees_of_a_result(fields, text):
+    result = {"type": "tool_result", "tool_use_id": "1"} | fields
+    job = MESSAGES.job(messages=[user([result])], tools=[CLOCK | {"defer_loading": True}])
+    assert (job.messages, len(job.tools)) == ([Message("tool", text, tool_call_id="1")], 1)
+
+
+def test_the_model_sees_a_tools_examples():
+    [tool] = MESSAGES.job(tools=[CLOCK | {"input_examples": [{"utc": True}]}]).tools
+    assert tool["function"]["description"] == 'The time.\nExample input: {"utc":true}'
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"max_tokens": None}, "max_tokens"),
         ({"messages": []}, "messages"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),

@@ -1,6 +1,6 @@
 """The body of a request for a message, and the job that it becomes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -27,6 +27,9 @@ from worker.protocol import codec
 from worker.protocol.job import MAX_TOOLS, Image, Job, Message, Role, invalid
 
 _THINKING_ON = {"enable_thinking": True, "thinking": True}  # Templates read one or the other.
+# Claude Code's first system block is a note for Anthropic's servers. It differs between
+# conversations, so in a prompt it would keep them from sharing the server's cache.
+_BILLING_NOTE = "x-anthropic-billing-header:"
 
 
 class Base64Source(Struct, tag="base64"):
@@ -38,10 +41,15 @@ class ImageBlock(Checked, tag="image"):
     source: Annotated[Base64Source, note("The image itself. No URL is fetched.")]
 
 
+class ToolReferenceBlock(Struct, tag="tool_reference"):
+    tool_name: Annotated[str, note("A tool that the client's search found.")]
+
+
 class ToolResultBlock(Struct, tag="tool_result"):
     tool_use_id: Annotated[str, note("The call that this answers.")]
-    content: str | list[TextBlock | ImageBlock] = ""
+    content: str | list[TextBlock | ImageBlock | ToolReferenceBlock] = ""
     is_error: Annotated[bool, note("The model sees `Error:` before the content.")] = False
+    status: Annotated[Literal["completed", "failed"], note("`failed` is `is_error`.")] = "completed"
 
 
 class RedactedThinkingBlock(Struct, tag="redacted_thinking"):
@@ -53,15 +61,24 @@ Block = (
 )
 
 
+class TurnConfig(Checked):
+    effort: Effort = None
+
+
 class AnthropicMessage(Checked):
     role: Literal["system", "user", "assistant"]
-    content: str | list[Block]
+    content: str | list[Block] | None = None
+    output_config: Annotated[TurnConfig | None, note("The effort from here on.")] = None
+    clear_at: Annotated[
+        Literal["never", "next_user_message"], note("When the model no longer sees the message.")
+    ] = "never"
 
 
 class CustomTool(Checked, tag="custom"):
     name: str
     input_schema: Annotated[Object, note("The JSON Schema of the arguments.")]
     description: str | None = None
+    input_examples: Annotated[list[Object], note("They follow the description.")] = []
     strict: bool = False
 
 
@@ -83,8 +100,7 @@ class OutputFormat(Checked, tag="json_schema"):
     schema: Object
 
 
-class OutputConfig(Checked):
-    effort: Effort = None
+class OutputConfig(TurnConfig):
     format: OutputFormat | None = None
 
 
@@ -132,7 +148,8 @@ def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
 def parse_count(body: bytes, options: ParseOptions) -> ParsedRequest:
     """One job that ends when its prompt is built. Raises JobError."""
     request = fields.read(fields.decode(body), CountRequest, options.ignored_fields)
-    job = _job(request, options._replace(truncate=False))  # A cut prompt's count would mislead.
+    # The whole prompt is counted, even if it does not fit: see `Job.is_count`.
+    job = replace(_job(request, options), truncate=False, best_effort=True)
     writer = CountWriter()
     return request.parsed([job], writer).render_only(writer)
 
@@ -151,15 +168,22 @@ def _job(request: CountRequest, options: ParseOptions) -> Job:
         partial=bool(messages) and messages[-1].role == "assistant",
         report_stop=bool(job.stop),
         json_schema=wanted.schema if wanted else None,
-        reasoning_effort="none" if thinking.type == "disabled" else request.output_config.effort,
+        reasoning_effort=_effort(request),
         max_thinking_tokens=budget,
         template_kwargs=variables | request.chat_template_kwargs,
     )
 
 
+def _effort(request: CountRequest) -> str | None:
+    if request.thinking.type == "disabled":
+        return "none"
+    configs = [request.output_config, *(message.output_config for message in request.messages)]
+    return next((each.effort for each in reversed(configs) if each and each.effort), None)
+
+
 def _with_tools(job: Job, request: CountRequest) -> Job:
     tools = [
-        conversation.function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+        conversation.function_tool(tool.name, _description(tool), tool.input_schema, tool.strict)
         for tool in request.tools
     ]
     choice = request.tool_choice
@@ -170,23 +194,43 @@ def _with_tools(job: Job, request: CountRequest) -> Job:
     return conversation.with_tools(job, tools, choice.type)
 
 
+def _description(tool: CustomTool) -> str | None:
+    examples = [f"Example input: {codec.encode(each).decode()}" for each in tool.input_examples]
+    return "\n".join(filter(None, [tool.description, *examples])) or tool.description
+
+
 def _pieces(request: CountRequest) -> Iterator[Message]:
-    if request.system:
-        yield conversation.message_of("system", _parts(request.system))
+    system = [TextBlock(request.system)] if isinstance(request.system, str) else request.system
+    if texts := [b.text for b in system if b.text and not _is_billing_note(b.text)]:
+        yield conversation.message_of("system", texts)
+    last_question = max((i for i, m in enumerate(request.messages) if m.role == "user"), default=0)
     for index, message in enumerate(request.messages):
-        content = message.content or ""
-        for place, block in enumerate(
-            [TextBlock(content)] if isinstance(content, str) else content
-        ):
-            yield _piece(block, message.role, f"messages[{index}].content[{place}]")
+        content, path = message.content or "", f"messages[{index}].content"
+        if message.role == "system":
+            if not content or (message.clear_at != "never" and index < last_question):
+                continue
+        elif message.content is None:
+            raise invalid(path, "is required")
+        blocks = [TextBlock(content)] if isinstance(content, str) else content
+        for place, block in enumerate(blocks):
+            yield _piece(block, message.role, f"{path}[{place}]")
+
+
+def _is_billing_note(text: str) -> bool:
+    return text.startswith(_BILLING_NOTE) and "\n" not in text.strip()
 
 
 def _piece(block: Block, role: Role, path: str) -> Message:
     match block, role:
-        case TextBlock() | ImageBlock(), _:
-            return conversation.message_of(role, _parts([block]))
+        case TextBlock(), _:
+            return Message(role, block.text)
+        case ImageBlock(), _:
+            return conversation.message_of(role, [_part(block)])
         case ToolResultBlock(), "user":
-            parts = ["Error:", *_parts(block.content)] if block.is_error else _parts(block.content)
+            content = block.content
+            parts: list[Part] = [content] if isinstance(content, str) else [*map(_part, content)]
+            if block.is_error or block.status == "failed":
+                parts.insert(0, "Error:")
             return conversation.message_of("tool", parts, tool_call_id=block.tool_use_id)
         case ToolUseBlock(), "assistant":
             arguments = codec.encode(block.input).decode()
@@ -199,12 +243,9 @@ def _piece(block: Block, role: Role, path: str) -> Message:
     raise invalid(path, f"cannot be in a message of the role {role}")
 
 
-def _parts(content: str | Sequence[TextBlock | ImageBlock]) -> list[Part]:
-    if isinstance(content, str):
-        return [content]
-    return [
-        block.text
-        if isinstance(block, TextBlock)
-        else Image(f"data:{block.source.media_type};base64,{block.source.data}")
-        for block in content
-    ]
+def _part(block: TextBlock | ImageBlock | ToolReferenceBlock) -> Part:
+    if isinstance(block, TextBlock):
+        return block.text
+    if isinstance(block, ToolReferenceBlock):  # Its definition is in the prompt with the others.
+        return f"You can now call the tool {block.tool_name}."
+    return Image(f"data:{block.source.media_type};base64,{block.source.data}")
