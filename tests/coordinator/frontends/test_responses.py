@@ -16,6 +16,7 @@ from worker.protocol.to_coordinator import ToolCall, Usage
 RESPONSES = Route("/v1/responses", input="Hi")
 EVENT = TypeAdapter(ResponseStreamEvent)
 CLOCK = {"type": "function", "name": "clock", "parameters": {"type": "object"}, "strict": True}
+HOME = {"type": "namespace", "name": "home", "description": "At home.", "tools": [CLOCK]}
 CALLS = (ToolCall(0, "clock", "{}"), ToolCall(1, "clock", '{"utc": true}'))
 
 
@@ -120,7 +121,7 @@ def test_fields_with_no_effect_pass():
 
 
 def test_a_function_in_a_namespace_keeps_it_both_ways():
-    tools = [{"type": "namespace", "name": "home", "description": "At home.", "tools": [CLOCK]}]
+    tools = [HOME]
     _, whole = answer(token(tool_calls=(ToolCall(0, "home__clock", "{}"),)), tools=tools)
     [call] = whole.output
     assert (call.namespace, call.name) == ("home", "clock")
@@ -140,6 +141,7 @@ def test_a_function_in_a_namespace_keeps_it_both_ways():
         ({"input": [user([{"type": "input_file"}])]}, "input[0].content[0].type", "input_text"),
         ({"include": ["message.output_text.logprobs"]}, "include", "/v1/chat/completions"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "requires"),
+        ({"tools": [HOME, CLOCK | {"name": "home__clock"}]}, "tools", "two functions"),
         ({"input": []}, "input", "required"),
     ],
 )

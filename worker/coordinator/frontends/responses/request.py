@@ -18,7 +18,7 @@ from worker.coordinator.frontends.conversation import MAX_MESSAGES, Part
 from worker.coordinator.frontends.fields import Checked, Object, Positive, note
 from worker.coordinator.frontends.frontend import ParsedRequest, ParseOptions
 from worker.coordinator.frontends.responses.shapes import OutputText, ReasoningText, ResponseBody
-from worker.coordinator.frontends.responses.writer import OutputWriter
+from worker.coordinator.frontends.responses.writer import OutputWriter, OwnName
 from worker.protocol.job import MAX_TOOLS, Image, Job, Message, invalid
 
 
@@ -143,13 +143,8 @@ def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
         max_thinking_tokens=request.reasoning.max_tokens,
         template_kwargs=request.chat_template_kwargs,
     )
-    members = {
-        _full_name(group.name, tool.name): (group.name, tool.name)
-        for group in request.tools
-        if isinstance(group, NamespaceTool)
-        for tool in group.tools
-    }
-    return request.parsed([job], OutputWriter(_empty_response(request, job), members))
+    writer = OutputWriter(_empty_response(request, job), _own_names(request.tools))
+    return request.parsed([job], writer)
 
 
 def _pieces(request: ResponseRequest) -> Iterator[Message]:
@@ -208,6 +203,20 @@ def _functions(tools: list[FunctionTool | NamespaceTool]) -> Iterator[FunctionTo
             texts = (tool.description if index == 0 else "", member.description)
             name = _full_name(tool.name, member.name)
             yield replace(member, name=name, description="\n".join(filter(None, texts)))
+
+
+def _own_names(tools: list[FunctionTool | NamespaceTool]) -> dict[str, OwnName]:
+    """By the name that the model sees. Raises JobError if a call could mean two functions."""
+    names: dict[str, OwnName] = {}
+    for tool in tools:
+        namespace, members = (
+            (tool.name, tool.tools) if isinstance(tool, NamespaceTool) else (None, [tool])
+        )
+        for member in members:
+            own, full_name = (namespace, member.name), _full_name(namespace, member.name)
+            if names.setdefault(full_name, own) != own:
+                raise invalid("tools", f"has two functions that are both {full_name[:100]!r}")
+    return names
 
 
 def _full_name(namespace: str | None, name: str) -> str:

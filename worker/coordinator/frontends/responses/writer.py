@@ -13,15 +13,16 @@ from worker.coordinator.frontends.responses.shapes import ItemStatus, ResponseBo
 from worker.coordinator.service import Begun, Event, Finished
 from worker.protocol.to_coordinator import Token, ToolCall, Usage
 
+OwnName = tuple[str | None, str]  # A function's namespace and name, as its client knows them.
+
 
 class OutputWriter(BlockWriter[ResponseEvent]):
     """The ResponseWriter of /v1/responses. Each block is one item of the output."""
 
-    def __init__(self, empty: ResponseBody, members: dict[str, tuple[str, str]]) -> None:
-        """`members` gives the namespace and the name of each function that is in a namespace."""
+    def __init__(self, empty: ResponseBody, own_names: dict[str, OwnName]) -> None:
         super().__init__(empty.parallel_tool_calls)
         self._response = empty
-        self._members = members
+        self._own_names = own_names  # By the name that the model sees.
         self._numbers = count()
         self._items: list[shapes.OutputItem] = []  # Those that are done.
         self._item_id = ""
@@ -78,7 +79,7 @@ class OutputWriter(BlockWriter[ResponseEvent]):
         ]
 
     def call(self, call: ToolCall) -> list[ResponseEvent]:
-        namespace, name = self._members.get(call.name, (None, call.name))
+        namespace, name = self._own_names.get(call.name, (None, call.name))
         item = shapes.OutputCall(
             new_id("fc"), "completed", new_id("call"), name, call.arguments, namespace
         )
