@@ -104,6 +104,21 @@ def test_a_last_message_by_the_assistant_is_continued():
 
 
 @pytest.mark.parametrize(
+    ("earlier", "last"),
+    [
+        ([], "Hello"),
+        ([user("Hi")], [{"type": "thinking", "thinking": "Hm."}]),
+        ([user("Hi")], [{"type": "tool_use", "id": "1", "name": "clock", "input": {}}]),
+    ],
+)
+def test_a_last_turn_that_cannot_be_continued_can_still_be_counted(earlier, last):
+    messages = [*earlier, {"role": "assistant", "content": last}]
+    assert MESSAGES.refusal(messages=messages).param == "messages"
+    job = Route("/v1/messages/count_tokens").job(messages=messages)
+    assert (len(job.messages), job.partial) == (len(messages), False)
+
+
+@pytest.mark.parametrize(
     ("fields", "expected"),
     [
         ({"stop_sequences": ["END"]}, {"stop": ["END"], "report_stop": True}),

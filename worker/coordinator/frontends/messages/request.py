@@ -141,15 +141,20 @@ class MessageRequest(CountRequest, kw_only=True):
 def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
     """Raises JobError."""
     request = fields.read(fields.decode(body), MessageRequest, options.ignored_fields)
+    job = _job(request, options)
+    if job.partial and not _has_plain_prefill(job):
+        problem = "may end with the assistant's turn only if it is all text and follows a question"
+        raise invalid("messages", f"{problem}, and neither a call nor a format is forced")
     writer = MessageWriter(request.model, not request.tool_choice.disable_parallel_tool_use)
-    return request.parsed([_job(request, options)], writer)
+    return request.parsed([job], writer)
 
 
 def parse_count(body: bytes, options: ParseOptions) -> ParsedRequest:
     """One job that ends when its prompt is built. Raises JobError."""
     request = fields.read(fields.decode(body), CountRequest, options.ignored_fields)
-    # The whole prompt is counted, even if it does not fit: see `Job.is_count`.
-    job = replace(_job(request, options), truncate=False, best_effort=True)
+    job = _job(request, options)
+    # Clients also count what could not be answered: a whole transcript, or one over the context.
+    job = replace(job, partial=_has_plain_prefill(job), truncate=False, best_effort=True)
     writer = CountWriter()
     return request.parsed([job], writer).render_only(writer)
 
@@ -172,6 +177,12 @@ def _job(request: CountRequest, options: ParseOptions) -> Job:
         max_thinking_tokens=budget,
         template_kwargs=variables | request.chat_template_kwargs,
     )
+
+
+def _has_plain_prefill(job: Job) -> bool:
+    if not job.partial or job.is_constrained or len(job.messages) == 1:
+        return False
+    return not (job.messages[-1].tool_calls or job.messages[-1].reasoning_content)
 
 
 def _effort(request: CountRequest) -> str | None:
