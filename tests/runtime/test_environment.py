@@ -110,10 +110,40 @@ def test_a_broken_line_is_an_error_only_if_it_is_ours(line):
     assert "hunter" not in str(bad.value)
 
 
-def test_a_dotenv_that_is_not_unicode_is_refused_with_its_line():
+def test_bytes_that_are_not_unicode_matter_only_in_a_value_of_ours():
+    Path(".env").write_bytes("# Café\nTHEIRS=é\nWORKER_NAME=gpu  # Zoë's\n".encode("cp1252"))
+    assert Settings.load().worker_name == "gpu"
     Path(".env").write_bytes("API_KEY=a\nWORKER_NAME=café".encode("cp1252"))
-    with pytest.raises(ConfigError, match=r"\.env: line 2 is not valid Unicode"):
+    with pytest.raises(ConfigError, match="WORKER_NAME: save its file as UTF-8"):
         Settings.load()
+
+
+def test_a_blank_variable_does_not_hide_the_keys_in_dotenv(environment):
+    Path(".env").write_text("CLIENT_API_KEYS=one\n")
+    environment["CLIENT_API_KEYS"] = " "
+    assert CoordinatorSettings.load().client_api_keys.get_secret_value() == "one"
+
+
+def test_a_key_file_has_comments_at_both_ends_and_a_password_has_none(environment):
+    Path("key").write_bytes("# Zoë's\r\nke#y  # gpu-1\r\n".encode("cp1252"))
+    Path("token").write_text("#a #b")
+    environment |= {"API_KEY_FILE": "key", "WORKER_API_KEYS_FILE": "key"}
+    environment["BEARER_TOKEN_FILE"] = "token"
+    assert Settings.load().api_key.get_secret_value() == "ke#y"
+    assert CoordinatorSettings.load().worker_api_keys.get_secret_value() == "ke#y"
+    assert Settings.load().bearer_token.get_secret_value() == "#a #b"
+
+
+@pytest.mark.parametrize("key", ["\x1b[32mhunter2\x1b[0m", "hunter2\u200b", "hunter2\x1a"])
+@pytest.mark.parametrize(
+    "kind, name", [(Settings, "API_KEY_FILE"), (CoordinatorSettings, "CLIENT_API_KEYS_FILE")]
+)
+def test_an_invisible_character_never_becomes_part_of_a_key(environment, kind, name, key):
+    Path("key").write_text(f"# Ours\n{key}\n")
+    environment[name] = "key"
+    with pytest.raises(ConfigError, match=f"{name}: line 2 of key has an invisible") as bad:
+        kind.load()
+    assert "hunter" not in str(bad.value)
 
 
 def test_space_around_a_value_is_dropped(environment):

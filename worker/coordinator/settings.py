@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, NonNegativeInt, SecretStr, ValidationInfo, field_validator
+from pydantic import Field, NonNegativeInt, SecretStr, field_validator
 
-from worker.coordinator.access.keys import unnamed_keys, without_comments
+from worker.coordinator.access.keys import unnamed_keys
 from worker.coordinator.access.origins import parse_origin
-from worker.runtime.environment import Address, BaseEnvironment, HostPort, Seconds, read_variables
+from worker.runtime.environment import Address, BaseEnvironment, HostPort, Seconds
 
 SecondsOrZero = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -35,12 +35,8 @@ class CoordinatorSettings(BaseEnvironment):
 
     @field_validator("worker_api_keys", "client_api_keys")
     @classmethod
-    def _holds_a_key(cls, value: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
-        if value is None:
-            return None
-        if str(info.field_name).upper() not in read_variables():  # So it came from a file.
-            value = SecretStr(without_comments(value.get_secret_value()))
-        if not unnamed_keys(value):
+    def _holds_a_key(cls, value: SecretStr | None) -> SecretStr | None:
+        if value and not unnamed_keys(value):
             raise ValueError("expected keys, separated by commas or line breaks")
         return value
 

@@ -14,12 +14,13 @@ from pydantic import BeforeValidator, Field, SecretStr, ValidationError, model_v
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from worker.runtime.exits import ConfigError
-from worker.runtime.inputs import read_lines
 
 _DOTENV = Path(".env")
 # Libraries read these from the process environment, so `.env` has to put them there.
 _LIBRARY_PREFIXES = ("HF_", "SSL_CERT_", "XDG_CACHE_HOME")
 _LIBRARY_SUFFIXES = ("_PROXY", "_CA_BUNDLE")
+_COMMENT = re.compile(r"(^|\s)#.*")
+_UNDECODED = "\ufffd"
 
 
 class HostPort(NamedTuple):
@@ -53,6 +54,7 @@ class BaseEnvironment(BaseSettings):
     """What the daemon's and the coordinator's settings share, and how both are loaded.
 
     A secret NAME can also come from the file that NAME_FILE names, or a systemd credential.
+    A file of API keys may have comments.
     """
 
     model_config = SettingsConfigDict(
@@ -60,7 +62,6 @@ class BaseEnvironment(BaseSettings):
         protected_namespaces=(),
         env_ignore_empty=True,
         enable_decoding=False,  # Lists are not always JSON: each has its own validator.
-        extra="ignore",  # Other programs may share the .env.
     )
 
     loguru_level: Annotated[_LogLevel, BeforeValidator(str.upper)] = "INFO"
@@ -80,15 +81,15 @@ class BaseEnvironment(BaseSettings):
             if {name.lower(), name.lower().removesuffix("_file")} & cls.model_fields.keys():
                 raise ConfigError(f"Bad setting. {name}: its line in .env is not NAME=value")
         variables = read_variables()
-        given: dict[str, Any] = {
-            name: secret
-            for name, field in cls.model_fields.items()
-            if field.annotation in (SecretStr, SecretStr | None)
-            and (secret := _read_secret(name.upper(), variables))
-        }
-        if _DOTENV.is_file():
-            encoding = json.detect_encoding(_DOTENV.read_bytes())
-            given |= {"_env_file": _DOTENV, "_env_file_encoding": encoding}
+        given: dict[str, Any] = {}
+        for name, field in cls.model_fields.items():
+            value = variables.get(name.upper())
+            if value is None and field.annotation in (SecretStr, SecretStr | None):
+                value = _read_secret(name.upper(), variables)
+            if value and _UNDECODED in value:
+                raise ConfigError(f"Bad setting. {name.upper()}: save its file as UTF-8")
+            if value:
+                given[name] = value
         try:
             return cls(**given)
         except ValidationError as error:
@@ -121,7 +122,17 @@ def _names_on_broken_lines() -> list[str]:
 
 
 def _open_dotenv() -> io.StringIO:
-    return io.StringIO("".join(read_lines(_DOTENV)) if _DOTENV.is_file() else "")
+    try:
+        return io.StringIO(_read_text(_DOTENV) if _DOTENV.is_file() else "", newline=None)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {_DOTENV}: {error.strerror}") from None
+
+
+def _read_text(path: Path) -> str:
+    """Bad bytes do no harm in a comment, so `load` refuses them only in a setting's value."""
+    data = path.read_bytes()
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    return text.replace("\ufeff", "")  # Joined files have BOMs inside.
 
 
 def _read_secret(variable: str, variables: dict[str, str]) -> str | None:
@@ -129,13 +140,21 @@ def _read_secret(variable: str, variables: dict[str, str]) -> str | None:
     if path is None and (credentials := variables.get("CREDENTIALS_DIRECTORY")):
         credential = Path(credentials, variable)
         path = str(credential) if credential.exists() else None
-    if path is None or variable in variables:
+    if path is None:
         return None
+    bad_file = f"Bad setting. {variable}_FILE:"
     try:
-        data = Path(path).read_bytes()
-        secret = data.decode(json.detect_encoding(data)).strip()
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"Bad setting. {variable}_FILE: {error}") from None
-    if not secret:
-        raise ConfigError(f"Bad setting. {variable}_FILE: {path} is empty")
+        lines = _read_text(Path(path)).splitlines()
+    except OSError as error:
+        raise ConfigError(f"{bad_file} {error}") from None
+    if "API_KEY" in variable:
+        lines = [_COMMENT.sub("", line) for line in lines]
+    for number, line in enumerate(lines, 1):
+        if not "".join(line.split()).isprintable():
+            raise ConfigError(
+                f"{bad_file} line {number} of {path} has an invisible character, "
+                "such as a terminal's colour code"
+            )
+    if not (secret := "\n".join(lines).strip()):
+        raise ConfigError(f"{bad_file} {path} is empty, or has only comments")
     return secret

@@ -29,7 +29,7 @@ def test_a_comment_in_a_key_file_is_no_key(load, tmp_path, encoding, newline):
 
 def test_a_file_of_comments_does_not_admit_everyone(load, tmp_path):
     (path := tmp_path / "keys").write_text("# laptop\n")
-    with pytest.raises(ConfigError, match="CLIENT_API_KEYS: expected keys"):
+    with pytest.raises(ConfigError, match=r"CLIENT_API_KEYS_FILE: .* has only comments"):
         load(CLIENT_API_KEYS_FILE=path)
 
 

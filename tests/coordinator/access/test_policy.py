@@ -47,3 +47,10 @@ def test_a_model_is_declared_while_it_runs_and_listed_keys_keep_working(config):
         assert hub.ask_later().exception().status_code == 503
         assert hub.get("/v1/models/away").status_code == 503
         assert admits(hub, CLIENT_KEY)
+
+
+def test_the_only_named_key_is_revoked_by_commenting_it_out(config):
+    with coordinator(COORDINATOR_CONFIG_FILE=config) as hub:
+        config.write_text('# [keys.first]\n# key = "secret-1"\n')
+        wait_until(lambda: not admits(hub, "secret-1"))
+        assert admits(hub, CLIENT_KEY) and not admits(hub, "")

@@ -52,10 +52,13 @@ class _File(_Table):
     models: dict[str, _ModelTable] = {}
 
 
-def read_config(path: Path) -> TeamConfig:
+def read_config(path: Path, may_be_empty: bool = True) -> TeamConfig:
     """Raises ConfigError."""
     try:
-        file = _parse("".join(read_lines(path)))
+        text = "".join(read_lines(path))
+        if not (text.strip() or may_be_empty):
+            raise ValueError(f"{path} is empty")
+        file = _parse(text)
         aliases = _aliases(file.models)
         return TeamConfig(_keys(file.keys, aliases), frozenset(file.models), aliases)
     except (ConfigError, ValueError) as error:

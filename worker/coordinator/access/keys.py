@@ -6,8 +6,6 @@ from typing import Literal, NamedTuple
 
 from pydantic import SecretStr
 
-_COMMENT = re.compile(r"(^|\s)#.*")
-
 
 class KeyRules(NamedTuple):
     """What the holder of one key may do. The name stands for the key in logs and metrics."""
@@ -49,8 +47,3 @@ def unnamed_keys(listed: SecretStr | None) -> dict[str, KeyRules]:
     parts = re.split(r"[,\n]", listed.get_secret_value()) if listed else []
     keys = filter(str.strip, parts)
     return {digest(key): KeyRules(f"unnamed:{place}") for place, key in enumerate(keys, 1)}
-
-
-def without_comments(key_file: str) -> str:
-    lines = key_file.replace("\ufeff", "").splitlines()  # Joined files have BOMs inside.
-    return "\n".join(_COMMENT.sub("", line) for line in lines)

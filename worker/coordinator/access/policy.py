@@ -73,11 +73,12 @@ class AccessPolicy:
         return before != (self.workers.by_digest, self._unnamed)
 
     async def _reload_config(self, path: Path) -> bool:
-        config = await asyncio.to_thread(read_config, path)
+        # A file is empty for a moment while an editor saves it.
+        config = await asyncio.to_thread(
+            read_config, path, may_be_empty=self.config == TeamConfig()
+        )
         if config == self.config:
             return False
-        if config == TeamConfig():  # As it is for a moment while an editor saves it.
-            raise ConfigError(f"COORDINATOR_CONFIG_FILE: {path} is empty")
         if not (config.keys or self._unnamed or self.clients.is_open):
             raise ConfigError(f"COORDINATOR_CONFIG_FILE: {path} has no key, which would admit all")
         self._admit(self._unnamed, config)
