@@ -8,6 +8,7 @@ from typing import Literal
 import pydantic
 import pytest
 
+from tests.real.fleet import outcome
 from tests.support.stack import TOOLS, Stack, calls_of
 from tests.support.templates import HERMES
 
@@ -32,8 +33,7 @@ def stack(llama, tmp_path_factory):
 def test_an_answer_is_the_same_whole_and_streamed(stack):
     whole, streamed = stack.whole(QUESTION, **GREEDY), stack.streamed(QUESTION, **GREEDY)
     assert "Paris" in whole.choices[0].message.content
-    assert whole.choices[0].message.content == streamed.choices[0].message.content
-    assert whole.usage == streamed.usage
+    assert outcome(whole) == outcome(streamed)
 
 
 def test_a_stop(stack):

@@ -32,7 +32,8 @@ def test_a_greedy_answer_equals_the_servers_own(real, question):
     body = {"model": MODEL_ID, "prompt": prompt, "temperature": 0, "max_tokens": 24}
     direct = requests.post(f"{real.server_url}/v1/completions", json=body, timeout=120).json()
     assert reply.text == direct["choices"][0]["text"].rstrip("\ufffd")
-    assert reply.last["usage"].items() <= direct["usage"].items()
+    for count in ("prompt_tokens", "completion_tokens"):
+        assert reply.last["usage"][count] == direct["usage"][count]
 
 
 def test_open_assistants_work_is_answered(real):

@@ -25,6 +25,14 @@ def test_a_chat_is_the_servers_own_and_a_correct_set_up_does_not_warn(fleet):
     assert "INFO" in fleet.worker.log and "WARNING" not in fleet.worker.log
 
 
+def test_a_repeated_prompt_is_reported_as_cached(fleet):
+    fleet.chat(FRANCE, max_tokens=1)
+    again = fleet.chat(FRANCE)
+    assert again.choices[0].finish_reason == "stop"
+    # llama.cpp always reads the last token again.
+    assert again.usage.prompt_tokens_details.cached_tokens == again.usage.prompt_tokens - 1
+
+
 def test_a_text_model_refuses_an_image(fleet):
     with pytest.raises(openai.BadRequestError, match="image"):
         fleet.chat(about_a_circle("red"))

@@ -53,9 +53,10 @@ def test_a_hub_name_gets_the_models_own_template_and_no_second_one(rendered):
 
 
 def test_ollamas_own_name_gets_ollamas_own_chat(native):
-    direct = outcome(native.chat_directly(FRANCE, max_tokens=7))
+    direct = outcome(native.chat_directly(FRANCE))
     assert "Paris" in direct[0]
-    assert outcome(native.chat(FRANCE, max_tokens=7)) == direct
+    ollamas_default = {"repeat_penalty": 1.1}  # Ours is no penalty, on every server.
+    assert outcome(native.chat(FRANCE, extra_body=ollamas_default)) == direct
 
 
 @pytest.mark.parametrize("lane", ["rendered", "native"])
