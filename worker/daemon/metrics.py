@@ -14,9 +14,8 @@ class WorkerMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self._requests = self._counter("requests", "Requests that ended", "outcome")
-        for outcome in OUTCOMES:
-            self._requests.labels(outcome)
+        requests = self._counter("requests", "Requests that ended", "outcome")
+        self._requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
         self._prompt_tokens = self._counter("prompt_tokens", "Tokens in")
         self._completion_tokens = self._counter("completion_tokens", "Tokens out")
         self._truncations = self._counter("truncations", "Prompts that were cut to fit")
@@ -38,13 +37,17 @@ class WorkerMetrics:
         self.ready = self._gauge("ready", "1 when /readyz answers 200")
 
     def count(self, outcome: str, stats: JobStats) -> None:
-        self._requests.labels(outcome).inc()
-        self._prompt_tokens.inc(stats.prompt_tokens)
-        self._completion_tokens.inc(max(0, stats.completion_tokens))
-        self._truncations.inc(stats.truncated)
-        self._safety_actions.inc(stats.safety_label is not None)
-        self._retries.inc(stats.retries)
-        self._continuations.inc(stats.continuations)
+        for counter, amount in (
+            (self._requests[outcome], 1),
+            (self._prompt_tokens, stats.prompt_tokens),
+            (self._completion_tokens, stats.completion_tokens),
+            (self._truncations, stats.truncated),
+            (self._safety_actions, stats.safety_label is not None),
+            (self._retries, stats.retries),
+            (self._continuations, stats.continuations),
+        ):
+            if amount > 0:  # Each takes a lock.
+                counter.inc(amount)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"worker_{name}_total", meaning, labels, registry=self.registry)

@@ -1,6 +1,7 @@
 """Frames on their way to the coordinator."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 from gevent.event import Event
 from websocket import ABNF
@@ -10,7 +11,10 @@ from worker.protocol.to_coordinator import Token, WorkerFrame, WorkerInfo
 
 _MAX_WAITING_BYTES = 2**20
 _FRAME_BYTES = 100  # Besides its text.
-_BATCH_FRAMES = 12
+_FRAMES_PER_WRITE = 24
+_MAX_BATCH_BYTES = 2**20
+
+Frame = WorkerFrame | WorkerInfo | ABNF
 
 
 class Outbox:
@@ -18,9 +22,10 @@ class Outbox:
 
     def __init__(self, try_write: Callable[[bytes], int]) -> None:
         """`try_write` never waits, and returns how many bytes it wrote."""
+        self.may_batch = False  # The coordinator reads an array of frames in one message.
         self._try_write = try_write
         self._unwritten = b""
-        self._frames: list[WorkerFrame | WorkerInfo | ABNF] = []
+        self._frames: list[Frame] = []
         self._mergeable: dict[str, Token] = {}
         self._bytes = 0
         self._is_writing = False
@@ -28,7 +33,7 @@ class Outbox:
         self._has_frames = Event()
         self._has_room = Event()
 
-    def put(self, frame: WorkerFrame | WorkerInfo | ABNF) -> None:
+    def put(self, frame: Frame) -> None:
         """Never waits. Whatever follows a closing frame is dropped."""
         self._frames.append(frame)
         if self._cutoff is None and isinstance(frame, ABNF) and frame.opcode == ABNF.OPCODE_CLOSE:
@@ -43,14 +48,18 @@ class Outbox:
                 self._has_frames.set()
             self._frames.append(token)
             self._bytes += _FRAME_BYTES
-        if len(self._frames) >= _BATCH_FRAMES and not self._is_writing:
-            # The writer's turn comes only after every stream's, and a server feeds all at once.
-            data = self._empty()
-            self._unwritten = data[self._try_write(data) :]
-            self._is_writing = bool(self._unwritten)
+        if len(self._frames) >= _FRAMES_PER_WRITE:
+            self.flush()  # A server feeds all streams at once, and the first should not wait.
         while self._bytes > _MAX_WAITING_BYTES:
             self._has_room.clear()
             self._has_room.wait()
+
+    def flush(self) -> None:
+        """Write now: the writer's turn comes only after every ready stream's. Never waits."""
+        if self._frames and not self._is_writing:
+            data = self._empty()
+            self._unwritten = data[self._try_write(data) :]
+            self._is_writing = bool(self._unwritten)
 
     def take(self) -> bytes:
         """Wait for frames, and return them as they go on the wire."""
@@ -67,7 +76,7 @@ class Outbox:
             frames, self._cutoff = frames[: self._cutoff], 0
         self._mergeable.clear()
         self._has_room.set()
-        return b"".join(map(_on_the_wire, frames))
+        return b"".join(_in_batches(frames) if self.may_batch else map(_on_the_wire, frames))
 
     def _merge(self, token: Token) -> bool:
         if token.logprobs or token.tool_calls:
@@ -90,7 +99,18 @@ def _raw(token: Token) -> str:
     return token.text if token.raw is None else token.raw
 
 
-def _on_the_wire(frame: WorkerFrame | WorkerInfo | ABNF) -> bytes:
-    if not isinstance(frame, ABNF):
-        frame = ABNF.create_frame(codec.encode(frame), ABNF.OPCODE_TEXT)
-    return frame.format()
+def _in_batches(frames: Sequence[Frame]) -> Iterator[bytes]:
+    for is_control, group in itertools.groupby(frames, lambda frame: type(frame) is ABNF):
+        neighbours = list(group)
+        if not is_control and len(batch := codec.encode(neighbours)) <= _MAX_BATCH_BYTES:
+            yield _text_message(batch)
+        else:
+            yield from map(_on_the_wire, neighbours)
+
+
+def _on_the_wire(frame: Frame) -> bytes:
+    return frame.format() if isinstance(frame, ABNF) else _text_message(codec.encode(frame))
+
+
+def _text_message(data: bytes) -> bytes:
+    return ABNF(fin=1, opcode=ABNF.OPCODE_TEXT, data=data).format()

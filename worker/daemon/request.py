@@ -103,9 +103,10 @@ class Request:
         with contextlib.closing(self._frames()) as frames:
             for frame in frames:
                 if type(frame) is Token:
+                    outbox.put_token(frame)
                     if self._first_token_at is None:
                         self._first_token_at = monotonic()
-                    outbox.put_token(frame)
+                        outbox.flush()
                 elif isinstance(frame, GeneratedText):
                     self._finish(frame)
                 elif isinstance(frame, SafePrompt):

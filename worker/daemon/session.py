@@ -162,6 +162,7 @@ class Session:
                 self._link.outbox.put(Pong(frame.id, self._worker.hardware.load()))
             case to_worker.Accept():
                 self._capabilities.update(set(frame.capabilities) & set(Capability))
+                self._link.outbox.may_batch = Capability.BATCH in self._capabilities
                 self._update_features()
                 self._schedule()
             case to_worker.Terminate():
