@@ -5,7 +5,7 @@ from websocket import ABNF
 from websockets.protocol import Protocol, Side
 
 from worker.daemon.outbox import Outbox
-from worker.protocol.to_coordinator import Logprob, Token
+from worker.protocol.to_coordinator import GeneratedText, Logprob, Progress, Token
 
 
 def taken(outbox, written=b""):
@@ -59,3 +59,35 @@ def test_nothing_follows_the_closing_frame(tokens):
         outbox.put(ABNF.create_frame(b"", ABNF.OPCODE_PING))
         wire += outbox.take()
     assert len(wire) == len(closing.format())
+
+
+def test_a_batch_joins_frames_in_order_but_not_across_a_control_frame():
+    outbox = Outbox(try_write=len)
+    outbox.may_batch = True
+    outbox.put(Progress("x"))
+    outbox.put_token(Token("y", "a", 7, -1.0))
+    outbox.put(ABNF.create_frame(b'"mark"', ABNF.OPCODE_PING))
+    outbox.put(Progress("z"))
+    before, ping, after = taken(outbox)
+    assert [frame["request_id"] for frame in before + after] == ["x", "y", "z"]
+    assert (len(before), ping) == (2, "mark")
+
+
+def test_large_frames_are_not_joined_into_a_message_past_the_limit():
+    outbox = Outbox(try_write=len)
+    outbox.may_batch = True
+    for request in "xy":
+        outbox.put(GeneratedText(request, "a" * 600_000, "length"))
+    assert [frame["request_id"] for frame in taken(outbox)] == ["x", "y"]
+
+
+def test_a_flush_writes_at_once_but_never_into_the_writers_bytes():
+    offered = []
+    outbox = Outbox(lambda data: offered.append(data) or len(data))
+    outbox.put(Progress("x"))
+    outbox.flush()
+    assert [frame["request_id"] for frame in taken(outbox, *offered)] == ["x"]
+    outbox.put(Progress("y"))  # The writer has not come back for more.
+    outbox.flush()
+    assert len(offered) == 1
+    assert [frame["request_id"] for frame in taken(outbox)] == ["y"]
