@@ -15,7 +15,7 @@ from benchmarks.orders import Order
 from benchmarks.rig import Rig
 from tests.support.vocabularies import smol_tokenizer
 
-_TOKEN_INTERVAL = 0.01
+_TOKEN_INTERVAL = 0.005
 _MIN_SECONDS_BETWEEN_FAULTS = 0.1
 
 
