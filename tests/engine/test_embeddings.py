@@ -20,10 +20,10 @@ def peer(request):
         yield server
 
 
-def embed(peer, *inputs, dimensions=None):
+def embed(peer, *inputs, dimensions=None, model=None):
     server = identified(peer)
     job = Job(embedding=Embedding(list(inputs), dimensions))
-    generation = EmbeddingLane(smol_model(), pool_of(server)).prepare("id", job)
+    generation = EmbeddingLane(model or smol_model(), pool_of(server)).prepare("id", job)
     assert not list(generation.attempt(server)) and generation.is_done
     return generation.result()
 
@@ -64,6 +64,13 @@ def test_overlong_input_is_refused_though_the_server_would_cut_it(peer, item):
     assert raised.value.code == "context_length_exceeded"
 
 
+def test_max_input_length_holds(peer):
+    model = smol_model(max_input_length=20)
+    assert numbers(embed(peer, [5] * 20, model=model)) == [(20, 0.5)]
+    with pytest.raises(JobError, match="longer than the 20 tokens"):
+        embed(peer, [5] * 21, model=model)
+
+
 @pytest.mark.parametrize("vectors", [[], [[1.0]], [[1.0], [1.0, 2.0]], [[], []]])
 def test_missing_or_uneven_vectors_are_the_servers_failure(peer, vectors):
     peer.embed = lambda body: vectors
@@ -80,7 +87,7 @@ def test_input_over_llama_cpps_batch_is_not_the_servers_fault(peer):
     assert raised.value.kind is Kind.REFUSAL
 
 
-@pytest.mark.parametrize("peer", ["llamacpp", "vllm", "sglang"], indirect=True)
+@pytest.mark.parametrize("peer", ["vllm", "sglang"], indirect=True)
 def test_a_server_with_an_embedding_route_embeds(peer):
     assert identified(peer).find_task("name") == "embed"
     peer.embed = None
@@ -88,11 +95,15 @@ def test_a_server_with_an_embedding_route_embeds(peer):
     assert not peer.calls
 
 
-@pytest.mark.parametrize("peer", ["openai"], indirect=True)
-def test_an_unknown_server_that_does_both_generates(peer):
-    assert identified(peer).find_task("name") == "generate"
-    peer.script = always(Http(404))
+@pytest.mark.parametrize("peer", ["openai", "llamacpp"], indirect=True)
+@pytest.mark.parametrize("status", [404, 500])
+def test_a_server_that_does_both_generates_unless_its_model_is_named_for_embedding(peer, status):
+    assert identified(peer).find_task("embedded/name") == "generate"
+    assert identified(peer).find_task("Qwen/Qwen3-Embedding-0.6B") == "embed"
+    peer.script = always(Http(status))
     assert identified(peer).find_task("name") == "embed"
+    peer.embed = None
+    assert identified(peer).find_task("name") == "generate"
 
 
 @pytest.mark.parametrize("peer", ["ollama"], indirect=True)

@@ -122,6 +122,25 @@ def test_max_tokens_holds_against_a_server_that_ignores_it(rig):
     assert result.usage.completion_tokens == 3
 
 
+def test_the_workers_lengths_hold_for_the_messages_own_text(rig):
+    rig.model = smol_model(max_input_length=20, max_total_length=23)
+    rig.connect()
+    rig.says("one two three four five", End())
+    ten = Message("user", "word " * 10)
+    thought = Message("assistant", f"<think>{'word ' * 50}</think>")
+    result = rig.answer(ten, thought, ten)
+    assert (result.text, result.finish_reason) == ("one two three", "length")
+    error = rig.refusal(ten, Message("assistant", "word"), ten)
+    assert (error.code, error.declined) == ("context_length_exceeded", True)
+
+
+@pytest.mark.parametrize("rig", ["tgi"], indirect=True)
+def test_a_link_is_only_text_to_a_model_without_vision(rig):
+    rig.says("Fine.", End())
+    rig.answer(Message("user", "Explain ![](a.png)"))
+    assert rig.sent["messages"][0]["content"] == "Explain ![](a.png)"
+
+
 @EVERY_DIALECT
 def test_an_image_reaches_a_model_with_vision_and_no_other(rig):
     rig.says("A dot.", End())

@@ -12,8 +12,8 @@ from worker.engine.stream import Timeouts
 
 
 @functools.cache
-def smol_model():
-    return Model(ModelOptions(), str(smol_folder()))
+def smol_model(**options):
+    return Model(ModelOptions(**options), str(smol_folder()))
 
 
 @contextlib.contextmanager

@@ -31,13 +31,15 @@ class EmbeddingLane:
             raise decline("model", "makes embeddings and generates no text: use /v1/embeddings")
         if embedding.dimensions is not None and embedding.dimensions < 1:
             raise invalid("dimensions", "must be 1 or more")
-        total = self._model.context(self._pool.limits).total
+        context = self._model.context(self._pool.limits)
+        # `max_input` keeps one token for an answer, and here there is none.
+        most = context.total if context.max_input == context.total - 1 else context.max_input
         inputs = embedding.inputs
         lengths = in_thread(
-            lambda: [self._length(item, total + 1) for item in inputs], size=sum(map(len, inputs))
+            lambda: [self._length(item, most + 1) for item in inputs], size=sum(map(len, inputs))
         )
-        if max(lengths) > total:  # Some servers would cut it, and say nothing.
-            problem = f"an input is longer than the {total} tokens that this model takes"
+        if max(lengths) > most:  # Some servers would cut it, and say nothing.
+            problem = f"an input is longer than the {most} tokens that this model takes"
             raise JobError("context_length_exceeded", problem, "input", declined=True)
         return EmbeddingGeneration(self._model, request_id, embedding, sum(lengths))
 
@@ -61,12 +63,8 @@ class EmbeddingGeneration:
     tokens = 0
 
     def __init__(self, model: Model, request_id: str, embedding: Embedding, counted: int) -> None:
-        self._model, self._id, self._embedding, self._counted = (
-            model,
-            request_id,
-            embedding,
-            counted,
-        )
+        self._model, self._id, self._embedding = model, request_id, embedding
+        self._counted = counted  # By the worker, for a server that reports no usage.
         self._reply: Vectors | None = None
 
     @property

@@ -31,10 +31,11 @@ from worker.text.output.chat_answer import ChatAnswer, Expectations
 from worker.text.prompt.builder import require_plain_variables
 from worker.text.prompt.markers import Defuser
 from worker.text.prompt.tools import tool_names, with_parsed_arguments
+from worker.text.vocabulary import Vocabulary
 
 _PROGRESS_SECONDS = 0.5
 _COUNT_SECONDS = 10
-_MAX_CHARACTERS_PER_TOKEN = 64  # Of a whole conversation. Prose has about 4.
+_MAX_CHARACTERS_PER_TOKEN = 64  # Prose has about 4.
 _BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]+=*\s*")
 _NEED_A_PROMPT = (
     *("prompt", "prompt_ids", "echo", "partial", "resume"),
@@ -60,9 +61,7 @@ class NativeLane:
         if "tools" in missing:
             missing |= {"forced_call", "schema_beside_tools"}
         lacks |= dict.fromkeys(missing, f"is not supported by the chat route of {this_server}")
-        has_vision = server.info.has_vision
-        if has_vision is None:
-            has_vision = self.model.has_vision
+        has_vision = server.info.with_vision(self.model.has_vision).has_vision
         if has_vision is False:
             lacks["images"] = "cannot be seen: this model has no vision"
         elif has_vision is None and not route.refuses_unseen_images:
@@ -72,12 +71,15 @@ class NativeLane:
             )
         return lacks
 
+    def find_chat(self) -> None:
+        """Try each server's chat route. It waits for first use, since many workers need none."""
+        for replica in self.pool.healthy:
+            with contextlib.suppress(ServerError):  # The job's attempts will meet that trouble too.
+                replica.server.find_chat(self.model.name_at(replica.server.info))
+
     def prepare(self, request_id: str, job: Job) -> "NativeGeneration":
+        self.find_chat()
         servers = [replica.server for replica in self.pool.healthy]
-        for server in servers:
-            # Found out on first use, and before the client has been promised an answer.
-            with contextlib.suppress(ServerError):  # The attempts will meet that trouble too.
-                server.find_chat(self.model.name_at(server.info))
         lacks = {name: why for server in servers for name, why in self.lacks(server).items()}
         sampling = honoured_sampling(job, [_with_lacks(s, self.lacks(s)) for s in servers])
         job = replace(job, sampling=sampling)
@@ -98,12 +100,17 @@ class NativeGeneration:
     def __init__(self, lane: NativeLane, request_id: str, job: Job) -> None:
         model = self._model = lane.model
         self._id = request_id
-        total = model.context(lane.pool.limits).total
-        self._max_tokens = min(job.sampling.max_new_tokens or total, total)
+        context = model.context(lane.pool.limits)
+        most = context.max_input
+        can_count = all(model.shares_tokenizer_with(server.info) for server in lane.pool.servers)
+        vocabulary = model.tokenizer if can_count else None
         size = sum(len(message.content) for message in job.messages)
-        if size > _MAX_CHARACTERS_PER_TOKEN * total:
-            problem = f"the conversation is longer than the {total} tokens that this model takes"
+        length = in_thread(lambda: _least_tokens(job.messages, vocabulary, most + 1), size=size)
+        if length > most:
+            problem = f"the conversation is longer than the {most} tokens that this model takes"
             raise JobError("context_length_exceeded", problem, "messages", declined=True)
+        room = context.total - length
+        self._max_tokens = min(job.sampling.max_new_tokens or room, room)
         require_plain_variables(job.template_kwargs)
         self._expected = Expectations(job, tool_names(job))
         self._job = in_thread(lambda: _defused(job, model.defuser), size=size)
@@ -144,7 +151,7 @@ class NativeGeneration:
             raise JobError("unavailable", problem)
         self._answer, self._counts = self._new_answer(), Chunk()
         name = self._model.name_at(server.info)
-        with contextlib.closing(server.chat(self._job, name)) as chunks:
+        with contextlib.closing(server.chat(self._job, name, self._model.has_vision)) as chunks:
             yield from self._relay(chunks)
         if self._counts.prompt_tokens is None and self._answer.was_cut:
             self._count_prompt(server, name)
@@ -185,15 +192,31 @@ class NativeGeneration:
             self._counts = self._counts if counts.prompt_tokens is None else counts
 
     def _count_prompt(self, server: Server, name: str) -> None:
-        """Usage ends a stream, which the worker has cut. The server has the prompt cached."""
-        sampling = replace(self._job.sampling, max_new_tokens=1, min_tokens=0)
+        """Ask again for one token, because the worker cut the stream before its usage came."""
+        job = replace(
+            self._job, sampling=replace(self._job.sampling, max_new_tokens=1, min_tokens=0)
+        )
         with (
             contextlib.suppress(ServerError),
             gevent.Timeout(_COUNT_SECONDS, stream.Expired),
-            contextlib.closing(server.chat(replace(self._job, sampling=sampling), name)) as chunks,
+            contextlib.closing(server.chat(job, name, self._model.has_vision)) as chunks,
         ):
             for chunk in itertools.islice(chunks, 3):  # The token, the end and the usage.
                 self._counts.prompt_tokens = chunk.prompt_tokens or self._counts.prompt_tokens
+
+
+def _least_tokens(messages: list[Message], vocabulary: Vocabulary | None, cap: int) -> int:
+    """The prompt has at least this many, whatever the server's template adds. Stops near `cap`."""
+    count = 0
+    for message in messages:
+        text = message.content
+        if message.role == "assistant":  # Templates leave earlier reasoning out.
+            text = text.rpartition("</think>")[2]
+        if vocabulary is None:
+            count += len(text) // _MAX_CHARACTERS_PER_TOKEN
+        elif count < cap:
+            count += vocabulary.count(text.strip(), cap - count)
+    return count
 
 
 def _with_lacks(server: Server, lacks: dict[str, str]) -> Dialect:

@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Protocol
 
 import gevent
 import requests
+from loguru import logger
 
 from worker.engine import dialects, failures, stream
 from worker.engine.dialects.dialect import (
@@ -72,7 +73,8 @@ class Server(Protocol):
 
     def stream(self, request: CompletionRequest, model: str) -> Chunks: ...
 
-    def chat(self, job: Job, model: str) -> Chunks: ...
+    def chat(self, job: Job, model: str, has_vision: bool | None = None) -> Chunks:
+        """`has_vision` is by the model's config.json, if it has one."""
 
     def embed(self, embedding: Embedding, model: str) -> Vectors: ...
 
@@ -102,15 +104,14 @@ class HttpServer:
         )
 
     def identify(self) -> None:
-        ask_health = functools.cache(lambda route: self._ask(route, None, self._health_seconds))
-        # Health comes first, because a server that is still loading cannot say what it is.
-        self._find_health_route(ask_health, self._candidates())
         inquiry = _HttpInquiry(self._ask, self._options, self._first_name, self.info)
+        # Health comes first, because a server that is still loading cannot say what it is.
+        self._find_health_route(inquiry, self._candidates())
         try:
             dialect, info = self._detect(inquiry)
         except (AttributeError, KeyError, TypeError):
             raise failures.broken("it describes itself in an unknown way") from None
-        self._find_health_route(ask_health, [dialect])
+        self._find_health_route(inquiry, [dialect])
         ids = dialect.tokenize(inquiry, info) if dialect.tokenize else None
         self.info = dataclasses.replace(info, sample_ids=ids if isinstance(ids, list) else None)
         may_have_gained_chat = not self.has_chat and monotonic() > self._ask_for_chat_at
@@ -126,12 +127,23 @@ class HttpServer:
             raise _unexpected(self._health_route, response)
 
     def find_task(self, model: str) -> Task:
-        embeds, route = self.info.embeds, self.dialect.embeddings
-        if embeds is None and route:
-            embeds = _works(lambda: self.embed(Embedding(["Hi"]), model)) and (
-                route.is_proof or not _works(lambda: self._complete_one_token(model))
-            )
-        return "embed" if embeds else "generate"
+        if self.info.embeds is not None:
+            return "embed" if self.info.embeds else "generate"
+        route = self.dialect.embeddings
+        if not (route and _works(lambda: self.embed(Embedding(["Hi"]), model))):
+            return "generate"
+        if route.excludes_generation or not _works(lambda: self._complete_one_token(model)):
+            return "embed"
+        # An embedding model that was made from a chat model, such as Qwen3's, still generates.
+        names = (name.rpartition("/")[2].lower() for name in (model, self.info.model or ""))
+        task: Task = "embed" if any("embed" in name for name in names) else "generate"
+        logger.warning(
+            "{} both generates and embeds. Going by its model's name, this worker will {}: "
+            "set MODEL_TASK to choose",
+            self.url,
+            task,
+        )
+        return task
 
     def find_chat(self, model: str) -> bool:
         if self.has_chat is None:
@@ -148,10 +160,10 @@ class HttpServer:
         chunks = stream.read(post, dialect, lambda e: parse(e, request), self._options.timeouts)
         return stream.split_echo(chunks, request) if request.echo else chunks
 
-    def chat(self, job: Job, model: str) -> Chunks:
+    def chat(self, job: Job, model: str, has_vision: bool | None = None) -> Chunks:
         if (route := self.dialect.chat) is None:
             raise decline("model", f"has no chat route on this {self.dialect.name} server")
-        post = self._post(route.path, route.body(job, model, self.info))
+        post = self._post(route.path, route.body(job, model, self.info.with_vision(has_vision)))
         parse = route.parse
         chunks = stream.read(post, self.dialect, lambda e: parse(e, job), self._options.timeouts)
         with contextlib.closing(chunks):
@@ -189,7 +201,7 @@ class HttpServer:
         )
 
     def _candidates(self) -> list[Dialect]:
-        """What it was comes first, so that its log does not fill with other servers' routes."""
+        """The last dialect found goes first, so that a health check asks no foreign routes."""
         known = self._dialects
         is_special = self.info != ServerInfo() and self.dialect.name != dialects.GENERIC
         return [known[self.dialect.name], *known.values()] if is_special else [*known.values()]
@@ -214,15 +226,14 @@ class HttpServer:
             raise _unexpected(dialect.route, response)
         return dialect, info or ServerInfo()
 
-    def _find_health_route(
-        self, ask: Callable[[str], requests.Response], candidates: Iterable[Dialect]
-    ) -> None:
-        for route in (route for dialect in candidates for route in dialect.health_routes):
-            if (response := ask(route)).status_code not in _NO_SUCH_ROUTE:
+    def _find_health_route(self, inquiry: "_HttpInquiry", candidates: list[Dialect]) -> None:
+        """Takes the first route that exists, and raises ServerError unless it answers 200."""
+        routes = [route for dialect in candidates for route in dialect.health_routes]
+        expected = candidates[0].health_routes[-1]  # If none exists, the error names this one.
+        for route in (*routes, expected):
+            response = inquiry.page(route, self._health_seconds)
+            if response.status_code not in _NO_SUCH_ROUTE:
                 break
-        if response.status_code in _NO_SUCH_ROUTE:  # Name the route that an operator expects.
-            route = next(iter(candidates)).health_routes[-1]
-            response = ask(route)
         self._health_route = route
         if response.status_code != 200:
             raise _unexpected(route, response)
@@ -254,10 +265,15 @@ class _HttpInquiry:
         self.wanted_length = options.max_total_length
         self.known = known
         self._ask, self._options, self._first_name = ask, options, first_name
-        self._get = functools.cache(lambda route, seconds: ask(route, None, seconds))
+        self._pages: dict[str, requests.Response] = {}
+
+    def page(self, route: str, seconds: float) -> requests.Response:
+        if route not in self._pages:
+            self._pages[route] = self._ask(route, None, seconds)
+        return self._pages[route]
 
     def get(self, route: str, *, loads_model: bool = False) -> Json:
-        response = self._get(route, _LOAD_SECONDS if loads_model else _INQUIRY_SECONDS)
+        response = self.page(route, _LOAD_SECONDS if loads_model else _INQUIRY_SECONDS)
         if response.status_code != 200 and response.status_code not in _NO_SUCH_ROUTE:
             raise _unexpected(route, response)
         return _json_object(response)

@@ -77,6 +77,23 @@ def test_a_llama_cpp_router_is_asked_about_our_model():
             identified(peer, model_id="org/absent")
 
 
+def test_a_routers_model_is_asked_again_only_when_it_was_started_again():
+    def runs(port, file):
+        status = {"value": "loaded", "args": ["llama-server", "--port", port]}
+        peer.pages["/v1/models"] = Http(200, {"data": [{"id": "a", "status": status}]})
+        peer.pages["/props?model=a"] = Http(200, {"model_path": file})
+        peer.pages["/tokenize"] = Http(200, {"tokens": [len(file)]})
+
+    with scripted("llamacpp") as peer:
+        peer.pages["/props"] = Http(200, {"role": "router", "default_generation_settings": {}})
+        runs("1", "a.gguf")
+        server = identified(peer)
+        for port, expected in [("1", ("a", "a.gguf", [6])), ("2", ("a", "new.gguf", [8]))]:
+            runs(port, "new.gguf")
+            server.identify()
+            assert server.info.identity == expected
+
+
 @pytest.mark.parametrize("wanted, length", [(None, 4096), (6000, 6000), (99999, 8192)])
 def test_ollama_is_always_sent_one_context_length(wanted, length):
     with scripted("ollama") as peer:
@@ -133,6 +150,23 @@ def test_tgi_finds_no_link_and_the_longer_prompt_still_fits():
         call = peer.calls[0]
         assert "![](" not in call.prompt and call.prompt.replace("\u200b", "") == text
         assert len(call.prompt_ids) + call.max_tokens <= 100
+
+
+@pytest.mark.parametrize(
+    "has_vision, tag, is_untouched",
+    [
+        (False, "text-generation", True),
+        (False, None, True),
+        (False, "image-text-to-text", False),
+        (True, "text-generation", False),
+        (None, "text-generation", False),
+    ],
+)
+def test_tgi_gets_a_link_only_if_the_model_surely_has_no_vision(has_vision, tag, is_untouched):
+    with scripted("tgi") as peer:
+        peer.pages["/info"] = Http(200, {"model_id": "org/a", "model_pipeline_tag": tag})
+        list(identified(peer).stream(request("![](a.png)", has_vision=has_vision), "name"))
+        assert (peer.calls[0].prompt == "![](a.png)") == is_untouched
 
 
 def test_what_tgi_cannot_honour_is_refused_by_name():

@@ -1,8 +1,9 @@
 """What every kind of generation server has in common."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import sseclient
@@ -35,6 +36,7 @@ class CompletionRequest:
     echo: bool = False  # Give the prompt's log probabilities. It takes `ids` and `top_logprobs`.
     is_from_ids: bool = False  # The client sent `ids`, so `text` must not stand in for them.
     decode: Callable[[Sequence[int]], str] | None = None  # For servers that name tokens by id.
+    has_vision: bool | None = None  # By the model's config.json, if it has one.
 
 
 class CallDelta(Struct, frozen=True):
@@ -93,7 +95,9 @@ class ServerInfo:
     limit: Limit | None = None
     slots: int | None = None
     version: str = ""
+    launch: Sequence[str] = ()  # How a router started the model. It differs with each start.
     sample_ids: list[int] | None = None  # Its tokens for SAMPLE_TEXT.
+    eos_id: int | None = None  # A clue to its tokenizer, where it cannot be asked to tokenize.
     has_vision: bool | None = None  # None, here and below: it does not say.
     embeds: bool | None = None
     thinks: bool | None = None
@@ -104,14 +108,16 @@ class ServerInfo:
     def identity(self) -> Identity:
         return Identity(self.name, self.weights, self.sample_ids)
 
+    def with_vision(self, has_vision: bool | None) -> "ServerInfo":
+        """The model's config.json counts where the server does not say."""
+        return replace(self, has_vision=has_vision) if self.has_vision is None else self
+
 
 class Inquiry(Protocol):
     """How a dialect asks a server about itself. A route that does not exist gives {}."""
 
     wanted_length: int | None  # MAX_TOTAL_LENGTH, for a server that is told its context.
-    known: (
-        ServerInfo  # The last answer. This is asked every few seconds, and must load nothing twice.
-    )
+    known: ServerInfo  # From the last health check. What still holds need not be asked again.
 
     def get(self, route: str, *, loads_model: bool = False) -> Json: ...
 
@@ -141,6 +147,7 @@ class ChatRoute:
     parse: Callable[[str, Job], Chunk]
     lacks: frozenset[str]
     refuses_unseen_images: bool = False  # Others ignore them, if the model has no vision.
+    uses_models_template: bool = False  # Others may have been started with another.
 
 
 @dataclass(frozen=True)
@@ -148,7 +155,7 @@ class EmbeddingRoute:
     path: str
     body: Callable[[Embedding, str, ServerInfo], Json]  # Raises JobError.
     parse: Callable[[str], Vectors]
-    is_proof: bool = True  # It answers only if the server was started to embed.
+    excludes_generation: bool = False  # A server on which it answers cannot generate.
 
 
 @dataclass(frozen=True)
@@ -191,9 +198,15 @@ class Dialect:
     queues: bool = False  # Beyond its capacity, requests wait rather than fail.
 
 
-def as_refusal(error: failures.ServerError) -> failures.ServerError:
-    error.kind = failures.Kind.REFUSAL
-    return error
+def refusals_matching(pattern: str) -> Callable[[failures.ServerError, bool], failures.ServerError]:
+    """A `correct_error` for a server that answers some faults of the request with 500."""
+
+    def correct(error: failures.ServerError, has_begun: bool) -> failures.ServerError:
+        if re.search(pattern, str(error)):
+            error.kind = failures.Kind.REFUSAL
+        return error
+
+    return correct
 
 
 def tokens_left(request: CompletionRequest, info: ServerInfo, reserved: int) -> int:

@@ -1,7 +1,6 @@
 """llama.cpp's server, by its native route, which streams token ids."""
 
 import dataclasses
-import re
 from urllib.parse import quote
 
 import msgspec
@@ -18,8 +17,8 @@ from worker.engine.dialects.dialect import (
     Inquiry,
     Json,
     ServerInfo,
-    as_refusal,
     first_positive,
+    refusals_matching,
     seed_of_32_bits,
     without_none,
 )
@@ -29,7 +28,7 @@ from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason
 
 # It answers these with 500, though they are the request's fault.
-_REFUSALS = re.compile(r"too large to process|image input is not supported|Jinja Exception")
+_REFUSALS = "too large to process|image input is not supported|Jinja Exception"
 # The order of transformers and TGI. llama.cpp's own applies the temperature last.
 _SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p", "typ_p"]
 _FINISH_REASONS: dict[str | None, FinishReason] = {
@@ -66,20 +65,32 @@ def describe(server: Inquiry) -> ServerInfo | None:
         return _about_model(props, size=meta.get("size"))
     names = [model["id"] for model in models]
     name = server.choose(names)
-    if name == server.known.name and _is_resting(server, name):
+    if name == server.known.name and _is_best_left_alone(server, name):
         return server.known
     if not (props := server.get(f"/props?model={quote(name or '')}", loads_model=True)):
         raise failures.broken(f"it has no model {name}: set SERVED_MODEL_NAME to one of {names}")
-    return dataclasses.replace(_about_model(props), names=names, name=name)
+    launch = _status(server, name).get("args") or ()
+    return dataclasses.replace(_about_model(props), names=names, name=name, launch=launch)
 
 
-def _is_resting(server: Inquiry, name: str | None) -> bool:
-    """An idle server may unload its model, and most questions would load it again."""
-    if not server.known.weights:
-        return False
+def _status(server: Inquiry, name: str | None) -> Json:
+    """What a router knows about a model without asking it."""
     ours = next((model for model in openai.models(server) if model["id"] == name), {})
-    status = (ours.get("status") or {}).get("value")
-    return status in ("unloaded", "sleeping") or bool(server.get("/props").get("is_sleeping"))
+    return ours.get("status") or {}
+
+
+def _is_best_left_alone(server: Inquiry, name: str | None) -> bool:
+    """Whether the model is known already, and is either resting or still the same process.
+
+    A question would load a resting model again. A router also counts each one as a use, and so
+    would always unload other people's models before ours.
+    """
+    known, status = server.known, _status(server, name)
+    is_resting = status.get("value") in ("unloaded", "sleeping")
+    is_same = known.launch and status.get("args") == known.launch
+    return bool(
+        known.weights and (is_resting or is_same or server.get("/props").get("is_sleeping"))
+    )
 
 
 def _about_model(props: Json, size: int | None = None) -> ServerInfo:
@@ -99,7 +110,7 @@ def _about_model(props: Json, size: int | None = None) -> ServerInfo:
 
 
 def tokenize(server: Inquiry, info: ServerInfo) -> object:
-    if _is_resting(server, info.name):
+    if _is_best_left_alone(server, info.name):
         return server.known.sample_ids
     question = without_none(content=SAMPLE_TEXT, model=info.name)
     return server.post("/tokenize", question).get("tokens")
@@ -162,10 +173,6 @@ def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
     return fields
 
 
-def correct_error(error: failures.ServerError, has_begun: bool) -> failures.ServerError:
-    return as_refusal(error) if _REFUSALS.search(str(error)) else error
-
-
 DIALECT = Dialect(
     "llamacpp",
     "/completion",
@@ -178,7 +185,7 @@ DIALECT = Dialect(
     chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, frozenset({"min_tokens"})),
     embeddings=openai.EMBEDDINGS,
     tokenize=tokenize,
-    correct_error=correct_error,
+    correct_error=refusals_matching(_REFUSALS),
     reports_hub_name=False,
     keeps_connections=False,  # It promises to, then closes each after a stream.
     queues=True,

@@ -41,7 +41,7 @@ class LoremServer:
     def find_chat(self, model: str) -> bool:
         return False
 
-    def chat(self, job: Job, model: str) -> Chunks:
+    def chat(self, job: Job, model: str, has_vision: bool | None = None) -> Chunks:
         raise decline("model", "has no chat route")
 
     def embed(self, embedding: Embedding, model: str) -> Vectors:

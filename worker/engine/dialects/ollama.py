@@ -21,8 +21,8 @@ from worker.engine.dialects.dialect import (
     Json,
     ServerInfo,
     Vectors,
-    as_refusal,
     first_positive,
+    refusals_matching,
     seed_of_32_bits,
     without_none,
 )
@@ -35,7 +35,7 @@ from worker.text.prompt.markers import Defuser
 _DEFAULT_CONTEXT = 4096
 _FINISH_REASONS: dict[str | None, FinishReason] = {"stop": "eos_token", "length": "length"}
 # It answers these with 500, though they are the request's fault.
-_REFUSALS = re.compile(r"invalid JSON schema|invalid format|exceeds the context|image: unknown")
+_REFUSALS = "invalid JSON schema|invalid format|exceeds the context|image: unknown"
 _IMAGE_SLOTS = Defuser(["[img-", "[img]"])  # With a vision model, these stand for images.
 # These architectures run on Ollama's own engine, whose sampler knows no penalties.
 _OWN_ENGINE = re.compile(
@@ -95,6 +95,7 @@ def describe(server: Inquiry) -> ServerInfo | None:
         weights=digest,
         limit=Limit(min(length, trained or length)),
         version=str(version),
+        eos_id=about.get("tokenizer.ggml.eos_token_id"),
         has_vision="vision" in can,
         embeds=embeds,
         lacks=_PENALTIES if _OWN_ENGINE.match(architecture) else frozenset(),
@@ -232,10 +233,6 @@ def parse_embeddings(data: str) -> Vectors:
     return Vectors(list(map(openai.packed, reply.embeddings)), reply.prompt_eval_count)
 
 
-def correct_error(error: failures.ServerError, has_begun: bool) -> failures.ServerError:
-    return as_refusal(error) if _REFUSALS.search(str(error)) else error
-
-
 _LACKS = frozenset({"min_tokens", "ignore_eos", "logit_bias"})
 _CHAT_LACKS = _LACKS | {"forced_call", "schema_beside_tools", "template_kwargs"}
 
@@ -252,7 +249,7 @@ DIALECT = Dialect(
     embeddings=EmbeddingRoute("/api/embed", embedding_body, parse_embeddings),
     events=json_lines,
     health_routes=("/api/version",),
-    correct_error=correct_error,
+    correct_error=refusals_matching(_REFUSALS),
     reports_hub_name=False,
     queues=True,
 )

@@ -314,6 +314,6 @@ DIALECT = Dialect(
     streams_ids=False,
     shows_special_tokens=False,
     chat=ChatRoute(CHAT_ROUTE, chat_body, parse, lacks=_NOT_STANDARD | {"template_kwargs"}),
-    embeddings=EmbeddingRoute(EMBEDDINGS.path, embedding_body, parse_embeddings, is_proof=False),
+    embeddings=EMBEDDINGS,
     may_ignore_stop_tokens=True,
 )

@@ -67,13 +67,19 @@ def describe(server: Inquiry) -> ServerInfo | None:
         limit=Limit(total, max_input) if total else None,
         slots=first_positive(info.get("max_concurrent_requests")),
         version=f"{info.get('version', '')} {info.get('model_sha') or ''}".strip(),
+        # Some models with vision are tagged as text-generation, so no tag says that it has none.
+        has_vision=str(info.get("model_pipeline_tag")).startswith("image-") or None,
     )
+
+
+def _without_links(text: str, info: ServerInfo) -> str:
+    return text if info.has_vision is False else without_image_links(text)
 
 
 def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
     sampling = request.sampling
     schema = request.json_schema
-    text = without_image_links(request.text)
+    text = _without_links(request.text, info.with_vision(request.has_vision))
     added_tokens = (len(text) - len(request.text)) * _TOKENS_PER_BROKEN_LINK
     parameters = without_none(
         max_new_tokens=tokens_left(request, info, added_tokens),
@@ -110,7 +116,7 @@ def parse(data: str, request: CompletionRequest) -> Chunk:
 
 def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
     sampling, schema = job.sampling, job.json_schema
-    conversation = json.loads(without_image_links(json.dumps(openai.conversation(job))))
+    conversation = json.loads(_without_links(json.dumps(openai.conversation(job)), info))
     # Any other name would be taken for an adapter's.
     fields = openai.common_fields(sampling, "tgi") | conversation
     fields |= {"top_p": unless(sampling.top_p, 1), "seed": unsigned(sampling.seed)}

@@ -78,7 +78,13 @@ DIALECT = Dialect(
     lacks=_LACKS | {"prompt_ids", "echo"},
     streams_ids=False,
     shows_special_tokens=False,
-    chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, _LACKS | {"ignore_eos"}),
+    chat=ChatRoute(
+        openai.CHAT_ROUTE,
+        chat_body,
+        openai.parse,
+        _LACKS | {"ignore_eos"},
+        uses_models_template=True,
+    ),
     drops_first_space=True,
     queues=True,
 )

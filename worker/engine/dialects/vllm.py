@@ -1,5 +1,6 @@
 """vLLM."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 from worker.engine.dialects import openai
@@ -112,6 +113,7 @@ def tokenize(server: Inquiry, info: ServerInfo) -> object:
 
 
 _LACKS = frozenset({"typical_p"})
+EMBEDDINGS = dataclasses.replace(openai.EMBEDDINGS, excludes_generation=True)
 
 DIALECT = Dialect(
     "vllm",
@@ -123,7 +125,7 @@ DIALECT = Dialect(
     streams_ids=True,
     shows_special_tokens=True,
     chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, _LACKS, refuses_unseen_images=True),
-    embeddings=openai.EMBEDDINGS,
+    embeddings=EMBEDDINGS,
     tokenize=tokenize,
     always_batches=True,
     queues=True,
