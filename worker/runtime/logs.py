@@ -62,9 +62,10 @@ def one_line(text: str) -> str:
 
 
 def _as_text(record: "Record") -> str:
-    fields = "".join(f" {name}={value}" for name, value in record["extra"].items())
+    fields = "".join([f" {name}={value}" for name, value in record["extra"].items()])
     line = one_line(without_credentials(record["message"]) + fields)
-    return f"{record['time']:YYYY-MM-DD HH:mm:ss.SSS} {record['level'].name:<7} {line}"
+    local_time = record["time"].isoformat(" ", "milliseconds")[:23]  # Without the zone.
+    return f"{local_time} {record['level'].name:<7} {line}"
 
 
 def _as_json(record: "Record") -> str:

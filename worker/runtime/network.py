@@ -1,15 +1,20 @@
 """How the worker reaches its peers: private CAs and proxies, by the usual variables."""
 
+import contextlib
+import copy
 import functools
 import os
+import socket
 import ssl
 import urllib.request
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 import requests
 from requests.adapters import HTTPAdapter
 from requests.utils import DEFAULT_CA_BUNDLE_PATH, get_environ_proxies, select_proxy
+from urllib3 import HTTPConnectionPool
+from urllib3.connection import HTTPConnection
 
 from worker.runtime.exits import ConfigError
 
@@ -58,10 +63,69 @@ def http_session(base_url: str) -> requests.Session:
     session.headers["Accept-Encoding"] = "identity"  # Compression would make a proxy buffer.
     if proxy := proxy_for(base_url):
         session.proxies = {"all": proxy}
-    session.mount("http://", HTTPAdapter(pool_maxsize=_MAX_IDLE_CONNECTIONS))
+    plain = HTTPAdapter(pool_maxsize=_MAX_IDLE_CONNECTIONS)
+    plain.poolmanager.pool_classes_by_scheme = {"http": _PeekingPool}
+    session.mount("http://", plain)
     if base_url.startswith("https"):
         session.mount("https://", _SharedTrustAdapter(tls_context()))
     return session
+
+
+class StreamingRoute(HTTPAdapter):
+    """POSTs to one URL over a session's connections, and leaves each response's body unread.
+
+    A session parses the URL, picks a pool and sorts cookies for every request, which takes as long
+    as sending it. This does the first two once, and keeps no cookies.
+    """
+
+    def __init__(self, session: requests.Session, url: str) -> None:
+        super().__init__()
+        self._blank = blank = session.prepare_request(requests.Request("POST", url))
+        self._headers = dict(blank.headers)
+        adapter = cast(HTTPAdapter, session.get_adapter(url))
+        self._pool = adapter.get_connection_with_tls_context(blank, True, session.proxies)
+        self._target = adapter.request_url(blank, session.proxies)
+        adapter.cert_verify(self._pool, url, True, None)
+
+    def post(self, body: bytes, connect_seconds: float, keep_alive: bool) -> requests.Response:
+        request: Any = copy.copy(self._blank)
+        request.body, request.headers = body, self._headers | {"Content-Length": str(len(body))}
+        if not keep_alive:
+            request.headers["Connection"] = "close"
+        return self.send(request, stream=True, timeout=(connect_seconds, None))
+
+    def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
+        return self._pool
+
+    def request_url(self, request: Any, proxies: Any) -> str:
+        return self._target
+
+    def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
+        """The pool is set up already."""
+
+    def build_response(self, req: Any, resp: Any) -> requests.Response:
+        response = requests.Response()
+        response.raw, response.status_code, response.headers = resp, resp.status, resp.headers
+        return response
+
+
+class _PeekingConnection(HTTPConnection):
+    @property
+    def is_connected(self) -> bool:
+        """The base class polls, which under gevent takes a whole turn of the event loop."""
+        if self.sock is None:
+            return False
+        with contextlib.suppress(OSError):
+            self.sock.settimeout(0)  # Each request sets its own.
+            try:
+                self.sock.recv(1, socket.MSG_PEEK)
+            except BlockingIOError:  # An idle connection has nothing to read, not even its end.
+                return True
+        return False
+
+
+class _PeekingPool(HTTPConnectionPool):
+    ConnectionCls = _PeekingConnection
 
 
 class _SharedTrustAdapter(HTTPAdapter):
