@@ -68,11 +68,11 @@ def test_an_answer_finishes_on_a_second_server_when_the_first_is_killed(llama):
         link = running.next_link().accept_extensions()
         wait_until(lambda: daemon.log.count("is healthy") == 2)
         numbers = ", ".join(map(str, range(1, 60)))
-        sampling = GREEDY | {"max_new_tokens": 100}
+        sampling = GREEDY | {"max_new_tokens": 50}
         reply = link.send(job(prompt=numbers[:34], sampling=sampling))
         wait_until(lambda: len(reply.streamed) > 10)
         doomed.process.kill()
-        assert len(reply.text) == 100 and numbers[34:].startswith(reply.text)
+        assert len(reply.text) == 50 and numbers[34:].startswith(reply.text)
         assert running.metric("worker_continuations_total") == 1
 
 
