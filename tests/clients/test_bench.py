@@ -11,7 +11,7 @@ from worker.clients.bench import report
 from worker.clients.bench.envelope import Limits
 from worker.clients.bench.items import Item, synthetic_items
 from worker.clients.bench.measurements import Measurement, measure
-from worker.clients.response_bodies import ResponseBody
+from worker.clients.response_bodies import ReceivedBody
 
 CHAT = [{"role": "user", "content": "B is longer"}]
 ITEMS = [{"item_id": "a", "prompt": "A"}, {"item_id": 2, "messages": CHAT}]
@@ -64,7 +64,7 @@ def test_times_count_from_the_first_text_and_by_the_servers_tokens(first_field):
         nonlocal now
         for second, event in timeline.items():
             now = second
-            yield msgspec.convert(event, ResponseBody)
+            yield msgspec.convert(event, ReceivedBody)
 
     row = measure(SimpleNamespace(stream=stream), {}, Item("a", "A"), lambda: now)
     assert (row.ttft_ms, row.tpot_ms, row.latency_ms) == (2000, 1000, 6000)

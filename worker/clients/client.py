@@ -17,7 +17,7 @@ import requests
 import sseclient
 import urllib3
 
-from worker.clients.response_bodies import ModelListing, ReceivedChoice, ResponseBody
+from worker.clients.response_bodies import ModelListing, ReceivedBody, ReceivedChoice
 from worker.clients.terminal import printable
 from worker.protocol import codec
 from worker.runtime.backoff import backoff
@@ -36,7 +36,7 @@ _LONGEST_EXPLANATION = 1000  # Some servers repeat the whole request in an error
 
 _ANY = msgspec.json.Decoder()
 _MODELS = msgspec.json.Decoder(ModelListing)
-_BODY = msgspec.json.Decoder(ResponseBody)
+_BODY = msgspec.json.Decoder(ReceivedBody)
 
 
 class ApiError(ExitError):
@@ -113,7 +113,7 @@ class Client:
             raise GenerationFailed("The server's reply holds no answer.")
         return reply.choices[0]
 
-    def stream(self, body: dict[str, Any]) -> Generator[ResponseBody, None, None]:
+    def stream(self, body: dict[str, Any]) -> Generator[ReceivedBody, None, None]:
         """Stream one answer, and raise unless it is whole. Closing the generator hangs up."""
         is_whole = False
         with self._request("POST", _route(body), body | {"stream": True}) as blocks:
@@ -191,7 +191,7 @@ def _is_cut_off(data: bytes) -> bool:
     return False
 
 
-def _reply(data: bytes | str) -> ResponseBody:
+def _reply(data: bytes | str) -> ReceivedBody:
     reply = _decode(data, _BODY)
     if reply.error:
         raise GenerationFailed(_explanation(reply.error))

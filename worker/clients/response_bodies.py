@@ -55,7 +55,7 @@ class ReportedUsage(Struct):
     completion_tokens: Count | None = None
 
 
-class ResponseBody(Struct):
+class ReceivedBody(Struct):
     """A whole response, or one event of a stream."""
 
     _choices: list[ReceivedChoice] | None = field(default=None, name="choices")

@@ -60,7 +60,11 @@ def test_it_is_read_however_it_was_saved(tmp_path, encoding, newline):
         ('[keys."unnamed:1"]\nkey = "KEY"', "needs a name"),
         ('[key.a]\nkey = "KEY"', "key is not a known field"),
         ('[models.a]\naliases = ["b"]\n[models.b]', "'b' stands for two models"),
-        ("[models.Qwen2.5]", "is not a known field"),
+        ("[models.Qwen2.5]", "is not a known field. A name with a dot needs quotes"),
+        ('[keys.a.b]\nkey = "KEY"', "A name with a dot needs quotes"),
+        ('[keys.a]\nkey = "KEY"\nmax-running = 2', "keys.a.max-running is not a known field"),
+        ('[keys.a]\nkey = "KEY\u200b"', "an invisible character"),
+        ('[models.""]', "needs an id"),
     ],
 )
 def test_a_fault_is_named_and_no_key_is_shown(tmp_path, text, cause):

@@ -21,7 +21,7 @@ class _TextPart(Struct):
     text: str
 
 
-class _Message(Struct):
+class _InputMessage(Struct):
     role: str | None = None
     content: str | list[_TextPart] | None = None
     from_: str | None = field(default=None, name="from")
@@ -32,8 +32,8 @@ class _Message(Struct):
 
 class _Conversation(Struct):
     system: str | list[_TextPart] | None = None
-    conversations: list[_Message] | None = None
-    messages: list[_Message] | None = None
+    conversations: list[_InputMessage] | None = None
+    messages: list[_InputMessage] | None = None
 
 
 class Dataset:

@@ -14,7 +14,7 @@ from worker.runtime.inputs import read_lines
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _KEY_NAME = re.compile(r"[\w.@ -]{1,64}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_PLAIN_WORD = re.compile(r"[A-Za-z_]{1,16}")  # Anything else may be a key in the wrong place.
+_PLAIN_WORD = re.compile(r"[A-Za-z_-]{1,16}")  # Anything else may be a key in the wrong place.
 _WORDING = {
     "extra_forbidden": "is not a known field",
     "model_type": "must be a table",
@@ -77,6 +77,8 @@ def _parse(text: str) -> _File:
     except ValidationError as error:
         first, *_ = error.errors()
         wording = _WORDING.get(first["type"], first["msg"].removeprefix("Input "))
+        if len(first["loc"]) > 2 and isinstance(first["input"], dict):  # As in [models.llama3.1].
+            wording += ". A name with a dot needs quotes"
         raise ValueError(f"{_place(tables, first['loc'])} {wording}") from None
 
 
@@ -101,6 +103,8 @@ def _if_plain(word: str) -> str:
 def _aliases(models: dict[str, _ModelTable]) -> dict[str, str]:
     aliases: dict[str, str] = {}
     for model, table in models.items():
+        if not model or model != model.strip():
+            raise ValueError(f"the model {model!r} needs an id, without space around it")
         for alias in set(table.aliases) - {model}:
             if alias in models or alias in aliases:
                 raise ValueError(f"the name {alias!r} stands for two models")
@@ -114,6 +118,8 @@ def _keys(tables: dict[str, _KeyTable], aliases: dict[str, str]) -> dict[str, Ke
         place = f"keys.{_if_plain(name)}, which is key number {number},"
         if (table.key is None) == (table.sha256 is None):
             raise ValueError(f"{place} needs either `key` or `sha256`")
+        if table.key and not table.key.isprintable():
+            raise ValueError(f"{place} has an invisible character in its key")
         hashed = table.sha256.lower() if table.sha256 else digest(table.key or "")
         if hashed == digest(name):
             raise ValueError(f"key number {number} is its own name, which logs and metrics show")
