@@ -108,25 +108,39 @@ class InProcessFleet:
     def ask(self, text="Hi", job=None, at=None, model=MODEL, options=None, **more):
         job = job or Job([Message("user", text)])
         options = options or JobOptions(AffinityKey(str(next(self._numbers)), False), **more)
-        client = RecordingClient((at or self.home).run(model, job, options))
-        client.task = self._loop.create_task(client.read())
+        client = RecordingClient()
+        client.task = self._loop.create_task(client.read(at or self.home, model, job, options))
         self.settle()
         return client
 
 
 class RecordingClient:
-    def __init__(self, run):
+    def __init__(self):
         self.events = []
         self.error = None
-        self._run = run
+        self._ended = asyncio.Event()
 
-    async def read(self):
+    async def read(self, service, *request):
         try:
-            async with self._run as events:
-                async for event in events:
-                    self.events.append(event)
+            withdraw = await service.submit(*request, self._hear)
         except ServiceError as error:
             self.error = error
+            return
+        try:
+            await self._ended.wait()
+        finally:
+            self._ended.set()
+            withdraw()
+
+    def _hear(self, event):
+        if self._ended.is_set():
+            return
+        if isinstance(event, ServiceError):
+            self.error = event
+        else:
+            self.events.append(event)
+        if isinstance(event, ServiceError | Finished):
+            self._ended.set()
 
     @property
     def text(self):

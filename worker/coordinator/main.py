@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import ipaddress
 import resource
 import signal
@@ -122,6 +123,7 @@ async def _serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.release)
 
+    gc.freeze()  # A collection stalls every stream, so it skips all that was loaded by now.
     server = HttpServer(app)
     await server.start(listener, tls)
     scheme = "https" if tls else "http"

@@ -1,8 +1,7 @@
 """All that the API knows about workers: a job goes in, and events come out."""
 
 import string
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 from urllib.parse import quote
@@ -87,6 +86,8 @@ class Finished(Struct, frozen=True):
 
 
 Event = Begun | Token | Finished
+# Called as each event arrives. It neither waits nor raises, nor calls back into the service.
+JobListener = Callable[[Event | ServiceError], None]
 
 
 class AffinityKey(Struct, frozen=True):
@@ -195,11 +196,12 @@ class Service(Protocol):
         Returns whether the name is known. Raises ServiceError.
         """
 
-    def run(
-        self, model: str, job: Job, options: JobOptions
-    ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
-        """Gives one Begun, any number of Tokens and one Finished, however many workers it takes.
+    async def submit(
+        self, model: str, job: Job, options: JobOptions, listener: JobListener
+    ) -> Callable[[], None]:
+        """Start a job, or raise ServiceError.
 
-        Entering and iterating raise ServiceError. Leaving early cancels the job. A wait for the
-        next event may be cancelled and repeated, and loses nothing.
+        The listener hears one Begun, any number of Tokens and one Finished, however many workers
+        it takes, unless an error ends that early. The caller owes one call of the result, which
+        withdraws the job and cancels it if it still runs.
         """

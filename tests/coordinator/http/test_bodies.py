@@ -80,8 +80,12 @@ def test_a_body_of_tiny_values_is_refused_before_it_is_parsed(hub, value, count)
 def test_compressed_and_chunked_bodies_work_up_to_the_same_limit(hub):
     hub.model = "compressed"
     worker = hub.worker()
-    ways = {"gzip": gzip.compress, "deflate": zlib.compress, "identity": lambda body: iter([body])}
-    for encoding, pack in ways.items():
+    for encoding, pack in [
+        ("gzip", gzip.compress),
+        ("deflate", zlib.compress),
+        ("deflate", lambda body: zlib.compress(body, wbits=-zlib.MAX_WBITS)),  # As .NET sends it.
+        ("identity", lambda body: iter([body])),
+    ]:
         pending = hub.later(post, hub, pack(chat(hub, "é" * 50_000)), encoding)
         assert worker.take().answer("Fine").job["messages"][0]["content"] == "é" * 50_000
         assert pending.result().ok

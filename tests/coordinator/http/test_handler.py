@@ -1,7 +1,6 @@
 """The handler serves an API that is not OpenAI's, from its frontend alone."""
 
 import asyncio
-from contextlib import asynccontextmanager
 from functools import partial
 
 from aiohttp import web
@@ -30,18 +29,18 @@ class EchoService:
     def report_failure(self, failure):
         pass
 
-    @asynccontextmanager
-    async def run(self, model, job, options):
+    async def submit(self, model, job, options, listener):
         assert (options.request_id, options.key_name) == ("trace-1", "anonymous")
-        yield self._events(job.prompt)
+        return asyncio.create_task(self._echo(job.prompt, listener)).cancel
 
-    async def _events(self, prompt):
+    async def _echo(self, prompt, listener):
         await asyncio.sleep(0.1 if prompt == "slow" else 0)
-        yield Begun("gpu", prompt_tokens=len(prompt))
-        yield Token("id", prompt, 0, None)
+        listener(Begun("gpu", prompt_tokens=len(prompt)))
+        listener(Token("id", prompt, 0, None))
         if prompt == "bad":
-            raise ServiceError("generation_failed", "It broke.")
-        yield Finished("eos_token", Usage(len(prompt), 1, cached_tokens=1), None)
+            listener(ServiceError("generation_failed", "It broke."))
+        else:
+            listener(Finished("eos_token", Usage(len(prompt), 1, cached_tokens=1), None))
 
 
 class WordWriter:

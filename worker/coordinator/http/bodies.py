@@ -19,6 +19,8 @@ BODY_TIMEOUT = 60
 _VALUE_BYTES = 32  # What a value adds to its body's share.
 _FEW_VALUES = 1000
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_BARE = -zlib.MAX_WBITS
+_GZIP_FIRST_BYTE = 0x1F
 
 
 class BodyBudget:
@@ -117,12 +119,15 @@ def _pieces(request: web.Request) -> AsyncIterator[bytes]:
 
 async def _decompressed(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     """aiohttp could do this, but goes on decompressing what is left of a refused body."""
-    decompressor = zlib.decompressobj(_GZIP_OR_ZLIB)
+    decompressor = None
     async for piece in pieces:
+        # Some clients send deflate without its zlib header, whose first byte ends in 8.
+        has_header = piece[0] & 0xF == 8 or piece[0] == _GZIP_FIRST_BYTE
+        decompressor = decompressor or zlib.decompressobj(_GZIP_OR_ZLIB if has_header else _BARE)
         yield decompressor.decompress(piece, MAX_BODY_BYTES + 1)
         if decompressor.unused_data:
             break
-    if decompressor.unused_data or not decompressor.eof:
+    if not decompressor or decompressor.unused_data or not decompressor.eof:
         raise zlib.error("the body is not one whole stream")
 
 

@@ -1,9 +1,10 @@
 """One request of any client API, from its body to the last byte of its response."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Self
 
 from aiohttp import web
 
@@ -12,25 +13,16 @@ from worker.coordinator.access.policy import AccessPolicy
 from worker.coordinator.frontends.frontend import Frontend, ParsedRequest, ParseOptions
 from worker.coordinator.http.bodies import BodyBudget, BodyShare, read_body
 from worker.coordinator.http.errors import HangUpError, RefusalError, problem_of
+from worker.coordinator.http.event_stream import EventStream
 from worker.coordinator.http.record import RECORD, RequestRecord
-from worker.coordinator.service import Begun, Event, JobOptions, Service, header_safe
+from worker.coordinator.service import Begun, Event, JobOptions, Service, ServiceError, header_safe
 from worker.coordinator.settings import CoordinatorSettings
 from worker.protocol import codec
 from worker.protocol.to_coordinator import Token, Usage
 
-WRITE_TIMEOUT = 60
-# The first chunk waits this long for a token, so that a generation server's refusal can still be
-# an HTTP status.
-REFUSAL_WINDOW = 0.5
 # A stream with this request header is told where its job is. Others are not, as the first byte
 # ends the time in which an error can be an HTTP status.
 PLACEMENT_HEADER = "X-Show-Placement"
-
-_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",  # Or nginx holds the stream back.
-}
 
 
 class RequestHandler:
@@ -51,55 +43,88 @@ class RequestHandler:
         self, frontend: Frontend, request: web.Request, key: KeyRules
     ) -> web.StreamResponse:
         record = request[RECORD]
+        share = BodyShare(self._budget, key.name)
+        try:
+            parsed = frontend.parse(await read_body(request, share), self._parse_options)
+            record.stats.model = model = self._policy.resolve(parsed.model)
+            if not key.allows(model):
+                message = f"The key {key.name!r} may not use this model."
+                raise RefusalError(403, "model_not_allowed", message, "model")
+            share.grow_to(share.size * parsed.jobs_per_prompt)  # Each job is sent on its own.
+            if parsed.stream:
+                return await self._respond_streaming(frontend, request, parsed, key)
+            return await self._respond_whole(record, parsed, key)
+        finally:
+            share.release()
+
+    async def _respond_whole(
+        self, record: RequestRecord, parsed: ParsedRequest, key: KeyRules
+    ) -> web.Response:
+        with JobGroup(parsed, record) as jobs:
+            await jobs.start(self._service, key)
+            await jobs.wait()
+        body = codec.encode(parsed.writer.fold(jobs.chunks))
+        return web.json_response(body=body, headers=jobs.headers)
+
+    async def _respond_streaming(
+        self, frontend: Frontend, request: web.Request, parsed: ParsedRequest, key: KeyRules
+    ) -> web.StreamResponse:
+        record = request[RECORD]
         stream = EventStream(request, frontend, self._keepalive_interval)
         try:
-            async with AsyncExitStack() as cleanup:
-                share = BodyShare(self._budget, key.name)
-                cleanup.callback(share.release)
-                parsed = frontend.parse(await read_body(request, share), self._parse_options)
-                record.stats.model = model = self._policy.resolve(parsed.model)
-                if not key.allows(model):
-                    message = f"The key {key.name!r} may not use this model."
-                    raise RefusalError(403, "model_not_allowed", message, "model")
-                share.grow_to(share.size * parsed.jobs_per_prompt)  # Each job is sent on its own.
-                jobs = JobGroup(parsed, record, cleanup)
-                if parsed.stream and PLACEMENT_HEADER in request.headers:
-                    jobs.placements = asyncio.Queue()
-                    cleanup.callback(asyncio.create_task(stream.tell(jobs.placements)).cancel)
-                await jobs.start(self._service, model, key)
-                if not parsed.stream:
-                    return await _respond_whole(jobs, parsed)
-                cleanup.callback(asyncio.create_task(stream.keep_alive()).cancel)
-                await _respond_streaming(jobs, stream)
-                await stream.write(frontend.end_of_stream)
+            with JobGroup(parsed, record, stream, PLACEMENT_HEADER in request.headers) as jobs:
+                await jobs.start(self._service, key)
+                stream.start()
+                await jobs.wait()
+                await stream.end(frontend.end_of_stream)  # A drain waits for this too.
+        except HangUpError as error:
+            record.error = error
         except Exception as error:
             if not stream.is_open:
                 raise
             record.error = error
-            if not isinstance(error, HangUpError):
-                with suppress(HangUpError):
-                    await stream.send([parsed.writer.fail(problem_of(error))])
+            with suppress(HangUpError):
+                await stream.end(frontend.encode_event(parsed.writer.fail(problem_of(error))))
+        finally:
+            stream.close()
         return stream.response
 
 
 class JobGroup:
-    """A request's jobs, run side by side. Each event goes into the record, then to the writer."""
+    """A request's jobs, run side by side. Leaving its block cancels those that still run.
+
+    Each event goes by plain calls into the record, through the writer, and to the stream.
+    """
 
     def __init__(
-        self, parsed: ParsedRequest, record: RequestRecord, cleanup: AsyncExitStack
+        self,
+        parsed: ParsedRequest,
+        record: RequestRecord,
+        stream: EventStream | None = None,
+        shows_placement: bool = False,
     ) -> None:
-        self.stats = record.stats
         self.headers: dict[str, str] = {}  # Complete by the first chunk.
-        self.placements: asyncio.Queue[str | None] | None = None  # For a client that asks.
+        self.chunks: list[object] = []  # Without a stream, they gather here.
         self._parsed = parsed
         self._record = record
-        self._cleanup = cleanup  # Cancels every job that still runs.
-        self._events: list[AsyncIterator[Event]] = []
+        self._stream = stream
+        self._shows_placement = shows_placement
+        self._withdrawals: list[Callable[[], None]] = []
+        self._has_begun = False  # The first job has.
+        self._early: list[tuple[int, Event]] = []  # The others' events until then.
         self._usages: dict[int, Usage | None] = {}  # Of the finished jobs.
-        # Short, so that a slow client's backlog stays with the service, which bounds it.
-        self._merged: asyncio.Queue[tuple[int, Event] | Exception] = asyncio.Queue(len(parsed.jobs))
+        self._error: Exception | None = None
+        self._ended = asyncio.Event()
 
-    async def start(self, service: Service, model: str, key: KeyRules) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        while self._withdrawals:
+            self._withdrawals.pop()()
+
+    async def start(self, service: Service, key: KeyRules) -> None:
         """Raises ServiceError."""
         options = JobOptions(
             self._parsed.affinity,
@@ -110,38 +135,66 @@ class JobGroup:
             is_streamed=self._parsed.stream,
             on_placed=self._note_placement,
         )
-        for job in self._parsed.jobs:
-            run = service.run(model, job, options)
-            self._events.append(await self._cleanup.enter_async_context(run))
+        model = self._record.stats.model
+        for index, job in enumerate(self._parsed.jobs):
+            listener = partial(self._hear, index)
+            self._withdrawals.append(await service.submit(model, job, options, listener))
 
-    async def first_chunks(self) -> list[object]:
-        """Waits until a worker takes the first job. Raises ServiceError."""
-        begun = await anext(self._events[0])
-        assert isinstance(begun, Begun)
-        self.headers["X-Worker-Name"] = header_safe(begun.worker_name)
-        self.stats.wait_ms = self.stats.elapsed_ms()
-        if len(self._events) > 1:  # A single job is spared the detour.
-            for index in range(len(self._events)):
-                self._cleanup.callback(asyncio.create_task(self._pump(index)).cancel)
-        return self._write(0, begun)
-
-    async def next_chunks(self) -> list[object]:
-        """Of any job's next event. Raises ServiceError. Cancelling the wait loses nothing."""
-        if len(self._events) == 1:
-            return self._write(0, await anext(self._events[0]))
-        item = await self._merged.get()
-        if isinstance(item, Exception):
-            raise item
-        return self._write(*item)
+    async def wait(self) -> None:
+        """Until every job has finished. Raises the first error of any."""
+        await self._ended.wait()
+        if self._error:
+            raise self._error
 
     def _note_placement(self, worker_name: str | None) -> None:
         if worker_name is not None:
             self._record.workers[worker_name] = None
-        if self.placements is not None:
-            self.placements.put_nowait(worker_name)
+        if self._stream and self._shows_placement and not self._ended.is_set():
+            self._stream.tell_placement(worker_name)
+
+    def _hear(self, index: int, event: Event | ServiceError) -> None:
+        """A worker's link calls this, so whatever goes wrong ends this request alone."""
+        if self._ended.is_set():
+            return
+        try:
+            if isinstance(event, ServiceError):
+                raise event
+            if self._has_begun:
+                self._pass_on(index, event)
+            elif index == 0:
+                self._begin(event)
+            else:
+                self._early.append((index, event))
+        except Exception as error:
+            self._error = error
+            self._ended.set()
+
+    def _begin(self, begun: Event) -> None:
+        assert isinstance(begun, Begun)
+        self._has_begun = True
+        self.headers["X-Worker-Name"] = header_safe(begun.worker_name)
+        self._record.stats.wait_ms = self._record.stats.elapsed_ms()
+        if self._stream:
+            self._stream.begin(self._write(0, begun), self.headers)
+        else:
+            self.chunks += self._write(0, begun)
+        for index, event in self._early:
+            self._pass_on(index, event)
+        self._early.clear()
+
+    def _pass_on(self, index: int, event: Event) -> None:
+        chunks = self._write(index, event)
+        if not self._stream:
+            self.chunks += chunks
+        elif chunks or not isinstance(event, Begun):  # A server may still refuse a job that began.
+            self._stream.send(chunks)
+        if self._record.stats.is_finished:
+            self._ended.set()
+            if self._stream:
+                self._stream.expect_end()
 
     def _write(self, index: int, event: Event) -> list[object]:
-        record, stats = self._record, self.stats
+        record, stats = self._record, self._record.stats
         if isinstance(event, Token):
             record.completion_tokens += event.tokens
             if stats.first_token_ms is None:
@@ -152,7 +205,7 @@ class JobGroup:
                 record.prompt_tokens += event.prompt_tokens or 0
         else:
             self._usages[index] = None if self._parsed.jobs[index].render_only else event.usage
-            if len(self._usages) == len(self._events):
+            if len(self._usages) == len(self._parsed.jobs):
                 stats.is_finished, stats.usage = True, self._total_usage()
                 if stats.usage:
                     record.prompt_tokens = stats.usage.prompt_tokens
@@ -174,74 +227,3 @@ class JobGroup:
             sum(usage.completion_tokens for usage in usages.values()),
             sum(cached) if cached else None,
         )
-
-    async def _pump(self, index: int) -> None:
-        try:
-            async for event in self._events[index]:
-                await self._merged.put((index, event))
-        except Exception as error:
-            await self._merged.put(error)
-
-
-class EventStream:
-    """Server-sent events to one client. Until the first, an error can still be an HTTP status."""
-
-    def __init__(self, request: web.Request, frontend: Frontend, keepalive_interval: float) -> None:
-        self.response = web.StreamResponse(headers=_STREAM_HEADERS)
-        self.is_open = False
-        self._request = request
-        self._frontend = frontend
-        self._keepalive_interval = keepalive_interval
-        self._written_at = 0.0
-
-    async def send(self, chunks: list[object]) -> None:
-        if chunks:
-            await self.write(b"".join(map(self._frontend.encode_event, chunks)))
-
-    async def keep_alive(self) -> None:
-        """Runs until it is cancelled."""
-        self._written_at = time.monotonic()
-        with suppress(HangUpError):
-            while True:
-                if (wait := self._written_at + self._keepalive_interval - time.monotonic()) > 0:
-                    await asyncio.sleep(wait)
-                else:
-                    await self.write(self._frontend.keep_alive)
-
-    async def tell(self, placements: asyncio.Queue[str | None]) -> None:
-        """Writes each as a comment. Runs until it is cancelled."""
-        with suppress(HangUpError):
-            while True:
-                await self.write(b": worker %b\n\n" % codec.encode(await placements.get()))
-
-    async def write(self, data: bytes) -> None:
-        """Raises HangUpError."""
-        self._written_at = time.monotonic()
-        try:
-            if not self.is_open:
-                self.is_open = True
-                await self.response.prepare(self._request)
-            async with asyncio.timeout(WRITE_TIMEOUT):
-                await self.response.write(data)
-        except (TimeoutError, ConnectionError):
-            if self._request.transport:
-                self._request.transport.abort()
-            raise HangUpError from None
-
-
-async def _respond_whole(jobs: JobGroup, parsed: ParsedRequest) -> web.Response:
-    chunks = await jobs.first_chunks()
-    while not jobs.stats.is_finished:
-        chunks += await jobs.next_chunks()
-    return web.json_response(body=codec.encode(parsed.writer.fold(chunks)), headers=jobs.headers)
-
-
-async def _respond_streaming(jobs: JobGroup, stream: EventStream) -> None:
-    chunks = await jobs.first_chunks()
-    stream.response.headers.update(jobs.headers)  # Too late if a keep-alive has left.
-    with suppress(TimeoutError):
-        async with asyncio.timeout(REFUSAL_WINDOW):
-            chunks += await jobs.next_chunks()
-    await stream.send(chunks)
-    while not jobs.stats.is_finished:
-        await stream.send(await jobs.next_chunks())

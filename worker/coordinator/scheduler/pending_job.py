@@ -1,15 +1,13 @@
 """One job, from its arrival to its last event, across every worker that has a go at it."""
 
-import asyncio
 import math
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Self
 
 from msgspec.structs import replace
 
-from worker.coordinator.service import Event, Finished, JobOptions, ServiceError, plain_error
+from worker.coordinator.service import Finished, JobListener, JobOptions, ServiceError, plain_error
 from worker.coordinator.workers.executor import Executor, Opening, Setback, WorkerKind
 from worker.protocol.features import needs_of
 from worker.protocol.job import MAX_DEATHS, Dispatch, FinishReason, Job, JobError, Resume
@@ -20,7 +18,6 @@ from worker.protocol.to_coordinator import Token
 MAX_FAILURES = 10
 MAX_FAILURES_PER_WORKER = 4
 
-MAX_UNREAD_EVENTS = 16_384
 MAX_ANSWER_LENGTH = 32 * 2**20  # Roughly the bytes that it takes here.
 _ITEM_LENGTH = 32  # What a frame, a call or a log probability adds to that.
 
@@ -53,7 +50,7 @@ class Output:
 
 
 class PendingJob:
-    """A job of one of this coordinator's clients, who iterates over it for the events.
+    """A job of one of this coordinator's clients, whose listener hears the events.
 
     It keeps the output so far, so that another worker can continue where one stopped. It also
     keeps the evidence of what went wrong, and ends itself when another try would be wrong.
@@ -64,6 +61,7 @@ class PendingJob:
         job: Job,
         options: JobOptions,
         rank: float,
+        listener: JobListener,
         on_release: Callable[["PendingJob", Executor, Setback | None], None],
     ) -> None:
         """`on_release` hears when it is off a worker: with a setback, if it needs another."""
@@ -91,24 +89,13 @@ class PendingJob:
         self.last_setback: Setback | None = None
 
         self._on_release = on_release
-        self._unread: asyncio.Queue[Event | ServiceError] = asyncio.Queue()
+        self._tell = listener
         self._worker_name: str | None = None
         self._output = Output()
         self._is_holding = False
         self._tokens_at_start = 0  # Of this attempt.
         self._most_tokens_discarded = 0
         self._set_job(job)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Event:
-        if self.is_over and self._unread.empty():
-            raise StopAsyncIteration
-        event = await self._unread.get()
-        if isinstance(event, ServiceError):
-            raise event
-        return event
 
     def objection(self, kind: WorkerKind) -> JobError | None:
         if kind.id not in self._objections:
@@ -130,7 +117,7 @@ class PendingJob:
             self._take_back(Setback("too_long", "the prompt would have been cut"))
         else:
             if not self.opening:
-                self._unread.put_nowait(opening.begun)
+                self._tell(opening.begun)
             if self.opening and self.job.resume:
                 opening = replace(self.opening, can_continue=opening.can_continue)
             self.opening = opening
@@ -138,20 +125,18 @@ class PendingJob:
             self._is_holding |= may_start_again and not self.options.is_streamed
 
     def add(self, token: Token) -> None:
-        """Past a bound, this ends the job instead."""
+        """Past the size limit, this ends the job instead."""
         output = self._output
         output.add(token)
         if output.length > MAX_ANSWER_LENGTH:
             self.abort(plain_error("generation_failed", "The answer passed the size limit."))
-        elif self._unread.qsize() >= MAX_UNREAD_EVENTS:
-            self.abort(plain_error("client_too_slow", "The client fell too far behind the answer."))
         elif self._is_holding:  # An empty token goes on, so that timings and counts stay true.
             output.held.append(replace(token, tokens=0))
-            self._unread.put_nowait(Token(token.request_id, "", -1, None, tokens=token.tokens))
+            self._tell(Token(token.request_id, "", -1, None, tokens=token.tokens))
         else:
             if token.text or token.reasoning or token.tool_calls or token.logprobs:
                 output.is_seen = True
-            self._unread.put_nowait(token)
+            self._tell(token)
 
     def end(self, outcome: Finished | ServiceError) -> None:
         """Only the first call counts."""
@@ -162,8 +147,8 @@ class PendingJob:
             outcome.worker_name = self._worker_name
         else:
             for token in self._output.held:
-                self._unread.put_nowait(token)
-        self._unread.put_nowait(outcome)
+                self._tell(token)
+        self._tell(outcome)
         worker, self.worker = self.worker, None
         if worker:
             self._on_release(self, worker, None)

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from functools import partial
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -14,9 +15,9 @@ from worker.coordinator.scheduler.pending_job import PendingJob
 from worker.coordinator.scheduler.policy import Placement
 from worker.coordinator.service import (
     AbsentWorker,
-    Event,
     FailedRequest,
     FleetStatus,
+    JobListener,
     JobOptions,
     ModelStatus,
     ServedModel,
@@ -196,12 +197,11 @@ class Scheduler:
         await self._peers.catch_up()
         return True
 
-    @asynccontextmanager
-    async def run(
-        self, model: str, job: Job, options: JobOptions
-    ) -> AsyncIterator[AsyncIterator[Event]]:
+    async def submit(
+        self, model: str, job: Job, options: JobOptions, listener: JobListener
+    ) -> Callable[[], None]:
         queue = await self._find_queue(model)
-        pending = PendingJob(job, options, self._peers.now(), queue.release)
+        pending = PendingJob(job, options, self._peers.now(), listener, queue.release)
         self._open[pending] = queue
         try:
             queue.submit(pending)
@@ -209,13 +209,10 @@ class Scheduler:
                 await self._peers.catch_up()
                 if not self._has_room_for(pending, queue):
                     raise plain_error("queue_full", "Too many requests are waiting for this model.")
-            yield pending
-        finally:
-            if not pending.is_over:
-                queue.withdraw(pending, plain_error("unavailable", "The client left."))
-            del self._open[pending]
-            if self._is_draining and not self._open:
-                self._drained.set()
+        except BaseException:
+            self._withdraw(pending)
+            raise
+        return partial(self._withdraw, pending)
 
     def fail_waiting_jobs(self, reason: str) -> None:
         for pending, queue in self._open.items():
@@ -233,6 +230,13 @@ class Scheduler:
             for pending, queue in self._open.items():
                 queue.withdraw(pending, plain_error("unavailable", _SHUTTING_DOWN))
         await self._peers.stop_hosting()  # Until now, our workers have served everyone.
+
+    def _withdraw(self, pending: PendingJob) -> None:
+        queue = self._open.pop(pending)
+        if not pending.is_over:
+            queue.withdraw(pending, plain_error("unavailable", "The client left."))
+        if self._is_draining and not self._open:
+            self._drained.set()
 
     def _publish(self, news: Bulletin) -> None:
         self.hear(news)

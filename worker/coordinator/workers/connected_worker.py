@@ -121,6 +121,8 @@ class ConnectedWorker:
 
     def receive(self, frame: Response) -> bool:
         """Return whether the jobs that the worker can take may have changed."""
+        if isinstance(frame, Token) and (attempt := self.attempts.get(frame.request_id)):
+            return self._advance(attempt, frame)  # Nearly every frame, so it is spared the match.
         match frame:
             case Pong():
                 return False
