@@ -11,7 +11,6 @@ The first rule that applies counts:
     anything else                                                rendered
 """
 
-import contextlib
 from collections.abc import Callable
 
 from worker.engine.embeddings import EmbeddingLane
@@ -58,7 +57,7 @@ class Lanes:
             needs = needs.difference(Sampling.__struct_fields__)
         lane = self._lane_for(job, needs)
         if lane is self._native and not self.chats_natively:
-            self._find_chat()
+            self._native.find_chat()
         if objection := self._features(self._lacks_of(lane)).objection(needs):
             raise objection
         # A replica that comes up while the job runs may be of another kind.
@@ -111,12 +110,6 @@ class Lanes:
         if "images" in needs or ("tools" in needs and self.sends_tools_natively):
             return self._native
         return self.default
-
-    def _find_chat(self) -> None:
-        """On first use, so that a lane that nobody needs costs nothing."""
-        for server in self.pool.servers:
-            with contextlib.suppress(ServerError):  # The job's attempts will meet that trouble too.
-                server.find_chat(self.model.name_at(server.info))
 
     def _lacks_of(self, lane: Lane) -> dict[str, str]:
         lacks = {
