@@ -13,9 +13,9 @@ from contextlib import suppress
 import uvloop
 from loguru import logger
 
-from worker.coordinator.access.policy import AccessPolicy
+from worker.coordinator.access.access_policy import AccessPolicy
 from worker.coordinator.http.routes import build_app
-from worker.coordinator.http.server import BACKLOG, HttpServer
+from worker.coordinator.http.site import BACKLOG, HttpSite
 from worker.coordinator.redis.peers import RedisPeers
 from worker.coordinator.scheduler.scheduler import NoPeers, Scheduler
 from worker.coordinator.settings import CoordinatorSettings
@@ -124,8 +124,8 @@ async def _serve(
         asyncio.get_running_loop().add_signal_handler(number, signals.release)
 
     gc.freeze()  # A collection stalls every stream, so it skips all that was loaded by now.
-    server = HttpServer(app)
-    await server.start(listener, tls)
+    site = HttpSite(app)
+    await site.start(listener, tls)
     scheme = "https" if tls else "http"
     logger.info("Listening on {}://{}", scheme, HostPort(*listener.getsockname()[:2]))
     await signals.acquire()
@@ -142,4 +142,4 @@ async def _serve(
     await asyncio.wait([drain])
     reloading.cancel()
     await links.close()
-    await server.stop()
+    await site.stop()

@@ -1,6 +1,6 @@
 import pytest
 
-from worker.coordinator.access.policy import AccessPolicy
+from worker.coordinator.access.access_policy import AccessPolicy
 from worker.coordinator.settings import CoordinatorSettings
 from worker.runtime.exits import ConfigError
 

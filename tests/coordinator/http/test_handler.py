@@ -6,7 +6,7 @@ from functools import partial
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from worker.coordinator.access.policy import AccessPolicy
+from worker.coordinator.access.access_policy import AccessPolicy
 from worker.coordinator.frontends.frontend import Frontend, ParsedRequest, affinity_key
 from worker.coordinator.http.gate import Gate
 from worker.coordinator.http.handler import RequestHandler

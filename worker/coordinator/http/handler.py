@@ -8,8 +8,8 @@ from typing import Self
 
 from aiohttp import web
 
+from worker.coordinator.access.access_policy import AccessPolicy
 from worker.coordinator.access.keys import KeyRules
-from worker.coordinator.access.policy import AccessPolicy
 from worker.coordinator.frontends.frontend import Frontend, ParsedRequest, ParseOptions
 from worker.coordinator.http.bodies import BodyBudget, BodyShare, read_body
 from worker.coordinator.http.errors import HangUpError, RefusalError, problem_of

@@ -7,8 +7,8 @@ from importlib import resources
 from aiohttp import web
 from msgspec.structs import replace
 
+from worker.coordinator.access.access_policy import AccessPolicy
 from worker.coordinator.access.keys import KeyRules
-from worker.coordinator.access.policy import AccessPolicy
 from worker.coordinator.frontends.endpoints import ENDPOINTS
 from worker.coordinator.frontends.openai_common import ModelCard, ModelCardList, model_card
 from worker.coordinator.http import openapi

@@ -3,16 +3,16 @@ import socket
 
 from aiohttp import web
 
-from worker.coordinator.http import server
+from worker.coordinator.http import site
 
 REQUEST = b"GET / HTTP/1.1\r\nHost: here\r\n\r\n"
 
 
 def test_only_a_connection_that_has_asked_for_something_stays_open(monkeypatch):
-    monkeypatch.setattr(server, "FIRST_REQUEST_TIMEOUT", 0.5)
+    monkeypatch.setattr(site, "FIRST_REQUEST_TIMEOUT", 0.5)
 
     async def run(listener):
-        await (http := server.HttpServer(web.Application())).start(listener, None)
+        await (http := site.HttpSite(web.Application())).start(listener, None)
         readers, writers = [], []
         for opening in (REQUEST, b"", REQUEST[:-2]):
             reader, writer = await asyncio.open_connection(*listener.getsockname())

@@ -15,7 +15,7 @@ IDLE_TIMEOUT = 620
 FLUSH_TIMEOUT = 2  # For the last responses to leave.
 
 
-class HttpServer:
+class HttpSite:
     """aiohttp's server, with a short deadline for each connection's first request."""
 
     def __init__(self, app: web.Application) -> None:
