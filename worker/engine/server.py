@@ -98,9 +98,8 @@ class HttpServer:
             self._session.headers["Authorization"] = f"Bearer {options.bearer_token}"
         if options.basic_auth:
             self._session.auth = requests.auth.HTTPBasicAuth(*map(str.encode, options.basic_auth))
-        # Prepared once for each route: that is a fifth of what starting a request costs.
-        self._blank_post = functools.cache(
-            lambda route: self._session.prepare_request(requests.Request("POST", url + route))
+        self._route = functools.cache(
+            lambda path: network.StreamingRoute(self._session, url + path)
         )
 
     def identify(self) -> None:
@@ -188,17 +187,9 @@ class HttpServer:
         _read_one(self.stream(CompletionRequest("Hi", None, _ONE_TOKEN), model))
 
     def _post(self, route: str, body: Json) -> Callable[[], requests.Response]:
-        message = self._blank_post(route).copy()
-        message.prepare_body(codec.encode(body), files=None)
-        if not self.dialect.keeps_connections:  # Or the next request could pick a dead one.
-            message.headers["Connection"] = "close"
-        return functools.partial(
-            self._session.send,
-            message,
-            stream=True,
-            allow_redirects=False,
-            timeout=(_CONNECT_SECONDS, None),  # The stream keeps the other deadlines.
-        )
+        """The stream keeps all deadlines but that for connecting."""
+        data, keep_alive = codec.encode(body), self.dialect.keeps_connections
+        return lambda: self._route(route).post(data, _CONNECT_SECONDS, keep_alive)
 
     def _candidates(self) -> list[Dialect]:
         """The last dialect found goes first, so that a health check asks no foreign routes."""
