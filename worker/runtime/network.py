@@ -7,7 +7,7 @@ import os
 import socket
 import ssl
 import urllib.request
-from typing import Any, cast
+from typing import Any
 from urllib.parse import urlsplit
 
 import requests
@@ -82,9 +82,9 @@ class StreamingRoute(HTTPAdapter):
         super().__init__()
         self._blank = blank = session.prepare_request(requests.Request("POST", url))
         self._headers = dict(blank.headers)
-        adapter = cast(HTTPAdapter, session.get_adapter(url))
+        adapter: Any = session.get_adapter(url)
         self._pool = adapter.get_connection_with_tls_context(blank, True, session.proxies)
-        self._target = adapter.request_url(blank, session.proxies)
+        self._target: str = adapter.request_url(blank, session.proxies)
         adapter.cert_verify(self._pool, url, True, None)
 
     def post(self, body: bytes, connect_seconds: float, keep_alive: bool) -> requests.Response:
