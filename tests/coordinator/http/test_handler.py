@@ -45,6 +45,8 @@ class EchoService:
 
 class WordWriter:
     def write(self, index, event, stats):
+        if isinstance(event, Token) and event.text == "bug":
+            raise KeyError
         if stats.is_finished:
             return [f"used {stats.usage.prompt_tokens}, cached {stats.usage.cached_tokens}"]
         return [f"{index} {event.text}"] if isinstance(event, Token) else []
@@ -100,3 +102,9 @@ def test_a_broken_stream_ends_with_the_writers_error():
     assert 'coordinator_requests_total{model="m",outcome="error"} 1.0' in metrics
     assert 'coordinator_key_tokens_total{key="anonymous",kind="prompt",model="m"} 3.0' in metrics
     assert "coordinator_tokens_total{" not in metrics
+
+
+def test_a_writers_bug_ends_its_request_and_does_not_reach_the_service():
+    body, metrics = ask("bug", stream=False)
+    assert "internal_error" in body
+    assert 'coordinator_requests_total{model="m",outcome="error"} 1.0' in metrics

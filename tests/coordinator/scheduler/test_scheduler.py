@@ -61,6 +61,13 @@ def test_missing_vectors_are_an_error(fleet):
     assert "/v1/embeddings" in str(fleet.ask().error)
 
 
+def test_a_worker_is_drained_by_the_name_that_it_was_given(fleet):
+    worker = fleet.worker("gpu 1")
+    assert fleet.do(fleet.home.set_drained, "gpu 1", True)
+    fleet.ask()
+    assert not worker.jobs
+
+
 def test_a_drained_worker_finishes_its_jobs_and_stays_out_when_it_reconnects(fleet):
     worker, running = fleet.worker("gpu-é", slots=2), fleet.ask()
     assert not fleet.do(fleet.home.set_drained, "typo", True)

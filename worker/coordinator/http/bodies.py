@@ -17,7 +17,9 @@ BUDGET_BYTES = 128 * 2**20
 BODY_TIMEOUT = 60
 
 _VALUE_BYTES = 32  # What a value adds to its body's share.
-_FEW_VALUES = 1000
+_FEW_VALUES, _MANY_VALUES = 1000, 20_000
+_PROSE_BYTES_PER_MARK = 32
+_ALL_BUT_MARKS = bytes(byte for byte in range(256) if byte not in b",[{")
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _BARE = -zlib.MAX_WBITS
 _GZIP_FIRST_BYTE = 0x1F
@@ -75,7 +77,7 @@ async def read_body(request: web.Request, share: BodyShare) -> bytes:
     reserve(request.content_length or 0)
     pieces, size = [], 0
     try:
-        async with asyncio.timeout(BODY_TIMEOUT):
+        async with asyncio.timeout(None if request.content.is_eof() else BODY_TIMEOUT):
             async for piece in _pieces(request):
                 reserve(size := size + len(piece))
                 pieces.append(piece)
@@ -92,8 +94,9 @@ async def read_body(request: web.Request, share: BodyShare) -> bytes:
 
 def count_values(body: bytes) -> int:
     """About how many values this JSON has, without building any. Raises RefusalError."""
-    if (marks := sum(map(body.count, (b",", b"[", b"{")))) < _FEW_VALUES:
-        return marks
+    marks = len(body.translate(None, _ALL_BUT_MARKS))
+    if marks < min(_FEW_VALUES + len(body) // _PROSE_BYTES_PER_MARK, _MANY_VALUES):
+        return marks  # Perhaps too many, but by too little to be worth a closer look.
     # Commas and brackets inside strings are only text. Once escapes are gone, quotes alternate.
     plain = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     if plain.count(b'"') <= 2 * MAX_VALUES:

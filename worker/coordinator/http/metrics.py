@@ -1,6 +1,7 @@
 """What /metrics shows. A label holds a model's name only if the service knows that model."""
 
 from collections.abc import Callable
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.exposition import generate_latest
@@ -49,6 +50,8 @@ class CoordinatorMetrics:
             buckets=_BUCKETS,
             registry=registry,
         )
+        # Finding a series by its labels costs more than counting.
+        self._series = cache(lambda metric, *labels: metric.labels(*labels))
         self._gauges = {
             Gauge(f"coordinator_{name}", meaning, ["model"], registry=registry): read
             for name, (meaning, read) in _GAUGES.items()
@@ -58,18 +61,18 @@ class CoordinatorMetrics:
         """Of an ended request to a route that runs jobs."""
         stats, key, outcome = record.stats, record.key_name, record.outcome
         model = stats.model if self._service.knows(stats.model) else ""
-        self._key_requests.labels(key, model, outcome).inc()
+        self._series(self._key_requests, key, model, outcome).inc()
         if record.key is None:
             return
-        self._requests.labels(model, outcome).inc()
+        self._series(self._requests, model, outcome).inc()
         if stats.first_token_ms is not None:
-            self._first_token.labels(model).observe(stats.first_token_ms / 1000)
+            self._series(self._first_token, model).observe(stats.first_token_ms / 1000)
         tokens = {"prompt": record.prompt_tokens, "completion": record.completion_tokens}
         for kind, count in tokens.items():
             if stats.usage:
-                self._tokens.labels(model, kind).inc(max(count, 0))
+                self._series(self._tokens, model, kind).inc(max(count, 0))
             if record.workers:
-                self._key_tokens.labels(key, model, kind).inc(max(count, 0))
+                self._series(self._key_tokens, key, model, kind).inc(max(count, 0))
 
     def render(self) -> bytes:
         models = self._service.share()

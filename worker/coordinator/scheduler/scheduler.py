@@ -25,7 +25,7 @@ from worker.coordinator.service import (
     plain_error,
 )
 from worker.coordinator.settings import CoordinatorSettings
-from worker.coordinator.workers.connected_worker import ConnectedWorker
+from worker.coordinator.workers.connected_worker import ConnectedWorker, readable_name
 from worker.protocol.job import Job
 
 MAX_MODELS = 256  # That workers can make known.
@@ -187,6 +187,7 @@ class Scheduler:
 
     async def set_drained(self, worker_name: str, is_drained: bool) -> bool:
         self._require_peers()
+        worker_name = readable_name(worker_name)
         names = {worker.name for queue in self.queues.values() for worker in queue.workers.values()}
         names.update(each.name for each in self.bulletin.absences.get("left", ()))
         former = self.bulletin.drains.get(worker_name)
