@@ -69,7 +69,9 @@ class Hub:
         self._socket = socket
         async for message in socket:
             if message.type is web.WSMsgType.TEXT:
-                self._note(msgspec.json.decode(message.data))
+                frames = msgspec.json.decode(message.data)
+                for frame in frames if isinstance(frames, list) else [frames]:
+                    self._note(frame)
         return socket
 
     def _note(self, frame):
