@@ -1,18 +1,22 @@
 """Retries, fail-over, continuation and blame, with no process, socket or real time."""
 
+import contextlib
 import dataclasses
 
 import gevent
 import pytest
 
 from tests.support.engine import CUT, DOWN, END, FakeServer, Rig, tiny_model
-from worker.engine import failures
-from worker.engine.dialects.dialect import Chunk, ServerInfo
+from tests.support.vocabularies import llama_like
+from worker.engine import failures, replicas
+from worker.engine.dialects.dialect import SAMPLE_TEXT, Chunk, ServerInfo
 from worker.engine.failures import Kind, ServerError
 from worker.engine.pipeline import JobStats
+from worker.engine.replicas import Claim
 from worker.protocol.job import MAX_DEATHS, Job, JobError, Resume, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import Token
+from worker.runtime import golden
 
 
 @pytest.fixture
@@ -99,9 +103,10 @@ def test_an_answer_is_not_continued_past_the_servers_input_limit(model):
 def test_one_request_lowers_a_replicas_slots_only_once(model):
     busy = [ServerError(Kind.OVERLOAD, "busy")]
     rig = Rig(model, FakeServer(busy, busy, [" one", END]))
-    rig.pool.replicas[0].busy = 2
-    rig.clock.sleep = lambda _: setattr(rig.pool.replicas[0], "busy", 1)
-    assert rig.answer().text == " one"
+    with rig.pool.lease(Claim()), contextlib.ExitStack() as one_more:
+        one_more.enter_context(rig.pool.lease(Claim()))
+        rig.clock.sleep = lambda _: one_more.close()
+        assert rig.answer().text == " one"
     assert rig.pool.capacity == 2
 
 
@@ -110,9 +115,9 @@ def test_closing_the_frames_ends_the_stream_and_frees_the_slot(model):
     rig = Rig(model, server)
     frames = rig.frames()
     next(frame for frame in frames if isinstance(frame, Token))
-    assert (server.open_streams, rig.pool.replicas[0].busy) == (1, 1)
+    assert (server.open_streams, len(rig.pool.replicas[0].leases)) == (1, 1)
     frames.close()
-    assert (server.open_streams, rig.pool.replicas[0].busy) == (0, 0)
+    assert (server.open_streams, len(rig.pool.replicas[0].leases)) == (0, 0)
 
 
 def crash(server):
@@ -268,3 +273,95 @@ def test_a_bystander_survives_a_request_that_keeps_killing_its_server(model, ord
     asked = {prompt: gevent.spawn(ask, prompt) for prompt in order}
     assert (asked["innocent"].get(), asked["poison"].get()) == (" one", "invalid_request")
     assert len(crashes) == MAX_DEATHS
+
+
+def test_a_crash_that_only_the_server_itself_reports_is_a_death(model):
+    words = "llama runner process has terminated: exit status 2"
+    server = FakeServer([ServerError(Kind.TRANSIENT, "HTTP 500", words)])
+    rig = Rig(model, server)
+    assert "died" in str(rig.failure()) and len(server.requests) == MAX_DEATHS
+
+
+@pytest.mark.parametrize("cuts_all, deaths", [(True, MAX_DEATHS), (False, 0)])
+def test_a_restart_that_no_check_sees_is_a_death_if_it_cuts_every_answer(model, cuts_all, deaths):
+    server, crashes, is_over = FakeServer(), [], gevent.event.Event()
+
+    def stream(request, name):
+        if "poison" in request.text:
+            crashes.append(request)
+            raise CUT
+        seen = len(crashes)
+        yield Chunk(" one", tokens=1)
+        while "long" in request.text and not is_over.wait(0.001):
+            if cuts_all and len(crashes) > seen:
+                raise CUT
+        yield END
+
+    server.stream = stream
+    rig = Rig(model, server)
+    rig.clock.sleep = lambda _: gevent.sleep(0.05 if gevent.getcurrent() is not bystander else 0)
+    bystander = gevent.spawn(list, rig.pipeline.run("long", Job(prompt="long"), JobStats()))
+    gevent.sleep(0.01)
+    rig.failure(prompt="poison")
+    is_over.set()
+    assert (rig.stats.deaths, len(crashes)) == (deaths, deaths or 1 + failures.MAX_RETRIES)
+    assert bystander.get()[-1].text == " one" * (1 + deaths)
+
+
+@pytest.mark.parametrize("earlier", range(MAX_DEATHS - 1))
+def test_servers_that_were_dead_before_a_request_came_do_not_stop_it(model, earlier):
+    sick = [FakeServer([CUT]) for _ in range(4)]
+    rig = Rig(model, *sick, FakeServer([" one", END]))
+    rig.stats.deaths = earlier
+    for server in sick:
+        server.trial_script = [CUT]
+    assert rig.answer().text == " one"
+    assert sum(len(server.requests) for server in sick) == (0 if earlier else 1)
+
+
+def test_a_server_that_dies_long_after_its_error_does_not_count(model, monkeypatch):
+    def meanwhile(_):
+        monkeypatch.setattr(replicas, "DYING_SECONDS", 0)
+        rig.pool.check(rig.pool.replicas[0])
+        first.health_error = DOWN
+        rig.pool.check(rig.pool.replicas[0])
+
+    first = FakeServer([CUT])
+    rig = Rig(model, first, FakeServer([meanwhile, ServerError(Kind.REFUSAL, "odd")]))
+    assert (rig.failure().code, rig.stats.deaths) == ("invalid_request", 0)
+
+
+@pytest.mark.parametrize("second_score, requests", [(" right", 4), (" wrong", 3)])
+def test_the_golden_file_is_run_again_after_a_cut_that_may_be_a_restart(
+    model, second_score, requests
+):
+    server = FakeServer([" right", END], [" one", CUT], [second_score, END], [" two", END])
+    rig = Rig(model, server, can_move=True)
+    rig.admission.require_golden_answers([golden.Case("Hi", " right", 5)])
+    if second_score == " right":
+        assert rig.answer().text == " one two"
+    else:
+        assert rig.failure().code == "unavailable" and "GOLDEN_FILE" in rig.pool.problem
+    assert len(server.requests) == requests
+
+
+@pytest.mark.parametrize(
+    "first, second, healthy",
+    [
+        ({"model": "org/other"}, {"model": "org/tiny-AWQ"}, [False, True]),
+        ({"model": "org/other"}, {"model": "org/other"}, [True, True]),
+        ({"model": "org/other"}, {}, [True, True]),
+        ({"model": "/data/weights"}, {"model": "org/tiny"}, [True, True]),
+        ({"sample_ids": [7]}, {"sample_ids": "ours"}, [False, True]),
+        ({"sample_ids": [7]}, {"sample_ids": [7]}, [True, True]),
+        ({"sample_ids": [7]}, {}, [True, True]),
+    ],
+)
+def test_a_replica_of_another_model_than_its_sibling_stays_out(model, first, second, healthy):
+    servers = FakeServer(), FakeServer()
+    for server, info in zip(servers, (first, second), strict=True):
+        if info.get("sample_ids") == "ours":
+            info = {"sample_ids": llama_like().encode(SAMPLE_TEXT)}
+        server.info = ServerInfo(**info)
+        server.dialect = dataclasses.replace(server.dialect, reports_hub_name=True)
+    assert [replica.is_healthy for replica in Rig(model, *servers).pool.replicas] == healthy

@@ -7,7 +7,9 @@ from tests.support.engine import FakeServer, Rig, tiny_model
 from worker.engine import replicas
 from worker.engine.dialects.lorem import LoremServer
 from worker.engine.failures import Kind, ServerError
-from worker.engine.replicas import ReplicaPool
+from worker.engine.replicas import Claim, ReplicaPool
+from worker.protocol.job import Job
+from worker.protocol.prefixes import prefixes_of
 
 
 def healthy_pool(count, slots):
@@ -19,28 +21,35 @@ def healthy_pool(count, slots):
 
 def test_the_least_busy_replica_is_used_unless_it_has_failed_this_request():
     pool = healthy_pool(2, slots=4)
-    with pool.lease() as first, pool.lease() as second:
+    with pool.lease(Claim()) as first, pool.lease(Claim()) as second:
         assert first.replica is not second.replica
-    with pool.lease() as busy, pool.lease(avoid=set(pool.replicas) - {busy.replica}) as chosen:
+    with (
+        pool.lease(Claim()) as busy,
+        pool.lease(Claim(failed_on=set(pool.replicas) - {busy.replica})) as chosen,
+    ):
         assert chosen.replica is busy.replica
 
 
 def test_overload_lowers_the_slots_and_success_slowly_restores_them():
     pool = healthy_pool(1, slots=8)
     (replica,) = pool.replicas
-    for replica.busy in (8, 7, 6):
-        replica.back_off()
-    replica.busy, history = 0, []
+    for running in (8, 7, 6):
+        with contextlib.suppress(GeneratorExit), contextlib.ExitStack() as stack:
+            for _ in range(running):
+                stack.enter_context(pool.lease(Claim()))
+            replica.back_off()
+            raise GeneratorExit  # Cancelled, so no success.
+    history = []
     for _ in range(20):
         history.append(pool.capacity)
-        with pool.lease():
+        with pool.lease(Claim()):
             pass
     assert history == [5] * 5 + [6] * 6 + [7] * 7 + [8] * 2
 
 
 def test_a_request_that_fails_alone_lowers_nothing():
     pool = healthy_pool(1, slots=8)
-    with pool.lease() as lease:
+    with pool.lease(Claim()) as lease:
         lease.replica.back_off()
     assert pool.capacity == 8
 
@@ -50,10 +59,10 @@ def test_a_retry_waits_for_a_replica_that_has_not_failed_it():
     leased = []
 
     def retry(failed):
-        with pool.lease(avoid={failed}) as lease:
+        with pool.lease(Claim(failed_on={failed})) as lease:
             leased.append(lease.replica)
 
-    with pool.lease() as busy:
+    with pool.lease(Claim()) as busy:
         (failed,) = set(pool.replicas) - {busy.replica}
         waiter = gevent.spawn(retry, failed)
         waiter.join(0.1)
@@ -78,7 +87,7 @@ def test_a_suspect_waits_for_its_first_token_alone():
 
         def ask(name, is_suspect):
             def take():
-                leases[name] = stack.enter_context(pool.lease(is_suspect=is_suspect))
+                leases[name] = stack.enter_context(pool.lease(Claim(is_suspect=is_suspect)))
 
             gevent.spawn(take).join(0.01)
 
@@ -86,19 +95,19 @@ def test_a_suspect_waits_for_its_first_token_alone():
         order = ["earlier", "suspect", "another", "later"]
         for count, name in enumerate(order, 1):
             assert list(leases) == order[:count]
-            leases[name].note_output()
+            pool.note_output(leases[name])
             gevent.sleep(0.01)
-    assert (pool.replicas[0].busy, pool.replicas[0].starting) == (0, 0)
+    assert pool.replicas[0].leases == pool.replicas[0].starting == set()
 
 
 def test_a_suspect_that_is_cancelled_while_it_waits_frees_the_replica():
     pool = healthy_pool(1, slots=8)
-    with pool.lease():
-        suspect = gevent.spawn(pool.lease(is_suspect=True).__enter__)
+    with pool.lease(Claim()):
+        suspect = gevent.spawn(pool.lease(Claim(is_suspect=True)).__enter__)
         suspect.join(0.01)
         suspect.kill()
-        with pool.lease() as lease:
-            assert lease.replica.busy == 2
+        with pool.lease(Claim()) as lease:
+            assert len(lease.replica.leases) == 2
 
 
 @pytest.mark.parametrize("running, is_healthy", [(0, False), (1, True)])
@@ -108,8 +117,9 @@ def test_a_trial_that_finds_a_server_full_of_our_own_work_proves_nothing(
     pool = Rig(tiny_model(monkeypatch), FakeServer()).pool
     (replica,) = pool.replicas
     replica.server.trial_script = [ServerError(Kind.OVERLOAD, "HTTP 429")]
-    replica.busy, replica.is_trial_due = running, True
-    assert pool.confirm(replica) == is_healthy
+    with pool.lease(Claim()) if running else contextlib.nullcontext():
+        replica.is_trial_due = True
+        assert pool.confirm(replica) == is_healthy
 
 
 def test_a_replica_is_out_while_its_trial_hangs(monkeypatch):
@@ -122,3 +132,31 @@ def test_a_replica_is_out_while_its_trial_hangs(monkeypatch):
     answered.set()
     pool.check(replica)
     assert pool.healthy
+
+
+def prompt_claim(*texts):
+    return Claim(prefixes=prefixes_of(Job(prompt="".join(text * 2000 for text in texts))))
+
+
+def test_a_prompt_returns_to_the_replica_that_has_its_start():
+    pool = healthy_pool(3, slots=8)
+
+    def replica_for(*texts):
+        with pool.lease(prompt_claim(*texts)) as lease:
+            return lease.replica
+
+    homes = {system: replica_for(system) for system in ("Be brief.", "Be kind.", "Be fair.")}
+    assert set(homes.values()) == set(pool.replicas)
+    for system in [*reversed(homes), *homes]:
+        assert replica_for(system, "Hi") is homes[system]
+
+
+@pytest.mark.parametrize("slots, at_home", [(100, replicas.CACHE_WORTH), (2, 2)])
+def test_but_not_if_that_is_much_busier_or_full(slots, at_home):
+    pool = healthy_pool(2, slots)
+    with contextlib.ExitStack() as stack:
+        leases = [
+            stack.enter_context(pool.lease(prompt_claim("Be brief."))) for _ in range(at_home + 1)
+        ]
+    home, other = pool.replicas
+    assert [lease.replica for lease in leases] == [home] * at_home + [other]

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.vocabularies import llama_like
 from worker.daemon.admission import ModelAdmission
+from worker.daemon.settings import Settings
 from worker.engine import failures
 from worker.engine.dialects import llamacpp
 from worker.engine.dialects.dialect import Chunk, ServerInfo
@@ -19,7 +20,7 @@ from worker.protocol.job import Job, JobError, Sampling
 from worker.protocol.to_coordinator import Token
 
 END = Chunk(finish="eos_token")
-CUT = failures.broken("cut")
+CUT = failures.CutError("cut")
 DOWN = ServerError(Kind.UNREACHABLE, "refused")
 
 
@@ -90,7 +91,7 @@ class Rig:
     def __init__(self, model, *servers, can_move=False):
         self.pool, self.clock, self.stats = ReplicaPool(servers, slots=4), FakeClock(), JobStats()
         self.lanes, self.can_move = Lanes(model, self.pool), can_move
-        self.admission = ModelAdmission(self.lanes)
+        self.admission = ModelAdmission(Settings.model_construct(), self.lanes)
         self.pool.admit_by(self.admission)
         self.pipeline = Pipeline(self.lanes, clock=self.clock)
         for server in servers:

@@ -2,18 +2,19 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import monotonic
 
 import gevent.pool
 from loguru import logger
 
+from worker.daemon import advice
+from worker.daemon.settings import Settings
 from worker.engine.dialects.dialect import Identity
 from worker.engine.failures import Kind, ServerError
 from worker.engine.lane_choice import Lanes
 from worker.engine.pipeline import JobStats, Pipeline
 from worker.engine.replicas import Replica
-from worker.engine.server import Server
 from worker.protocol.job import Job, JobError, Message, Sampling
 from worker.protocol.to_coordinator import Token
 from worker.runtime import golden
@@ -25,9 +26,8 @@ _RETEST_SECONDS = 60
 class ModelAdmission:
     """What a replica must show beyond its health route. The pool decides when to ask."""
 
-    def __init__(self, lanes: Lanes, welcome: Callable[[Server], None] = lambda _: None) -> None:
-        """`welcome` is told of each server when it first gets in."""
-        self._lanes, self._welcome = lanes, welcome
+    def __init__(self, settings: Settings, lanes: Lanes) -> None:
+        self._settings, self._lanes = settings, lanes
         self._identities: dict[Replica, Identity] = {}  # As each was when it first got in.
         self._cases: Sequence[golden.Case] = ()
         self._low_scores: dict[Replica, tuple[str, float]] = {}  # The problem, and when it was met.
@@ -37,6 +37,11 @@ class ModelAdmission:
         if (before := self._identities.get(replica, now)) != now:
             problem = f"it now serves {now}, not {before}; restart the worker if that is meant"
             raise ServerError(Kind.FATAL, problem)
+        siblings = [each.server for each in self._lanes.pool.replicas if each is not replica]
+        if odd := advice.unlike_siblings(
+            self._settings, self._lanes.model, replica.server, siblings
+        ):
+            raise ServerError(Kind.FATAL, odd)
 
     def run_trial(self, replica: Replica) -> None:
         try:
@@ -54,7 +59,8 @@ class ModelAdmission:
             self._require_golden_answers(replica)
         if replica not in self._identities:
             self._identities[replica] = replica.server.info.identity
-            self._welcome(replica.server)
+            for warning in advice.about_server(self._settings, self._lanes, replica.server):
+                logger.warning("{}", warning)
 
     def require_golden_answers(self, cases: Sequence[golden.Case]) -> None:
         """Tests each healthy replica now, and any replica that comes in later. Raises ExitError."""

@@ -6,8 +6,10 @@ from urllib.parse import urlsplit
 
 from worker.daemon.settings import Settings
 from worker.engine.lane_choice import Lanes
+from worker.engine.model.model import Model
 from worker.engine.server import Server
 
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _PACKAGING = re.compile(
     r"[-_.:](gguf|awq|gptq|bnb|hf|ud|latest|i?q\d|b?fp?\d+|int\d|\d+bit|w\da\d+)(?![a-z0-9]).*"
 )
@@ -91,11 +93,8 @@ def _about_model(lanes: Lanes) -> list[str]:
 
 def about_server(settings: Settings, lanes: Lanes, server: Server) -> list[str]:
     model, info, dialect, warnings = lanes.model, server.info, server.dialect, []
-    served = [name for name in (info.model, *info.names) if name]
-    ours = (model.id, settings.model_id, settings.served_model_name)
-    is_comparable = served and dialect.reports_hub_name  # A file's name or a label says nothing.
-    if is_comparable and {*map(_bare, served)}.isdisjoint(_bare(name) for name in ours if name):
-        warnings.append(f"serves {served[0]}, not {model.id}: check MODEL_ID or SERVED_MODEL_NAME")
+    if other := _other_name(settings, model, server):
+        warnings.append(f"serves {other}, not {model.id}: check MODEL_ID or SERVED_MODEL_NAME")
     if not model.shares_tokenizer_with(info):
         warnings.append(
             f"does not tokenize like {model.tokenizer_id}, so token counts and special tokens "
@@ -112,6 +111,35 @@ def about_server(settings: Settings, lanes: Lanes, server: Server) -> list[str]:
         if unseen:
             warnings.append(f"may hide special tokens, so these stops may not work: {unseen}")
     return [f"{server.url} {warning}" for warning in warnings]
+
+
+def unlike_siblings(
+    settings: Settings, model: Model, server: Server, siblings: list[Server]
+) -> str | None:
+    """Why a replica is surely not our model: it differs from it, where another replica does not.
+
+    If all differ, the settings may be at fault, and `about_server` only warns.
+    """
+    other = _other_name(settings, model, server)
+    has_other_id = other and _HUB_ID.fullmatch(other)  # A folder may have any name.
+    has_other_tokens = not model.shares_tokenizer_with(server.info)
+    for sibling in siblings:
+        info, has_name = sibling.info, sibling.info.model and sibling.dialect.reports_hub_name
+        if has_other_id and has_name and not _other_name(settings, model, sibling):
+            return f"it serves {other}, but {sibling.url} serves {model.id}"
+        if has_other_tokens and info.sample_ids and model.shares_tokenizer_with(info):
+            return f"it does not tokenize like {model.tokenizer_id}, but {sibling.url} does"
+    return None
+
+
+def _other_name(settings: Settings, model: Model, server: Server) -> str | None:
+    """What the server calls its model, if none of its names is one of ours."""
+    served = [name for name in (server.info.model, *server.info.names) if name]
+    if not (served and server.dialect.reports_hub_name):  # A file's name or a label says nothing.
+        return None
+    ours = (model.id, settings.model_id, settings.served_model_name)
+    is_ours = {*map(_bare, served)} & {_bare(name) for name in ours if name}
+    return None if is_ours else served[0]
 
 
 def _bare(name: str) -> str:

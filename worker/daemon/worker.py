@@ -106,9 +106,7 @@ def start(settings: Settings, pool: ReplicaPool, metrics: WorkerMetrics, report:
         report("Probing the generation server")
         sizing.apply(pool, sizing.probe_all(settings, lanes, afresh=False))
     _warn(advice.about_settings(settings) + advice.about_lanes(lanes))
-    admission = ModelAdmission(
-        lanes, welcome=lambda server: _warn(advice.about_server(settings, lanes, server))
-    )
+    admission = ModelAdmission(settings, lanes)
     pool.admit_by(admission)
     if not pool.wait_until_healthy(RETRY_SECONDS if is_probed else None):
         raise ExitError(problem_of(pool))

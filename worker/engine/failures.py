@@ -24,6 +24,9 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _FULL_QUEUE = re.compile(r"queue|overload|too many|\bbusy\b|capacity|no slot", re.I)
+_ENGINE_DIED = re.compile(  # Ollama's words. It starts a new runner, and never looks down.
+    r"runner (process )?(has terminated|no longer running|has unexpectedly stopped)"
+)
 _REFUSAL_TYPES = re.compile(r"validation|invalid_request|bad_?request|exceed_context", re.I)
 _TOO_LONG = re.compile(
     r"context (size|length)|max-model-len|must have less than|too large to process"
@@ -60,6 +63,17 @@ class ServerError(Exception):
             return "loading" not in self.words.lower()
         return self.kind in (Kind.TRANSIENT, Kind.TIMEOUT, Kind.OUT_OF_MEMORY)
 
+    @property
+    def admits_death(self) -> bool:
+        return self.may_be_death and bool(_ENGINE_DIED.search(self.words))
+
+
+class CutError(ServerError):
+    """The connection broke, as all of them do when the server's process ends."""
+
+    def __init__(self, summary: str) -> None:
+        super().__init__(Kind.TRANSIENT, summary)
+
 
 def broken(summary: str, words: str = "") -> ServerError:
     return ServerError(Kind.TRANSIENT, summary, words)
@@ -94,7 +108,7 @@ def from_exception(error: Exception) -> ServerError:
         return ServerError(Kind.UNREACHABLE, f"cannot connect ({cause.__cause__ or cause})")
     if any(isinstance(reason, ssl.SSLCertVerificationError) for reason in cause.args):
         return ServerError(Kind.UNREACHABLE, f"its certificate is not trusted ({cause})")
-    return broken(f"the connection broke ({type(cause).__name__})")
+    return CutError(f"the connection broke ({type(cause).__name__})")
 
 
 def _kind(status: int | None, error_type: str, words: str) -> Kind:

@@ -8,18 +8,16 @@ An attempt that fails is judged by two questions.
 """
 
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-
-from loguru import logger
 
 from worker.engine.failures import Clock, Kind, Retries, ServerError
 from worker.engine.lane import Generation
 from worker.engine.lane_choice import Lanes
-from worker.engine.replicas import Replica, ReplicaPool
+from worker.engine.replicas import Claim, Lease, Replica, ReplicaPool
 from worker.engine.safety import Safety
-from worker.engine.server import Server
 from worker.protocol.job import MAX_DEATHS, Job, JobError, invalid
+from worker.protocol.prefixes import prefixes_of
 from worker.protocol.to_coordinator import GeneratedText, Progress, SafePrompt, Started, Token
 from worker.protocol.to_worker import SafetyParameters
 
@@ -62,8 +60,9 @@ class Pipeline:
         if safe_prompt:
             stats.safety_label = safe_prompt.safety_label
             yield safe_prompt
-        resumed_tokens = generation.tokens
-        attempts = _Attempts(generation, self._lanes.pool, fits, stats, can_move, self._clock)
+        pool, resumed_tokens = self._lanes.pool, generation.tokens
+        claim = Claim(fits, prefixes_of(job) if len(pool.replicas) > 1 else [])
+        attempts = _Attempts(generation, pool, claim, stats, can_move, self._clock)
         try:
             if not job.render_only:
                 yield from attempts.run()
@@ -92,118 +91,107 @@ class _Attempts:
         self,
         generation: Generation,
         pool: ReplicaPool,
-        fits: Callable[[Server], bool],
+        claim: Claim,
         stats: JobStats,
         can_move: bool,
         clock: Clock,
     ) -> None:
-        self._generation, self._pool, self._fits = generation, pool, fits
+        self._generation, self._pool, self._claim = generation, pool, claim
         self._stats, self._can_move, self._clock = stats, can_move, clock
         self._retries = Retries(clock)
         self._most_tokens = generation.tokens
         self._is_untouched = not generation.tokens  # No server has worked on it.
         self._has_backed_off = False
-        self._failed_on: set[Replica] = set()
-        # Replicas that failed it since it last advanced, with their outages until then. A server
-        # can report an error first and die a moment later, so these stay under watch.
-        self._may_have_killed: dict[Replica, int] = {}
-        # Of the latest attempt:
-        self._replica: Replica | None = None
-        self._has_advanced = False
+        # On each replica, its last attempt that gave nothing and that may have killed the server.
+        self._may_have_killed: dict[Replica, Lease] = {}
 
     def run(self) -> Iterator[Token | Progress]:
         while not self._generation.is_done:
-            try:
-                yield from self._attempt()
-            except ServerError as error:
-                self._clock.sleep(self._delay_after(error))
-
-    def _attempt(self) -> Iterator[Token | Progress]:
-        generation, pool = self._generation, self._pool
-        self._replica, self._has_advanced = None, False
-        self._count_deaths()
-        with pool.lease(self._failed_on, self._fits, is_suspect=self._stats.deaths > 0) as lease:
-            replica = lease.replica
-            # Whatever failed before may have left it dead, or restarted it with another model.
-            has_history = generation.tokens or self._failed_on or self._stats.deaths
-            if has_history and not pool.confirm(replica):
-                raise ServerError(Kind.UNREACHABLE, str(replica.problem))
             self._count_deaths()
-            self._replica, outages = replica, replica.outages
+            self._claim.is_resumed = self._generation.tokens > 0
+            self._claim.is_suspect = self._stats.deaths > 0
+            lease, most_tokens = None, self._most_tokens
             try:
-                frames = generation.attempt(replica.server)
-                for frame in frames:
-                    # An echoed prompt, for one, comes from the worker and has no tokens.
-                    if isinstance(frame, Progress) or frame.tokens:
-                        lease.note_output()
-                        yield frame
-                        break
-                    yield frame
-                yield from frames
+                with self._pool.lease(self._claim) as lease:
+                    yield from self._attempt(lease)
             except ServerError as error:
-                self._note_failure(replica, outages, error)
-                raise
-            finally:
-                self._note_progress()
+                has_advanced = self._most_tokens > most_tokens
+                if lease and not has_advanced:
+                    error = self._examine(lease, error)
+                self._clock.sleep(self._delay_after(error, lease, has_advanced))
 
-    def _note_failure(self, replica: Replica, outages: int, error: ServerError) -> None:
-        logger.warning("The generation server {} failed: {}", replica.server.url, error.summary)
-        self._failed_on.add(replica)
-        if error.may_be_death:
-            self._may_have_killed[replica] = outages
-            # Or the next suspect in line would be blamed for a server that was dead already.
-            replica.is_trial_due |= self._stats.deaths > 0
-        if error.kind in (Kind.OVERLOAD, Kind.OUT_OF_MEMORY) and not self._has_backed_off:
-            self._has_backed_off = True  # Once, or one bad request would throttle all.
-            replica.back_off()
-
-    def _note_progress(self) -> None:
-        if self._generation.tokens > self._most_tokens:
-            self._most_tokens, self._has_advanced = self._generation.tokens, True
-            self._stats.deaths = 0
-            self._may_have_killed.clear()
-
-    def _delay_after(self, error: ServerError) -> float:
-        """Seconds until the next attempt. Raises JobError if there is to be none."""
-        pool, replica = self._pool, self._replica
-        if replica and self._has_advanced:
-            pool.start_check(replica)
-        elif replica:
-            self._examine(replica, is_leaving=self._has_other_server())
-            if error.kind is Kind.REFUSAL and replica.problem:  # It refuses everything.
-                error = ServerError(Kind.FATAL, str(error))
-        self._is_untouched &= error.kind in (Kind.UNREACHABLE, Kind.LOADING)
-        if not pool.healthy and self._is_untouched:
-            raise JobError("returned", str(error))
-        if not pool.healthy and self._can_move:
-            raise JobError("unavailable", f"the generation server failed: {error}")
+    def _attempt(self, lease: Lease) -> Iterator[Token | Progress]:
+        self._count_deaths()  # One may have come to light while it waited.
         try:
-            delay = self._retries.delay_after(error, self._has_advanced, self._has_other_server())
-        except JobError:
-            if replica:
-                self._examine(replica, is_leaving=True)
+            frames = self._generation.attempt(lease.replica.server)
+            for frame in frames:
+                # An echoed prompt, for one, comes from the worker and has no tokens.
+                if isinstance(frame, Progress) or frame.tokens:
+                    self._pool.note_output(lease)
+                    yield frame
+                    break
+                yield frame
+            yield from frames
+        except ServerError as error:
+            self._claim.failed_on.add(lease.replica)
+            if error.kind in (Kind.OVERLOAD, Kind.OUT_OF_MEMORY) and not self._has_backed_off:
+                self._has_backed_off = True  # Once, or one bad request would throttle all.
+                lease.replica.back_off()
             raise
-        self._stats.continuations += self._has_advanced
-        self._stats.retries += not self._has_advanced and bool(pool.healthy)
+        finally:
+            if self._generation.tokens > self._most_tokens:
+                self._most_tokens, self._stats.deaths = self._generation.tokens, 0
+                self._may_have_killed.clear()
+
+    def _examine(self, lease: Lease, error: ServerError) -> ServerError:
+        """After an attempt that gave nothing: is the replica alive? Returns the error to act on."""
+        replica = lease.replica
+        if error.may_be_death:
+            self._may_have_killed[replica] = lease
+        self._check_for_death(replica, by_trial=self._claim.is_suspect or self._has_other_server())
+        if error.kind is Kind.REFUSAL and replica.problem:  # It refuses everything.
+            return ServerError(Kind.FATAL, str(error))
+        return error
+
+    def _delay_after(self, error: ServerError, lease: Lease | None, has_advanced: bool) -> float:
+        """Seconds until the next attempt. Raises JobError if there is to be none."""
+        has_server = bool(self._pool.healthy)
+        self._is_untouched &= error.kind in (Kind.UNREACHABLE, Kind.LOADING)
+        if not has_server:
+            self._count_deaths()
+            if self._is_untouched:
+                raise JobError("returned", str(error))
+            if self._can_move:
+                raise JobError("unavailable", f"the generation server failed: {error}")
+        try:
+            delay = self._retries.delay_after(error, has_advanced, self._has_other_server())
+        except JobError:
+            if lease:
+                self._check_for_death(lease.replica, by_trial=True)
+            raise
+        self._stats.continuations += has_advanced
+        self._stats.retries += has_server and not has_advanced
         return delay
 
     def _has_other_server(self) -> bool:
-        others = (replica for replica in self._pool.healthy if replica not in self._failed_on)
-        return any(self._fits(replica.server) for replica in others)
+        others = set(self._pool.healthy) - self._claim.failed_on
+        return any(self._claim.fits(replica.server) for replica in others)
 
-    def _examine(self, replica: Replica, is_leaving: bool) -> None:
-        """Find out whether a replica that gave nothing is still alive. Raises JobError."""
+    def _check_for_death(self, replica: Replica, by_trial: bool) -> None:
+        """A dead engine can pass its health route, so a job that moves on leaves by a trial.
+
+        Or it could kill one server after another, and never be charged. Raises JobError.
+        """
         may_be_dead = replica in self._may_have_killed
-        # A dead engine can pass its health route, and the job must not go on to kill the next.
-        replica.is_trial_due |= may_be_dead and is_leaving
+        replica.is_trial_due |= may_be_dead and by_trial
         if may_be_dead or replica.is_trial_due:
             self._pool.confirm(replica)
         self._count_deaths()
 
     def _count_deaths(self) -> None:
         """Raises JobError at MAX_DEATHS."""
-        for replica, outages in list(self._may_have_killed.items()):
-            if replica.outages > outages:
+        for replica, lease in list(self._may_have_killed.items()):
+            if lease.saw_death:
                 del self._may_have_killed[replica]
                 self._stats.deaths += 1
         if self._stats.deaths >= MAX_DEATHS:

@@ -1,19 +1,24 @@
-"""The replicas of the generation server: which may take work, and how much each may carry.
+"""The replicas of the generation server: which may take work, and which one a job gets.
 
 A replica is either *out*, with a `problem`, or *healthy*. It starts out.
 
-    out      ─ its health route answers, it is the model that it was, and it passes the trial
+    out      ─ its health route answers, it is the right model, and it passes the trial
                and the entry test ─▶ healthy
     healthy  ─ it refuses connections, its health route fails, it is another model,
                or it fails a trial ─▶ out
 
 A healthy replica gets a trial only when there is cause: after a fatal error, after three failures
-in a row, or when a job that got nothing from it is about to move on.
+in a row, or to learn whether a job has killed it.
+
+A replica has *died* when it goes out. A restart can be too quick for any check to see, so it has
+also died when it says so, or when it cuts several attempts at once and spares none.
 """
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from time import monotonic
 from typing import Protocol
 
 import gevent
@@ -21,38 +26,67 @@ from gevent.event import Event
 from gevent.lock import Semaphore
 from loguru import logger
 
-from worker.engine.failures import Kind, ServerError
+from worker.engine.failures import CutError, Kind, ServerError
 from worker.engine.server import Server
 from worker.protocol.limits import Limit
+from worker.protocol.prefixes import PrefixIndex
 from worker.runtime.logs import log_bug
 
 FAILURES_BEFORE_TRIAL = 3
 SLOW_TRIAL_SECONDS = 5  # Past this, a replica is out until it passes one.
+DYING_SECONDS = 2  # A server can report an error first, and die so much later.
+AT_ONCE_SECONDS = 0.5  # Cuts that lie so close together have one cause.
 _HEALTHY_POLL_SECONDS = 2
 _UNHEALTHY_POLL_SECONDS = 0.5
 _LEASE_SECONDS = 600
 _SUCCESSES_PER_STEP = 4
+CACHE_WORTH = 6  # In running requests: so much busier may a replica be that has a long prompt.
+
+
+@dataclass
+class Claim:
+    """What one job asks of the replica for its next attempt."""
+
+    fits: Callable[[Server], bool] = lambda server: True
+    prefixes: list[int] = field(default_factory=list)  # Of its prompt.
+    failed_on: set["Replica"] = field(default_factory=set)
+    is_resumed: bool = False  # It has output already, which only the same model may continue.
+    is_suspect: bool = False  # A server has died under it since it last advanced.
+
+
+class Lease:
+    """One slot on a replica, for one attempt."""
+
+    def __init__(self, replica: "Replica") -> None:
+        self.replica = replica
+        self.is_sent = False  # Until then, it waits for a check or to be alone.
+        self.saw_death = False  # The replica died during the attempt, or just after it failed.
 
 
 class Replica:
-    """One generation server, with its health and its slots."""
+    """One generation server: its health, its slots, and what its attempts have shown of it."""
 
     def __init__(self, server: Server, slots: int) -> None:
         self.server = server
         self.problem: str | None = "not checked yet"
-        self.outages = 0  # How often it went from healthy to out.
         self.has_served = False  # It has been healthy.
-        self.failures = 0  # In a row, with no output between them.
         self.is_trial_due = False
-
-        self.slots = slots  # From the settings or the probe.
-        self.busy = 0
-        self.starting = 0  # Of the busy slots, those that wait for their first token.
-        self.is_reserved = False  # For one suspect, until its first token.
+        self.may_have_restarted = False  # It takes no work until it has been checked.
+        self.failures = 0  # In a row, with no output between them.
         self.reported_limit: Limit | None = None  # When it last passed a check.
         self.probed_limit: Limit | None = None
+
+        self.slots = slots  # From the settings or the probe.
+        self.leases: set[Lease] = set()
+        self.starting: set[Lease] = set()  # Those that wait for their first token.
+        self.reserved_for: Lease | None = None  # A suspect's, until its first token.
+        self.leased_at = -math.inf
         self._throttle = math.inf
         self._successes = 0
+
+        self._failed_at: dict[Lease, float] = {}  # Attempts that may yet turn out to be fatal.
+        self._first_cut_at = -math.inf
+        self._spared: set[Lease] = set()  # Attempts that ran at the first cut, and are not cut yet.
 
     @property
     def is_healthy(self) -> bool:
@@ -66,14 +100,20 @@ class Replica:
     def usable_slots(self) -> int:
         return int(min(self.max_slots, self._throttle))
 
+    @property
+    def has_room(self) -> bool:
+        is_closed = self.reserved_for or self.may_have_restarted
+        return not is_closed and len(self.leases) < self.usable_slots
+
     def back_off(self) -> None:
         """Carry fewer requests at once. A request that fails alone says nothing about that."""
-        lower = max(self.busy - 1, self.usable_slots // 2)
-        if self.busy > 1 and lower < self.usable_slots:
+        running = len(self.leases)
+        lower = max(running - 1, self.usable_slots // 2)
+        if running > 1 and lower < self.usable_slots:
             self._throttle, self._successes = lower, 0
             logger.warning("{} is overloaded; lowering its slots to {}", self.server.url, lower)
 
-    def count_success(self) -> None:
+    def note_success(self) -> None:
         self.failures = 0
         self._successes += 1
         if self._successes >= max(self._throttle, _SUCCESSES_PER_STEP):
@@ -81,10 +121,38 @@ class Replica:
             self._throttle = higher if higher < self.max_slots else math.inf
             self._successes = 0
 
-    def count_failure(self, error: ServerError) -> None:
+    def note_failure(self, lease: Lease, error: ServerError) -> None:
         self.failures += 1
         if error.kind is Kind.FATAL or self.failures >= FAILURES_BEFORE_TRIAL:
             self.is_trial_due = True
+        if error.may_be_death:
+            self._failed_at[lease] = monotonic()
+        if error.admits_death:
+            self.note_death()
+        elif isinstance(error, CutError):
+            self._note_cut(lease)
+
+    def note_death(self) -> None:
+        for lease in (*self.leases, *self._failed_at):
+            lease.saw_death |= lease.is_sent
+        self._failed_at.clear()
+
+    def note_passed_check(self, began_at: float) -> None:
+        """Attempts that failed well before the check did not kill it."""
+        since = began_at - DYING_SECONDS
+        self._failed_at = {lease: at for lease, at in self._failed_at.items() if at > since}
+        self.reported_limit = self.server.info.limit
+
+    def _note_cut(self, lease: Lease) -> None:
+        is_first = lease not in self._spared or monotonic() > self._first_cut_at + AT_ONCE_SECONDS
+        if is_first:
+            self._first_cut_at = monotonic()
+            self._spared = {other for other in self.leases if other.is_sent}
+        self._spared.discard(lease)
+        if not self._spared:
+            self.may_have_restarted = True
+            if not is_first:  # One cut alone could be the network's doing.
+                self.note_death()
 
 
 class Admission(Protocol):
@@ -96,39 +164,7 @@ class Admission(Protocol):
         """Have it generate one token."""
 
     def run_entry_test(self, replica: Replica) -> None:
-        """The last step from out to healthy."""
-
-
-class Lease:
-    """One slot on a replica, for one attempt."""
-
-    def __init__(self, replica: Replica, is_suspect: bool, announce: Callable[[], None]) -> None:
-        self.replica = replica
-        self._is_suspect = is_suspect
-        self._announce = announce
-        self._is_starting = True
-        replica.busy += 1
-        replica.starting += 1
-        replica.is_reserved = is_suspect
-
-    def note_output(self) -> None:
-        """The server has begun to answer, so it works, and this prompt did not kill it."""
-        self.replica.failures = 0
-        is_awaited = self.replica.is_reserved
-        self._stop_starting()
-        if is_awaited:
-            self._announce()
-
-    def release(self) -> None:
-        self._stop_starting()
-        self.replica.busy -= 1
-        self._announce()
-
-    def _stop_starting(self) -> None:
-        if self._is_starting:
-            self._is_starting = False
-            self.replica.starting -= 1
-            self.replica.is_reserved &= not self._is_suspect
+        """The last step for one that is out, or that may have restarted."""
 
 
 class ReplicaPool:
@@ -140,6 +176,7 @@ class ReplicaPool:
         self.on_check: Callable[[], None] = lambda: None  # A server may describe itself anew.
         self._admission: Admission | None = None
         self._changed = Event()
+        self._sent_prefixes: PrefixIndex[Replica] = PrefixIndex()
         self._check_locks = {replica: Semaphore() for replica in self.replicas}
         self._next_checks: dict[Replica, gevent.Greenlet[..., None]] = {}
 
@@ -236,12 +273,18 @@ class ReplicaPool:
         self.on_check()
 
     def _check_healthy(self, replica: Replica) -> None:
+        began_at, may_have_restarted = monotonic(), replica.may_have_restarted
         replica.server.identify()  # A restart can be so quick that no check sees it down.
         if self._admission:
             self._admission.require_same_model(replica)
             if replica.is_trial_due:
                 self._try_while_serving(replica, self._admission)
-        replica.reported_limit = replica.server.info.limit
+            if may_have_restarted:
+                self._admission.run_entry_test(replica)
+        replica.note_passed_check(began_at)
+        if may_have_restarted:
+            replica.may_have_restarted = False
+            self._announce()
 
     def _try_while_serving(self, replica: Replica, admission: Admission) -> None:
         problem = f"it did not answer a one-token trial in {SLOW_TRIAL_SECONDS} s"
@@ -249,8 +292,8 @@ class ReplicaPool:
         try:
             admission.run_trial(replica)
         except ServerError as error:
-            is_only_full = replica.busy and error.kind in (Kind.OVERLOAD, Kind.OUT_OF_MEMORY)
-            if not is_only_full:
+            is_full = error.kind in (Kind.OVERLOAD, Kind.OUT_OF_MEMORY)
+            if not (is_full and any(lease.is_sent for lease in replica.leases)):
                 raise
         finally:
             alarm.kill()
@@ -264,7 +307,7 @@ class ReplicaPool:
             self._admission.run_trial(replica)
             self._admission.run_entry_test(replica)
         replica.problem, replica.has_served, replica.reported_limit = None, True, server.info.limit
-        replica.failures, replica.is_trial_due = 0, False
+        replica.failures, replica.is_trial_due, replica.may_have_restarted = 0, False, False
         state = "is healthy" if self._admission else "is up"
         logger.info("The generation server {} {} ({})", server.url, state, server.dialect.name)
         self.on_check()  # First, so that no work is asked for under the old features.
@@ -272,7 +315,8 @@ class ReplicaPool:
 
     def _take_out(self, replica: Replica, problem: str) -> None:
         if problem != replica.problem:
-            replica.outages += replica.is_healthy
+            if replica.is_healthy:
+                replica.note_death()
             replica.problem = problem
             logger.warning("Waiting for the generation server {}: {}", replica.server.url, problem)
             self._announce()
@@ -280,54 +324,89 @@ class ReplicaPool:
     # Slots
 
     @contextlib.contextmanager
-    def lease(
-        self,
-        avoid: Collection[Replica] = (),
-        fits: Callable[[Server], bool] = lambda server: True,
-        is_suspect: bool = False,
-    ) -> Iterator[Lease]:
-        """Take a slot on the least busy healthy replica. Raises ServerError if there is none.
-
-        A suspect is a job under which a server has died. It waits for its first token alone: were
-        another prompt being read beside it, the next death would count against both.
-        """
-        replica = self._wait_for_slot(avoid, fits)
-        lease = Lease(replica, is_suspect, self._announce)
+    def lease(self, claim: Claim) -> Iterator[Lease]:
+        """Hold a slot for one attempt, and learn from how it ends. Raises ServerError."""
+        replica = self._wait_for_slot(claim)
+        lease = Lease(replica)
+        replica.leases.add(lease)
+        replica.starting.add(lease)
+        replica.leased_at = monotonic()
+        self._sent_prefixes.add(claim.prefixes, replica)
         try:
-            if is_suspect:
-                self._wait_until_alone(replica)
+            self._clear_the_way(lease, claim)
+            lease.is_sent = True
             yield lease
-            replica.count_success()
+            replica.note_success()
         except ServerError as error:
-            replica.count_failure(error)
-            if error.kind is Kind.UNREACHABLE and replica.is_healthy:
-                self._take_out(replica, error.summary)
+            if lease.is_sent:
+                self._note_failure(lease, error)
             raise
         finally:
-            lease.release()
+            self._end_start(lease)
+            replica.leases.remove(lease)
+            self._announce()
 
-    def _wait_for_slot(self, avoid: Collection[Replica], fits: Callable[[Server], bool]) -> Replica:
+    def note_output(self, lease: Lease) -> None:
+        """The server has begun to answer, so it works, and this prompt did not kill it."""
+        lease.replica.failures = 0
+        is_awaited = lease.replica.reserved_for is not None
+        self._end_start(lease)
+        if is_awaited:
+            self._announce()
+
+    def _wait_for_slot(self, claim: Claim) -> Replica:
         def candidates() -> list[Replica]:
             """A replica that has not failed this request is worth waiting for."""
-            able = [replica for replica in self.healthy if fits(replica.server)]
-            return [replica for replica in able if replica not in avoid] or able
+            able = [replica for replica in self.healthy if claim.fits(replica.server)]
+            return [replica for replica in able if replica not in claim.failed_on] or able
 
-        def pick() -> Replica | None:
-            free = (r for r in candidates() if r.busy < r.usable_slots and not r.is_reserved)
-            return min(free, key=lambda replica: replica.busy, default=None)
+        def free() -> list[Replica]:
+            return [replica for replica in candidates() if replica.has_room]
 
-        if replica := pick():
-            return replica
-        self._wait_for(lambda: pick() or not candidates(), _LEASE_SECONDS)
-        if replica := pick():
-            return replica
-        problem = "every slot stayed busy" if candidates() else self.problem or "none can do it"
-        raise ServerError(Kind.UNREACHABLE, f"no server is available: {problem}")
+        if not (choices := free()):
+            self._wait_for(lambda: free() or not candidates(), _LEASE_SECONDS)
+            choices = free()
+        if not choices:
+            problem = "every slot stayed busy" if candidates() else self.problem or "none can do it"
+            raise ServerError(Kind.UNREACHABLE, f"no server is available: {problem}")
+        return self._choose(choices, claim.prefixes)
 
-    def _wait_until_alone(self, replica: Replica) -> None:
-        self._wait_for(lambda: replica.starting == 1 or replica.problem, _LEASE_SECONDS)
+    def _choose(self, choices: list[Replica], prefixes: list[int]) -> Replica:
+        """The least busy, unless a somewhat busier one probably has the prompt in its cache."""
+        savings = self._sent_prefixes.savings(prefixes, among=choices)
+
+        def cost(replica: Replica) -> tuple[float, float]:
+            return len(replica.leases) - CACHE_WORTH * savings.get(replica, 0), replica.leased_at
+
+        return min(choices, key=cost)
+
+    def _clear_the_way(self, lease: Lease, claim: Claim) -> None:
+        """Returns at once for a job to which nothing has happened. Raises ServerError."""
+        replica = lease.replica
+        if claim.is_suspect:
+            # The next death has to be its own doing. So no other prompt is read beside it, and the
+            # server shows that it was alive before.
+            replica.reserved_for = lease
+            self._wait_for(lambda: len(replica.starting) == 1 or replica.problem, _LEASE_SECONDS)
+            replica.is_trial_due = True
+        if claim.is_suspect or claim.is_resumed or claim.failed_on:
+            self.confirm(replica)  # What failed before may have restarted it with another model.
         if replica.problem:
             raise ServerError(Kind.UNREACHABLE, replica.problem)
+
+    def _note_failure(self, lease: Lease, error: ServerError) -> None:
+        replica = lease.replica
+        logger.warning("The generation server {} failed: {}", replica.server.url, error.summary)
+        replica.note_failure(lease, error)
+        if error.kind is Kind.UNREACHABLE and replica.is_healthy:
+            self._take_out(replica, error.summary)
+        elif error.may_be_death:
+            self.start_check(replica)
+
+    def _end_start(self, lease: Lease) -> None:
+        lease.replica.starting.discard(lease)
+        if lease.replica.reserved_for is lease:
+            lease.replica.reserved_for = None
 
     def _wait_for(self, condition: Callable[[], object], seconds: float | None) -> None:
         with gevent.Timeout(seconds, False):  # type: ignore[arg-type]
