@@ -95,7 +95,9 @@ def about_server(settings: Settings, lanes: Lanes, server: Server) -> list[str]:
     model, info, dialect, warnings = lanes.model, server.info, server.dialect, []
     if other := _other_name(settings, model, server):
         warnings.append(f"serves {other}, not {model.id}: check MODEL_ID or SERVED_MODEL_NAME")
-    if not model.shares_tokenizer_with(info):
+    vocabulary = model.tokenizer
+    has_other_end = vocabulary and info.eos_id not in (None, *vocabulary.added, *vocabulary.eos_ids)
+    if has_other_end or not model.shares_tokenizer_with(info):
         warnings.append(
             f"does not tokenize like {model.tokenizer_id}, so token counts and special tokens "
             "will be off: check MODEL_ID or TOKENIZER_ID"
@@ -121,7 +123,8 @@ def unlike_siblings(
     If all differ, the settings may be at fault, and `about_server` only warns.
     """
     other = _other_name(settings, model, server)
-    has_other_id = other and _HUB_ID.fullmatch(other)  # A folder may have any name.
+    # A folder, a file or a label may have any name.
+    has_other_id = other and server.dialect.reports_hub_name and _HUB_ID.fullmatch(other)
     has_other_tokens = not model.shares_tokenizer_with(server.info)
     for sibling in siblings:
         info, has_name = sibling.info, sibling.info.model and sibling.dialect.reports_hub_name
@@ -135,7 +138,8 @@ def unlike_siblings(
 def _other_name(settings: Settings, model: Model, server: Server) -> str | None:
     """What the server calls its model, if none of its names is one of ours."""
     served = [name for name in (server.info.model, *server.info.names) if name]
-    if not (served and server.dialect.reports_hub_name):  # A file's name or a label says nothing.
+    # A file's name or a label says little, but without a tokenizer nothing else can be compared.
+    if not (served and (server.dialect.reports_hub_name or model.tokenizer is None)):
         return None
     ours = (model.id, settings.model_id, settings.served_model_name)
     is_ours = {*map(_bare, served)} & {_bare(name) for name in ours if name}
