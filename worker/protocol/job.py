@@ -204,6 +204,11 @@ class Job(_Strict, frozen=True):
         return self.prompt is not None or self.prompt_ids is not None
 
     @property
+    def is_count(self) -> bool:
+        """Only the prompt's length is wanted, even if it is over the context."""
+        return self.render_only and self.best_effort
+
+    @property
     def is_constrained(self) -> bool:
         return self.json_schema is not None or self.tool_choice == "required"
 

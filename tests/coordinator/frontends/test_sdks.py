@@ -70,6 +70,14 @@ def test_count_tokens_counts_the_prompt_that_would_be_sent(stack):
     assert count.input_tokens == len(stack.server.calls[0].prompt_ids)
 
 
+def test_count_tokens_counts_a_prompt_that_is_over_the_context(stack):
+    def count(words):
+        messages = [user("word" + " word" * words)]
+        return stack.anthropic.messages.count_tokens(model=stack.hub.model, messages=messages)
+
+    assert count(5000).input_tokens == count(0).input_tokens + 5000
+
+
 def test_a_message_names_the_stop_sequence_that_matched(stack):
     stack.server.script = always("one two three", End())
     message = stack.anthropic.messages.create(

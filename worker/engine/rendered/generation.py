@@ -96,7 +96,8 @@ class RenderedGeneration:
 
     def started(self) -> Started:
         fitted = self._fitted
-        debug = self._describe() if self._job.debug or self._job.render_only else None
+        wants_description = self._job.debug or (self._job.render_only and not self._job.is_count)
+        debug = self._describe() if wants_description else None
         return Started(self._id, self._prompt_tokens, fitted.is_truncated, debug, fitted.stamp())
 
     def attempt(self, server: Server) -> Iterator[Token | Progress]:

@@ -11,6 +11,8 @@ from worker.text.prompt.budget import Fit, too_long
 from worker.text.prompt.builder import Opening
 from worker.text.vocabulary import Prompt
 
+MAX_COUNTED_TOKENS = 2**18  # Bounds the work on a prompt that is counted though it does not fit.
+
 
 class FittedPrompt:
     """Raises JobError if the job does not fit, or would fit better on a larger worker."""
@@ -21,11 +23,15 @@ class FittedPrompt:
         wanted, earlier = job.sampling.max_new_tokens, job.dispatch.prompt
         if earlier:
             self._budget = earlier.budget
+        elif job.is_count:
+            self._budget = max(context.max_input, MAX_COUNTED_TOKENS)
         else:
             self._budget = context.prompt_budget(wanted) if job.truncate else context.max_input
         self._require_known_tokens("logit_bias", list(job.sampling.logit_bias))
         self._fit = self._from_ids(job.prompt_ids) if job.prompt_ids else self._build(job)
         self.is_truncated = self._fit.truncated
+        if job.is_count:
+            return
 
         length = len(self.prompt.ids)
         needed = length + (wanted or (job.resume.tokens + 1 if job.resume else 1))
