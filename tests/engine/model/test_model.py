@@ -40,8 +40,9 @@ def test_a_template_may_be_in_the_processors_file(tmp_path):
         TEMPLATE.replace("\n", "\r\n").encode("utf-8-sig"),
         json.dumps({"chat_template": TEMPLATE}, indent=2).encode("utf-8-sig"),
         json.dumps({"chat_template": [{"name": "default", "template": TEMPLATE}]}).encode(),
+        TEMPLATE.replace("\n", "\r\n").encode("utf-16"),
     ],
-    ids=["clean", "windows", "json", "named"],
+    ids=["clean", "windows", "json", "named", "utf-16"],
 )
 def test_a_template_file_replaces_the_models_however_it_was_saved(tmp_path, saved):
     (file := tmp_path / "mine").write_bytes(saved)
@@ -51,12 +52,11 @@ def test_a_template_file_replaces_the_models_however_it_was_saved(tmp_path, save
 @pytest.mark.parametrize(
     "saved, cause",
     [
-        (None, "cannot be read"),
+        (None, "Cannot read"),
         (b" \n", "holds no chat template"),
         (b'{"chat_template": 1}', "holds no chat template"),
         (b'{"chat_template": ', "JSON"),
-        (TEMPLATE.encode("utf-16"), "UTF-8"),
-        (b"{\0{\0", "UTF-16"),
+        ("Café".encode("cp1252"), "UTF-8"),
         (b"{% if %}", "Expected an expression"),
         (b"Nothing of the chat", "would not all be shown"),
     ],

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from worker.runtime import logs, network
+from worker.runtime import inputs, logs, network
 from worker.runtime.exits import ConfigError, ExitError
 from worker.text.vocabulary import Vocabulary
 
@@ -65,15 +65,12 @@ def load(source: str, revision: str | None) -> ModelFiles:
 
 def read_templates(path: Path) -> Mapping[str, str]:
     """From a Jinja file, or from a JSON file with a `chat_template`. Raises ConfigError."""
-    problem = f"Bad setting. CHAT_TEMPLATE_FILE: {path}"
+    setting = "Bad setting. CHAT_TEMPLATE_FILE:"
     try:
-        text = Path(path).read_text("utf-8-sig")
-    except OSError as error:
-        raise ConfigError(f"{problem} cannot be read: {error.strerror}") from None
-    except UnicodeError:
-        raise ConfigError(f"{problem} is not UTF-8: save it as UTF-8") from None
-    if "\0" in text:
-        raise ConfigError(f"{problem} looks like UTF-16: save it as UTF-8")
+        text = "".join(inputs.read_lines(path))
+    except ConfigError as error:
+        raise ConfigError(f"{setting} {error}") from None
+    problem = f"{setting} {path}"
     try:
         is_json = text.lstrip().startswith("{") and text.lstrip()[1:].lstrip().startswith('"')
         templates = _by_name(json.loads(text).get("chat_template") if is_json else text)
