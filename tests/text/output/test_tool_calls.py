@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.splits import made_of, split
+from tests.support.turns import family_of, parsed
 from worker.text.families.formats import CALL_FORMATS
 from worker.text.output.tool_calls import ToolCallParser
 from worker.text.output.toolbox import Toolbox
@@ -103,3 +104,16 @@ def test_llama_may_put_its_tag_before_several_calls():
 )
 def test_a_block_with_anything_but_calls_in_it_loses_nothing(format_name, output):
     assert run([output], format_name) == (output, [])
+
+
+@pytest.mark.parametrize(
+    "name, block, arguments",
+    [
+        ("gemma4", 'call:save{a:None,None:<|"|>None<|"|>}', {"a": None, "None": "None"}),
+        ("gemma4", "call:save{a:{12:30:1,xs:id:[2,3]}}", {"a": {"12:30": 1, "xs:id": [2, 3]}}),
+        ("pythonic", "[save(a='1\r\n\"2\\'',\n b='')]", {"a": "1\r\n\"2'", "b": ""}),
+    ],
+)
+def test_values_are_read_as_templates_write_them(name, block, arguments):
+    output = CALL_FORMATS[name].start + block + CALL_FORMATS[name].end
+    assert parsed(family_of(name), output) == ("", "", [("save", arguments)])
