@@ -31,9 +31,10 @@ def tagged(start, argument, end):
     return f"{start}<function={{{{ f.name }}}}>{arguments}</function>{end}"
 
 
-def find(source, tokens=(), **options):
+def find(source, tokens=(), plain_tokens=(), **options):
     tokenizer = Tokenizer(models.WordLevel({"a": 0}, "a"))
     tokenizer.add_special_tokens(["<eos>", "<|turn|>", "<|over|>", *tokens])
+    tokenizer.add_tokens(list(plain_tokens))
 
     def render(chat, variables, add_generation_prompt):
         return templates.render(source, chat, variables, add_generation_prompt)
@@ -105,8 +106,9 @@ def test_every_special_token_in_a_call_is_a_marker():
     assert "<|done|>" in find(template(), ["<|done|>"], response_template=spec).markers
 
 
-def test_the_token_after_a_call_ends_the_turn():
-    family = find(template(f"<tool_call>{JSON_CALL}</tool_call><|wait|>"), ["<|wait|>"])
+@pytest.mark.parametrize("flag", ["tokens", "plain_tokens"])
+def test_the_token_after_a_call_ends_the_turn(flag):
+    family = find(template(f"<tool_call>{JSON_CALL}</tool_call><|wait|>"), **{flag: ["<|wait|>"]})
     assert family.ends == ("<|wait|>",)
 
 

@@ -200,8 +200,11 @@ class _Detector:
         return marker in self._eos or marker in self._after_answer
 
     def _end_token(self, text: str) -> tuple[str, ...]:
-        """The special token that the text starts with."""
-        return tuple(token for token in self._special if text.lstrip().startswith(token))[:1]
+        """The control token that the text starts with. Not every tokenizer flags it as special."""
+        marker = self._samples.marker.match(text.lstrip())
+        token = marker[0] if marker else ""
+        is_control = token in self._special or (token in self._tokens and not token.isalnum())
+        return (token,) if is_control else ()
 
 
 def _reads(calls: CallFormat, block: str, made: list[Call]) -> bool:
