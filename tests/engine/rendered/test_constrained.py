@@ -121,3 +121,9 @@ def test_a_grammar_takes_over_if_the_model_makes_no_fitting_call(rig, free):
     assert lane.run(**FORCED) == SAVED
     assert grammars(lane) == [False, True]
     assert lane.requests[1].text.endswith("assistant\n<tool_call>\n")
+
+
+def test_a_forced_call_that_is_cut_between_two_arguments_is_no_call(rig):
+    lane = rig(["<arg_key>text</arg_key><arg_value>a</arg_value>", LENGTH], output_format="glm")
+    assert lane.run(**FORCED, tool_name="save")[2] == []
+    assert lane.result.finish_reason == "length"

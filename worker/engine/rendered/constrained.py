@@ -121,7 +121,7 @@ class ConstrainedGeneration(RenderedGeneration):
         """Deliver the finished draft, or start another. Raises JobError."""
         answer = self._answer
         calls = tuple(call for frame in self._held for call in frame.tool_calls)
-        draft = Output(self._text_before_draft + answer.text, calls)
+        draft = Output(self._text_before_draft + answer.text, calls, answer.is_cut)
         if output := self._constraint.fulfil(draft, self._approach, self._is_by_grammar):
             return self._last_frame(output)
         is_trusted = self._is_by_grammar or (self._delivered.raw and not self._held)

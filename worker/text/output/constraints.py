@@ -28,6 +28,7 @@ class Approach(NamedTuple):
 class Output(NamedTuple):
     text: str
     calls: tuple[ToolCall, ...] = ()
+    is_cut: bool = False  # The model did not end it itself.
 
 
 class Constraint(Protocol):
@@ -99,7 +100,7 @@ class ForcedCall:
         if not calls:
             parser = ToolCallParser(self._format, self._toolbox)
             block = self._format.opening(self._only_tool) + output.text
-            calls = parser.feed(block)[1] + parser.flush()[1]
+            calls = parser.feed(block)[1] + parser.flush(output.is_cut)[1]
         if not calls:
             return None
         call = calls[0]  # A forced answer is exactly one call, with or without a grammar.
