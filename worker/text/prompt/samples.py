@@ -9,7 +9,7 @@ SYSTEM, QUESTION, ANSWER, FOLLOW_UP, THOUGHT, NAME, TOOL, ARGUMENT, RESULT, UNCA
 )
 ANY_TEXT = r"sample(?:[a-j]|\d+)x"
 CALL_ID = "a1b2c3d4e"
-_LONGEST_RUN = 16  # A template that shows this many alternating turns is taken to show more.
+_ALWAYS_TRIED = 16  # A template that shows this many steps is taken to show more of their kind.
 
 ASKED: Chat = [{"role": "user", "content": QUESTION}]
 PLAIN: Chat = [
@@ -52,21 +52,47 @@ class MessageShape(NamedTuple):
     answers: int | None = None  # For a result: which of the latest calls it belongs to.
 
 
+Step = tuple[MessageShape, ...]  # A message, and the results of its calls.
+
+
 def shape_of(chat: Chat) -> tuple[MessageShape, ...]:
-    """A chat that only grows by more of the same turns keeps its shape."""
-    shape: list[MessageShape] = []
+    """Without stretches that only repeat what came before, so a long chat has a short shape.
+
+    Each kind of step keeps all of its neighbours, and all kinds that come after it.
+    """
+    kept: list[Step] = []
+    kinds: set[Step] = set()
+    neighbours: set[tuple[Step, Step]] = set()
+    since_news: set[Step] = set()  # From the last step that showed anything new.
+    for step in _steps(chat):
+        if step not in kinds:
+            kinds.add(step)
+            neighbours.clear()
+        pair = kept[-1] if kept else (), step
+        if pair not in neighbours or len(kept) < _ALWAYS_TRIED:
+            neighbours.add(pair)
+            since_news.clear()
+        while step in since_news:  # The chat has gone round in a circle.
+            since_news.remove(kept.pop())
+        since_news.add(step)
+        kept.append(step)
+    return tuple(message for step in kept for message in step)
+
+
+def _steps(chat: Chat) -> list[Step]:
+    steps: list[list[MessageShape]] = []
     places: dict[str, int] = {}
     for m in chat:
         if calls := m.get("tool_calls", ()):
             places = {call.get("id"): place for place, call in enumerate(calls)}
         answers = places.get(m["tool_call_id"]) if "tool_call_id" in m else None
+        if m["role"] != "tool" or not steps:
+            steps.append([])
         has_reasoning = "reasoning_content" in m
-        shape.append(
+        steps[-1].append(
             MessageShape(m["role"], bool(m["content"]), has_reasoning, len(calls), answers)
         )
-        if len(shape) > _LONGEST_RUN and shape[-_LONGEST_RUN - 2 : -2] == shape[-_LONGEST_RUN:]:
-            del shape[-2:]
-    return tuple(shape)
+    return list(map(tuple, steps))
 
 
 def chat_of(shape: tuple[MessageShape, ...]) -> tuple[Chat, list[str]]:
@@ -81,16 +107,16 @@ def chat_of(shape: tuple[MessageShape, ...]) -> tuple[Chat, list[str]]:
         return texts[-1]
 
     chat = []
-    ids: list[str] = []
+    ids_by_place: dict[int | None, str] = {}
     for each in shape:
         message: dict[str, Any] = {"role": each.role, "content": text() if each.has_content else ""}
         if each.has_reasoning:
             message["reasoning_content"] = THOUGHT
         if each.calls:
-            ids = [f"{len(texts) + place:09}" for place in range(each.calls)]
-            message["tool_calls"] = [_call(id_, {"text": text()}) for id_ in ids]
+            ids_by_place = {place: f"{len(texts) + place:09}" for place in range(each.calls)}
+            message["tool_calls"] = [_call(id_, {"text": text()}) for id_ in ids_by_place.values()]
         if each.role == "tool":
-            message["tool_call_id"] = CALL_ID if each.answers is None else ids[each.answers]
+            message["tool_call_id"] = ids_by_place.get(each.answers, CALL_ID)
         chat.append(message)
     return chat, texts
 
