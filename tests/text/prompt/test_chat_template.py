@@ -288,3 +288,13 @@ def test_the_effort_goes_to_the_template_and_explicit_variables_win():
     assert prompt(source, user("?"), reasoning_effort="high").endswith("high")
     explicit = {"template_kwargs": {"reasoning_effort": "low"}}
     assert prompt(source, user("?"), reasoning_effort="high", **explicit).endswith("low")
+
+
+def test_a_model_that_is_only_told_its_effort_gets_the_lowest_for_none():
+    source = chatml(head="Reasoning: {{ reasoning_effort or 'medium' }}")
+    assert prompt(source, user("?"), reasoning_effort="none").startswith("Reasoning: low")
+
+
+def test_no_effort_sets_no_variable_that_is_not_a_control():
+    source = chatml(head="Answer questions. {{ thought }}{{ 'off' if false }}")
+    assert "off" not in prompt(source, user("?"), reasoning_effort="none")

@@ -44,8 +44,6 @@ class TemplateFormat:
         self._tools_need_system = not self._shows(samples.ASKED, samples.TOOLS, [samples.TOOL])
         self.named_roles = frozenset(filter(self._shows_name_of, ("system", "user", "assistant")))
         self._thinking_off = quirks.thinking_off(source, self._attempt)
-        if self._attempt(samples.ASKED, {"reasoning_effort": "none"}):
-            self._thinking_off.setdefault("reasoning_effort", "none")
 
         found = Boundaries(source, self._attempt, added_tokens)
         self.markers, self.role_markers = found.markers, found.role_markers

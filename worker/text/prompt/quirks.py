@@ -18,6 +18,7 @@ _NEGATION = re.compile(r"(?:\b|_)(?:no|non|disable|skip|without)_?(?:think|thoug
 # A template that expects a string may print a list of parts as it is.
 _PRINTED_PART = re.compile(r"""\[\{(['"])type\1: \1(?:text|thinking|reasoning)\1""")
 _WORDS_FOR_OFF = ("off", "none", "disabled", "no_think", "nothink", "non-thinking", "chat")
+_EFFORT = "reasoning_effort"
 _ID_SHAPES = [(prefix, n) for prefix in ("", "call_") for n in (9, 24, *range(6, 41))]
 
 
@@ -112,18 +113,32 @@ class Quirks:
 
 
 def thinking_off(source: str, attempt: Attempt) -> dict[str, Any]:
-    """The variables that keep the model from thinking. Empty if its template has none."""
+    """The variables that make the model think as little as it can."""
+    words = [word for word in _WORDS_FOR_OFF if f"'{word}'" in source or f'"{word}"' in source]
+
+    def asked(name: str, value: object) -> str:
+        return attempt(samples.ASKED, {name: value})
+
+    def only_prints(name: str, value: object) -> bool:
+        other = asked(name, samples.NAME)
+        return samples.NAME in other and other.replace(samples.NAME, str(value)) == asked(
+            name, value
+        )
+
     off: dict[str, Any] = {}
     for name in sorted(set(_ABOUT_THINKING.findall(source))):
         negated = bool(_NEGATION.search(name))
-        words = [word for word in _WORDS_FOR_OFF if f"'{word}'" in source or f'"{word}"' in source]
+        modes = [("on", word) for word in words]
         # A switch, then a mode, then a budget.
-        for yes, no in ((not negated, negated), *(("on", word) for word in words), (512, 0)):
-            thinking, silent = (attempt(samples.ASKED, {name: value}) for value in (yes, no))
-            only_prints_it = thinking.replace(str(yes), str(no)) == silent
-            if silent and not only_prints_it and (thinking or isinstance(no, str)):
+        for yes, no in modes if name == _EFFORT else [(not negated, negated), *modes, (512, 0)]:
+            thinking, silent = asked(name, yes), asked(name, no)
+            is_control = silent not in ("", thinking) and not only_prints(name, no)
+            if is_control and (thinking or isinstance(no, str)):
                 off[name] = no
                 break
+    if asked(_EFFORT, "none"):
+        is_unknown_word = not off and only_prints(_EFFORT, "none") and "none" not in words
+        off.setdefault(_EFFORT, "low" if is_unknown_word else "none")
     return off
 
 
