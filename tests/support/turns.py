@@ -89,7 +89,9 @@ def family_of(format_name):
 
 
 def new_answer(family, functions=(SAVE, NOW), prompt="", stops=None):
-    parser = turn_parser(family, prompt, Toolbox(functions) if functions else None)
+    parser = turn_parser(
+        family, family.open_thought(prompt), Toolbox(functions) if functions else None
+    )
     return Answer("id", stops or {}, drops_leading_space=True, parser=parser)
 
 

@@ -24,14 +24,15 @@ _SPECIAL = ["<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>", "<think
 
 
 @functools.cache
-def _model(template, output_format):
+def _model(template, output_format, user_templates):
     tokenizer = llama_like_tokenizer()
     tokenizer.add_special_tokens(_SPECIAL)
     loaded = files.ModelFiles(Vocabulary(tokenizer, "<s>", "</s>"), templates={"default": template})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(files, "load", lambda *_: loaded)
         return Model(
-            ModelOptions(model_output_format=output_format, allow_user_template=True), "tiny"
+            ModelOptions(model_output_format=output_format, allow_user_template=user_templates),
+            "tiny",
         )
 
 
@@ -45,11 +46,17 @@ class LaneRig:
     info = ServerInfo()
 
     def __init__(
-        self, *scripts, template=templates.HERMES, output_format=None, total=2000, **dialect
+        self,
+        *scripts,
+        template=templates.HERMES,
+        output_format=None,
+        total=2000,
+        user_templates=True,
+        **dialect,
     ):
         self.scripts, self.requests, self.frames = scripts, [], []
         self.dialect = dataclasses.replace(vllm.DIALECT, **dialect)
-        model = _model(template, output_format)
+        model = _model(template, output_format, user_templates)
         self.vocabulary = model.require_renderer().vocabulary
         pool = SimpleNamespace(healthy=[SimpleNamespace(server=self)], limits=[Limit(total)])
         self.lane = RenderedLane(model, pool)

@@ -181,3 +181,24 @@ def test_render_shows_the_output_format(rig):
     lane = rig([])
     lane.run(debug=True)
     assert lane.started.debug["renderer_info"]["output_format"] == "hermes"
+
+
+@pytest.mark.parametrize("user_templates", [False, True])
+def test_tools_are_lacking_if_no_template_could_show_them(rig, user_templates):
+    lane = rig(template=templates.BY_ROLE, user_templates=user_templates)
+    assert ("tools" not in lane.lane.lacks(lane)) == user_templates
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+@pytest.mark.parametrize(
+    "prefill, output, expected",
+    [
+        ("<think>\nFirst,", " one.</think>Two.", ("one.", "Two.", [])),
+        ("<think>\n\n</think>\n\n", "Two.", ("", "Two.", [])),
+    ],
+)
+def test_a_prefill_may_start_with_a_thought(rig, thinks, prefill, output, expected):
+    lane, messages = rig([output]), [Message("user", "Hi"), Message("assistant", prefill)]
+    variables = {"enable_thinking": thinks}
+    assert lane.run(messages=messages, partial=True, template_kwargs=variables) == expected
+    assert lane.requests[0].text.endswith("assistant\n" + prefill)

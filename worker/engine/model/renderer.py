@@ -61,6 +61,7 @@ class Renderer:
         self._files = files
         self._source = "\n".join(files.templates.values())
         self.vocabulary = files.vocabulary
+        self.allows_user_template = options.allows_user_template
         self.format = self._format(options.prompt_format)
         self.family = self._family(options.output_format)
         self.stops = self._stops(options)

@@ -148,7 +148,12 @@ class RenderedGeneration:
     def _parser(self, toolbox: Toolbox | None, is_in_answer: bool) -> TurnParser | None:
         if not self._is_parsed:
             return None
-        return turn_parser(self._family, self._prompt.text, toolbox, is_in_answer)
+        family, job = self._family, self._job
+        if job.partial:
+            opened = family.unclosed_thought(job.messages[-1].content)
+        else:
+            opened = family.open_thought(self._prompt.text)
+        return turn_parser(family, opened, toolbox, is_in_answer and not opened)
 
     def _new_answer(self, parser: TurnParser | None, delivered: Resume | None) -> str:
         """Returns the text of what was delivered."""

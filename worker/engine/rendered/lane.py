@@ -9,7 +9,7 @@ from worker.engine.threads import in_thread
 from worker.protocol.job import Job, decline, invalid
 from worker.text.output.constraints import Constraint, ForcedCall, JsonAnswer
 from worker.text.output.toolbox import Toolbox
-from worker.text.prompt.tools import tool_names
+from worker.text.prompt.tools import IGNORED_TOOLS, tool_names
 
 _TOOL_FEATURES = ("tools", "forced_call")
 _BYTES_PER_TOOL = 500
@@ -37,7 +37,11 @@ class RenderedLane:
             lacks["prompt_ids"] = f"must be text: {this_server} takes no token ids"
         lacks["images"] = "can only be read by the server's own chat route"
         hidden = f"cannot be read, as {this_server} hides the special tokens that mark them"
-        if not self._family.reads_calls and self._renderer.format.renders_tools:
+        renders_tools = self._renderer.format.renders_tools
+        if not renders_tools and not self._renderer.allows_user_template:
+            lacks["tools"] = IGNORED_TOOLS
+            lacks.pop("forced_call", None)  # So that the reason for `tools` is the one given.
+        elif renders_tools and not self._family.reads_calls:
             unknown = "cannot be used: the format of this model's calls is unknown"
             lacks |= dict.fromkeys(_TOOL_FEATURES, unknown)
         elif self._calls_need_special_tokens and not dialect.shows_special_tokens:
@@ -80,7 +84,7 @@ class RenderedLane:
         family = self._shared.family_for(job)
         if toolbox and job.tool_choice == "required":
             if family.calls is None:
-                raise invalid("tools", "are ignored by this model's prompt format")
+                raise invalid("tools", IGNORED_TOOLS)
             return ForcedCall(toolbox, family, family.calls)
         if job.json_schema is not None:
             return JsonAnswer(job.json_schema, family, has_tools=toolbox is not None)

@@ -89,6 +89,13 @@ class Family:
         ending = prompt[-200:].rstrip()
         return next((pair for pair in self.thoughts if ending.endswith(pair.start)), None)
 
+    def unclosed_thought(self, prefill: str) -> Markers | None:
+        """The thought that a prefill starts with, and leaves for the model to finish."""
+        pairs = () if self.has_channels else self.thoughts  # Channels are defused in any text.
+        return next(
+            (t for t in pairs if prefill.startswith(t.start) and t.end not in prefill), None
+        )
+
     def thought_closing(self, thought: Markers) -> str:
         """What the worker writes to end a thought."""
         if self.has_channels and self.answer:  # Left to itself, it might start another thought.

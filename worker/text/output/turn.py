@@ -27,22 +27,21 @@ class TurnParser(Protocol):
 
 
 def turn_parser(
-    family: Family, prompt: str, toolbox: Toolbox | None = None, is_in_answer: bool = False
+    family: Family, opened: Markers | None, toolbox: Toolbox | None, is_in_answer: bool = False
 ) -> TurnParser:
-    """`is_in_answer`: the prompt ends with `Family.answer_opening`, and perhaps a prefill."""
+    """The prompt may end inside an `opened` thought, or after `Family.answer_opening`."""
     if family.has_channels:
         return ChannelParser(family, toolbox, is_in_answer)
-    return MarkerParser(family, prompt, toolbox, is_in_answer)
+    return MarkerParser(family, opened, toolbox, is_in_answer)
 
 
 class MarkerParser:
     """For a turn that is a thought, if any, and then text and blocks of calls."""
 
     def __init__(
-        self, family: Family, prompt: str, toolbox: Toolbox | None, is_in_answer: bool
+        self, family: Family, opened: Markers | None, toolbox: Toolbox | None, is_in_answer: bool
     ) -> None:
         calls = family.calls if toolbox else None
-        opened = family.open_thought(prompt)
         self._reasoning = ReasoningSplitter(family.thoughts, opened, calls.start if calls else "")
         self._calls = ToolCallParser(calls, toolbox) if calls and toolbox else None
         self._wraps_every_answer = family.wraps_every_answer

@@ -66,9 +66,9 @@ class PromptBuilder:
             check()
             messages, prefill = _with_instruction(messages, instruction), ""
             if job.partial:
-                messages, prefill = messages[:-1], defuse(messages[-1].content)
+                messages, prefill = messages[:-1], messages[-1].content
             text = self._render(job.user_template, messages, variables, defuse)
-            return text + opening(text) + prefill
+            return self._begun(text, prefill, opening, defuse)
 
         budget = Budget(tokens, vocabulary, render, lambda message: self._split(message)[-1])
         return budget.truncate(job.messages) if job.truncate else budget.whole(job.messages)
@@ -82,7 +82,7 @@ class PromptBuilder:
             message.role == "tool" or message.tool_calls for message in job.messages
         )
         if uses_tools and not self._format.renders_tools and job.user_template is None:
-            raise invalid("tools", "are ignored by this model's prompt format")
+            raise invalid("tools", tools.IGNORED_TOOLS)
         if job.reasoning_effort is None:
             return variables
         if job.user_template is not None:
@@ -101,6 +101,19 @@ class PromptBuilder:
             return self._render_user_template(user_template, chat, variables)
         chat = [self._defused(self._with_visible_name(message), defuse) for message in messages]
         return self._format.render(chat, variables)
+
+    def _begun(self, prompt: str, prefill: str, opening: Opening, defuse: Defuse) -> str:
+        """A prefill may start with a thought, to steer the model's thinking or to skip it."""
+        for start, end in self._thoughts:
+            if prefill.startswith(start):
+                if prompt.rstrip().endswith(start):
+                    prompt = prompt.rstrip().removesuffix(start)
+                thought, closing, prefill = prefill.removeprefix(start).partition(end)
+                prompt += start + defuse(thought) + closing
+                if not closing:
+                    return prompt
+                break
+        return prompt + opening(prompt) + str(defuse(prefill))
 
     def _with_visible_name(self, message: Message) -> Message:
         # A result's name only repeats the call's, and a model would copy a name before its calls.

@@ -11,6 +11,8 @@ from worker.protocol.job import Job, invalid, require_shallow
 
 _ANY_JSON = msgspec.json.Decoder()
 
+IGNORED_TOOLS = "are ignored by this model's prompt format"
+
 
 def tool_names(job: Job) -> list[str]:
     """The tools that the model may call. Raises JobError."""
