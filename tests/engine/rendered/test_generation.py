@@ -1,4 +1,6 @@
+import gc
 import itertools
+import weakref
 
 import pytest
 
@@ -6,7 +8,7 @@ from tests.support import templates
 from tests.support.turns import SAVE, written_call
 from worker.engine.dialects.dialect import Chunk
 from worker.engine.rendered import generation
-from worker.protocol.job import Dispatch, JobError, Message, Resume, Sampling
+from worker.protocol.job import Dispatch, Job, JobError, Message, Resume, Sampling
 from worker.protocol.to_coordinator import Logprob, Progress
 
 TOOLS = [{"type": "function", "function": SAVE}]
@@ -202,3 +204,12 @@ def test_a_prefill_may_start_with_a_thought(rig, thinks, prefill, output, expect
     variables = {"enable_thinking": thinks}
     assert lane.run(messages=messages, partial=True, template_kwargs=variables) == expected
     assert lane.requests[0].text.endswith("assistant\n" + prefill)
+
+
+def test_a_generation_is_freed_without_a_garbage_collection(rig):
+    lane = rig()
+    gc.disable()
+    try:
+        assert weakref.ref(lane.lane.prepare("id", Job(LONG)))() is None
+    finally:
+        gc.enable()

@@ -5,7 +5,7 @@ from tests.support.vocabularies import llama_like, smol
 from worker.engine.model.templates import render
 from worker.protocol.job import Job, JobError, Message
 from worker.text.prompt import formats
-from worker.text.prompt.builder import PromptBuilder
+from worker.text.prompt.builder import MAX_EARLIER_CALLS, PromptBuilder
 from worker.text.prompt.chat_template import TemplateFormat
 
 CHAT = [
@@ -150,3 +150,9 @@ def test_calls_and_results_get_no_name_in_front():
     call = Message("assistant", "", name="Ada", tool_calls=[{"function": {"name": "now"}}])
     messages = [call, Message("tool", "Noon", name="Ada")]
     assert "Ada" not in prompt(template(templates.HERMES), messages).text
+
+
+def test_a_chat_with_too_many_calls_is_refused_before_it_is_rendered():
+    calls = Message("assistant", "", tool_calls=[TOOL] * (MAX_EARLIER_CALLS + 1))
+    with pytest.raises(JobError, match="more than 4096 tool calls"):
+        prompt(template(templates.HERMES), [CHAT[1], calls])

@@ -12,7 +12,7 @@ def neighbours(chat):
 
 
 def test_a_long_chat_is_tried_as_a_short_one_with_the_same_neighbours_and_end():
-    steps = random.Random(1).choices(STEPS, k=3000) + [[samples.WITH_SYSTEM[0]], [QUESTION]]
+    steps = [*random.Random(1).choices(STEPS, k=3000), [samples.WITH_SYSTEM[0]], [QUESTION]]
     chat = [message for step in steps for message in step]
     tried, _ = samples.chat_of(samples.shape_of(chat))
     assert len(tried) < 100

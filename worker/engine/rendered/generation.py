@@ -91,7 +91,7 @@ class RenderedGeneration:
         return self._answer.finish_reason is not None
 
     def instruct(self, instruction: str) -> None:
-        self._fitted.instruct(instruction)
+        self._fitted.instruct(instruction, self._opening)
         self._begin()
 
     def started(self) -> Started:
@@ -295,6 +295,7 @@ class RenderedGeneration:
             echo=self._has_echo_to_send,
             is_from_ids=job.prompt_ids is not None,
             decode=vocabulary.decode,
+            has_vision=self._model.has_vision,
         )
 
     def _max_tokens(self) -> int:

@@ -18,7 +18,8 @@ class FittedPrompt:
     """Raises JobError if the job does not fit, or would fit better on a larger worker."""
 
     def __init__(self, renderer: Renderer, context: Context, job: Job, opening: Opening) -> None:
-        self._renderer, self._job, self._opening = renderer, job, opening
+        # Keeping `opening`, the generation's method, would keep both alive until a collection.
+        self._renderer, self._job = renderer, job
         self.context = context
         wanted, earlier = job.sampling.max_new_tokens, job.dispatch.prompt
         if earlier:
@@ -28,7 +29,10 @@ class FittedPrompt:
         else:
             self._budget = context.prompt_budget(wanted) if job.truncate else context.max_input
         self._require_known_tokens("logit_bias", list(job.sampling.logit_bias))
-        self._fit = self._from_ids(job.prompt_ids) if job.prompt_ids else self._build(job)
+        if job.prompt_ids:
+            self._fit = self._from_ids(job.prompt_ids)
+        else:
+            self._fit = renderer.build(job, self._budget, opening=opening)
         self.is_truncated = self._fit.truncated
         if job.is_count:
             return
@@ -44,9 +48,10 @@ class FittedPrompt:
     def prompt(self) -> Prompt:
         return self._fit.prompt
 
-    def instruct(self, instruction: str) -> None:
+    def instruct(self, instruction: str, opening: Opening) -> None:
         # Start from what was judged, so that the model sees nothing that the safety server did not.
-        self._fit = self._build(replace(self._job, messages=list(self._fit.messages)), instruction)
+        judged = replace(self._job, messages=list(self._fit.messages))
+        self._fit = self._renderer.build(judged, self._budget, instruction, opening)
         self.is_truncated |= self._fit.truncated
 
     def stamp(self) -> PromptStamp:
@@ -68,9 +73,6 @@ class FittedPrompt:
         is_clean_seam = whole.ids[: len(head)] == head
         tail = whole.ids[len(head) :] if is_clean_seam else self._renderer.vocabulary.encode(output)
         return Prompt(whole.text, prompt.ids + tail)
-
-    def _build(self, job: Job, instruction: str = "") -> Fit:
-        return self._renderer.build(job, self._budget, instruction, self._opening)
 
     def _from_ids(self, ids: list[int]) -> Fit:
         kept = ids[-self._budget :]

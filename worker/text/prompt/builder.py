@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from worker.protocol.job import Job, Message, invalid
+from worker.protocol.job import Job, JobError, Message, invalid
 from worker.text.prompt import tools
 from worker.text.prompt.budget import Budget, Fit, too_long
 from worker.text.prompt.formats import Chat, Format
@@ -17,6 +17,7 @@ RenderUserTemplate = Callable[[str, Chat, Mapping[str, Any]], str]
 Defuse = Callable[[Any], Any]
 Opening = Callable[[str], str]  # Given a rendered prompt, how the answer is to begin.
 
+MAX_EARLIER_CALLS = 4096  # Some templates go through the whole chat again for each one.
 # These would steer the renderer itself or replace its markers, not fill in the template.
 _RESERVED_VARIABLES = frozenset(
     {"messages", "conversation", "conversations", "tools", "chat_template", "add_generation_prompt"}
@@ -59,6 +60,9 @@ class PromptBuilder:
             return _raw(vocabulary, job.prompt, tokens, job.truncate)
         if job.partial:
             _require_plain_prefill(job)
+        if sum(len(message.tool_calls) for message in job.messages) > MAX_EARLIER_CALLS:
+            problem = f"the conversation has more than {MAX_EARLIER_CALLS} tool calls"
+            raise JobError("context_length_exceeded", problem, "messages")
         defuse = functools.partial(self.defuser.tree, limit=max_characters(tokens))
         variables = defuse(self._variables(job))
 
