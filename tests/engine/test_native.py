@@ -16,6 +16,7 @@ from tests.support.scripted_server import (
     Invocation,
     Thought,
     always,
+    event,
     in_turn,
 )
 from worker.engine.failures import ServerError
@@ -32,6 +33,7 @@ EVERY_DIALECT = pytest.mark.parametrize("rig", dialects.ALL, indirect=True)
 class Rig:
     def __init__(self, peer):
         self.peer, self.model = peer, copy.copy(smol_model())
+        self.model.templates = {"default": "{{ tools }}{{ messages }}"}
         self.connect()
 
     def connect(self):
@@ -98,6 +100,13 @@ def test_two_calls_without_arguments_stay_two(rig):
     rig.says(Invocation("time", "{}"), Invocation("time", "{}"), End())
     rig.answer(tools=[TOOL])
     assert [call.arguments for call in rig.frames[-1].tool_calls] == ["{}", "{}"]
+
+
+def test_a_calls_id_may_come_before_its_name(rig):
+    only_id = {"choices": [{"delta": {"tool_calls": [{"index": 0, "id": "call_1"}]}}]}
+    rig.says(event(only_id), Invocation("time", "{}"), End())
+    rig.answer(tools=[TOOL])
+    assert [(call.name, call.arguments) for call in rig.frames[-1].tool_calls] == [("time", "{}")]
 
 
 @EVERY_DIALECT
@@ -281,6 +290,14 @@ def test_a_model_without_tools_lacks_all_that_builds_on_them(rig):
     rig.peer.pages["/props"] = Http(200, props)
     rig.connect()
     assert {"tools", "forced_call", "schema_beside_tools"} <= rig.lane.lacks(rig.server).keys()
+
+
+@pytest.mark.parametrize(
+    "rig, is_refused", [("transformers", True), ("vllm", False)], indirect=["rig"]
+)
+def test_tools_are_refused_where_the_server_surely_has_a_template_without_them(rig, is_refused):
+    rig.model.templates = {"default": "{{ messages }}"}
+    assert ("tools" in rig.lane.lacks(rig.server)) == is_refused
 
 
 @pytest.mark.parametrize("rig", ["llamacpp"], indirect=True)

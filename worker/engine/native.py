@@ -58,6 +58,9 @@ class NativeLane:
             problem = f"cannot be served: {this_server} has no working chat route"
             return lacks | dict.fromkeys(_NEED_A_CHAT, problem)
         missing = route.lacks | server.info.lacks | server.info.chat_lacks
+        templates = self.model.templates.values() if route.uses_models_template else ()
+        if templates and not any("tools" in template for template in templates):
+            missing |= {"tools"}  # The server would leave them out, and say nothing.
         if "tools" in missing:
             missing |= {"forced_call", "schema_beside_tools"}
         lacks |= dict.fromkeys(missing, f"is not supported by the chat route of {this_server}")

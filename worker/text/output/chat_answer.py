@@ -90,6 +90,8 @@ class ChatAnswer:
 
     def add_to_call(self, index: int | None, name: str, arguments: str) -> None:
         """A name starts a call: some servers give every call the same index, or none."""
+        if not (name or arguments):  # Such as a part that has only the call's id.
+            return
         is_open = index in self._open_calls
         repeats_name = is_open and name == self._calls[-1][0] and not self._is_whole(index)
         if not is_open or (name and not repeats_name):
