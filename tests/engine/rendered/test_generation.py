@@ -210,6 +210,7 @@ def test_a_generation_is_freed_without_a_garbage_collection(rig):
     lane = rig()
     gc.disable()
     try:
-        assert weakref.ref(lane.lane.prepare("id", Job(LONG)))() is None
+        reference = weakref.ref(lane.lane.prepare("id", Job(LONG)))
+        assert reference() is None
     finally:
         gc.enable()

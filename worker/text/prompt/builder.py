@@ -60,7 +60,7 @@ class PromptBuilder:
             return _raw(vocabulary, job.prompt, tokens, job.truncate)
         if job.partial:
             _require_plain_prefill(job)
-        if sum(len(message.tool_calls) for message in job.messages) > MAX_EARLIER_CALLS:
+        if sum(len(message.tool_calls or ()) for message in job.messages) > MAX_EARLIER_CALLS:
             problem = f"the conversation has more than {MAX_EARLIER_CALLS} tool calls"
             raise JobError("context_length_exceeded", problem, "messages")
         defuse = functools.partial(self.defuser.tree, limit=max_characters(tokens))
