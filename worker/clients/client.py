@@ -95,10 +95,10 @@ class Client:
             raise ApiError("The server lists no model. Is a worker connected?")
         return listed[0].id
 
-    def extensions(self) -> list[str]:
+    def extensions(self, retries: int) -> list[str]:
         """The request fields beyond OpenAI's that the server says it takes."""
         try:
-            return self.models().extensions
+            return with_retries(self.models, retries).extensions
         except ApiError:  # The requests that follow will say what is wrong, if anything is.
             return []
 

@@ -96,7 +96,7 @@ def _extra_body(text: str) -> dict[str, Any]:
 def _regenerator(client: Client, options: argparse.Namespace) -> Regenerator:
     model = options.model or client.first_model()
     limit = {"max_tokens": options.max_tokens} if options.max_tokens else {}
-    priority = {"priority": "low"} if "priority" in client.extensions() else {}
+    priority = {"priority": "low"} if "priority" in client.extensions(options.retries) else {}
     fields: dict[str, Any] = {"model": model, "temperature": options.temperature}
     fields |= limit | priority | options.extra_body
     render = None
