@@ -243,6 +243,15 @@ def test_a_server_that_says_it_is_loading_did_not_die_under_the_job(model):
     assert (rig.failure().code, rig.stats.deaths) == ("returned", 0)
 
 
+def test_a_death_behind_a_gateways_503_is_reported_and_not_returned_as_untouched(model):
+    def crash_behind_a_gateway(server):
+        server.health_error = ServerError(Kind.LOADING, "HTTP 503", "no healthy upstream")
+        raise server.health_error
+
+    rig = Rig(model, FakeServer([crash_behind_a_gateway]), can_move=True)
+    assert (rig.failure().code, rig.stats.deaths) == ("unavailable", 1)
+
+
 @pytest.mark.parametrize("order", [("poison", "innocent"), ("innocent", "poison")])
 def test_a_bystander_survives_a_request_that_keeps_killing_its_server(model, order):
     """The health route always answers. The engine restarts once it has failed a trial."""

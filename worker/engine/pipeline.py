@@ -194,6 +194,7 @@ class _Attempts:
             if lease.saw_death:
                 del self._may_have_killed[replica]
                 self._stats.deaths += 1
+                self._is_untouched &= not self._can_move  # A job that is returned loses its count.
         if self._stats.deaths >= MAX_DEATHS:
             problem = f"the request was stopped, because {MAX_DEATHS} servers died under it"
             # A coordinator that does not count deaths would try anything but a refusal again.
