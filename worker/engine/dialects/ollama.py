@@ -48,7 +48,7 @@ _PENALTIES = frozenset({"repetition_penalty", "presence_penalty", "frequency_pen
 class _Message(Struct):
     content: str = ""
     thinking: str = ""
-    tool_calls: list[openai.Call] = []
+    tool_calls: list[openai.ReceivedCall] = []
 
 
 class _OllamaEvent(Struct):

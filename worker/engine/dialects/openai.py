@@ -76,7 +76,7 @@ class _Function(Struct):
     arguments: str | Json | None = None
 
 
-class Call(Struct):
+class ReceivedCall(Struct):
     function: _Function = msgspec.field(default_factory=_Function)
     index: int | None = None
 
@@ -90,7 +90,7 @@ class _Delta(Struct):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[Call] | None = None
+    tool_calls: list[ReceivedCall] | None = None
 
 
 class _Choice(Struct):
