@@ -48,14 +48,14 @@ def taken(lanes: Lanes):
 @pytest.mark.parametrize(
     "template, prompt_format, has_chat, expected",
     [
-        (PLAIN, None, True, "RRRN-"),  # The rendered lane refuses tools that the template ignores.
-        (PLAIN, None, False, "RRR--"),
+        (PLAIN, None, True, "RR-N-"),  # Tools that the template ignores are refused.
+        (PLAIN, None, False, "RR---"),
         (LISTS_TOOLS, None, True, "RRNN-"),
         (LISTS_TOOLS, None, False, "RR---"),
         (PLAIN, "server", True, "N-NN-"),
         (None, None, True, "NRNN-"),
-        (None, None, False, "RRR--"),
-        (None, "oasst", True, "RRRN-"),
+        (None, None, False, "RR---"),
+        (None, "oasst", True, "RR-N-"),
     ],
 )
 def test_each_job_takes_its_lane(monkeypatch, template, prompt_format, has_chat, expected):
