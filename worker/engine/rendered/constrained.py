@@ -18,7 +18,7 @@ from worker.engine.rendered.generation import RenderedGeneration, RenderedModel
 from worker.engine.server import Server
 from worker.protocol.job import Job, JobError, Resume, invalid
 from worker.protocol.to_coordinator import Progress, Token
-from worker.text.output.constraints import Approach, Constraint, Output
+from worker.text.output.constraints import Approach, Constraint, Draft
 from worker.text.output.toolbox import Toolbox
 
 _MAX_TRIES = 3  # To finish an answer without the grammar.
@@ -115,13 +115,13 @@ class ConstrainedGeneration(RenderedGeneration):
         text = self._text_before_draft
         if self._answer.raw != self._delivered.raw or not text.rstrip().endswith(("}", "]")):
             return False
-        return self._constraint.fulfil(Output(text), self._approach, by_grammar=True) is not None
+        return self._constraint.fulfil(Draft(text), self._approach, by_grammar=True) is not None
 
     def _conclude(self) -> Token | None:
         """Deliver the finished draft, or start another. Raises JobError."""
         answer = self._answer
         calls = tuple(call for frame in self._held for call in frame.tool_calls)
-        draft = Output(self._text_before_draft + answer.text, calls, answer.is_cut)
+        draft = Draft(self._text_before_draft + answer.text, calls, answer.is_cut)
         if output := self._constraint.fulfil(draft, self._approach, self._is_by_grammar):
             return self._last_frame(output)
         is_trusted = self._is_by_grammar or (self._delivered.raw and not self._held)
@@ -167,14 +167,14 @@ class ConstrainedGeneration(RenderedGeneration):
         frames = [answer.add(again.raw.removeprefix(sent.raw), max(0, again.tokens - sent.tokens))]
         frames.append(None if answer.finish_reason else answer.finish(again.finish_reason))
         self._held = list(filter(None, frames))
-        whole = Output(self._text_before_draft + answer.text)
+        whole = Draft(self._text_before_draft + answer.text)
         if not self._constraint.fulfil(whole, self._approach, by_grammar=True):
             raise failure
         if last := self._last_frame(whole):
             self._sent.append(last)
             yield last
 
-    def _last_frame(self, output: Output) -> Token | None:
+    def _last_frame(self, output: Draft) -> Token | None:
         """All that was held, as one frame: a hand-over must never start from a part of it."""
         held, answer = self._held, self._answer
         if not held:

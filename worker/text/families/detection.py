@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from worker.text.families.family import THINK, Call, CallFormat, Family, Markers
 from worker.text.families.formats import CALL_FORMATS, harmony
-from worker.text.families.samples import ANSWER, RESULT, THOUGHT, TOOL, Render, Samples
+from worker.text.families.sample_turns import ANSWER, RESULT, THOUGHT, TOOL, Render, SampleTurns
 from worker.text.families.shipped import ResponseTemplate
 from worker.text.vocabulary import Vocabulary
 
@@ -58,7 +58,7 @@ class _Detector:
         self._special = set(vocabulary.special.values())
         self._eos = {vocabulary.added.get(id_) for id_ in vocabulary.eos_ids}
         self._shipped = ResponseTemplate(response_template)
-        self._samples = Samples(render, (token for token in self._tokens if token in source))
+        self._samples = SampleTurns(render, (token for token in self._tokens if token in source))
         self._header, _, self._after_answer = self._samples.answer.partition(ANSWER)
 
     def has_channels(self) -> bool:

@@ -25,7 +25,9 @@ class Approach(NamedTuple):
     schema: dict[str, Any] | None = None  # For the server's grammar.
 
 
-class Output(NamedTuple):
+class Draft(NamedTuple):
+    """A finished answer, before or after its shape is checked."""
+
     text: str
     calls: tuple[ToolCall, ...] = ()
     is_cut: bool = False  # The model did not end it itself.
@@ -38,7 +40,7 @@ class Constraint(Protocol):
     def approaches(self, prompt: str) -> Sequence[Approach]:
         """In the order to try them. Raises JobError."""
 
-    def fulfil(self, output: Output, approach: Approach, by_grammar: bool) -> Output | None:
+    def fulfil(self, output: Draft, approach: Approach, by_grammar: bool) -> Draft | None:
         """What to deliver for a finished answer; None if it does not have the shape."""
 
 
@@ -55,9 +57,9 @@ class JsonAnswer:
         constrained = Approach(self._family.answer_opening(prompt), self._schema)
         return [Approach(), constrained] if self._has_tools else [constrained]
 
-    def fulfil(self, output: Output, approach: Approach, by_grammar: bool) -> Output | None:
+    def fulfil(self, output: Draft, approach: Approach, by_grammar: bool) -> Draft | None:
         if output.calls:
-            return Output("", output.calls)
+            return Draft("", output.calls)
         with contextlib.suppress(ValueError):
             value = schemas.load_json(output.text)
             # A server's grammar may skip some keywords. That is as good as asking it directly.
@@ -95,7 +97,7 @@ class ForcedCall:
         key = "parameters" if "parameters" in (self._format.after_name or "") else "arguments"
         return schemas.call_schema(self._parameters, key)
 
-    def fulfil(self, output: Output, approach: Approach, by_grammar: bool) -> Output | None:
+    def fulfil(self, output: Draft, approach: Approach, by_grammar: bool) -> Draft | None:
         calls = self._toolbox.accept(self._from_json(output.text, approach))
         if not calls:
             parser = ToolCallParser(self._format, self._toolbox)
@@ -107,7 +109,7 @@ class ForcedCall:
         fits = self._toolbox.fits(
             call.name, json.loads(call.arguments), as_if_strict=not by_grammar
         )
-        return Output("", (call,)) if fits else None
+        return Draft("", (call,)) if fits else None
 
     def _from_json(self, text: str, approach: Approach) -> list[Call]:
         """What a grammar writes: a whole call, or the arguments of the one that was opened."""

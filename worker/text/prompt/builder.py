@@ -113,11 +113,11 @@ class PromptBuilder:
                 if prompt.rstrip().endswith(start):
                     prompt = prompt.rstrip().removesuffix(start)
                 thought, closing, prefill = prefill.removeprefix(start).partition(end)
-                prompt += start + defuse(thought) + closing
+                prompt += f"{start}{defuse(thought)}{closing}"
                 if not closing:
                     return prompt
                 break
-        return prompt + opening(prompt) + str(defuse(prefill))
+        return f"{prompt}{opening(prompt)}{defuse(prefill)}"
 
     def _with_visible_name(self, message: Message) -> Message:
         # A result's name only repeats the call's, and a model would copy a name before its calls.

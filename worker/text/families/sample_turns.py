@@ -36,7 +36,7 @@ _WAYS_TO_THINK: list[dict[str, Any]] = [
 ]
 
 
-class Samples:
+class SampleTurns:
     """Each sample is what follows the question in a chat. It is empty if the template raises."""
 
     def __init__(self, render: Render, tokens: Iterable[str]) -> None:
