@@ -22,7 +22,7 @@ MAX_ANSWER_LENGTH = 32 * 2**20  # Roughly the bytes that it takes here.
 _ITEM_LENGTH = 32  # What a frame, a call or a log probability adds to that.
 
 
-class Output:
+class OutputSoFar:
     """What workers have generated for a job since it last started from nothing."""
 
     def __init__(self) -> None:
@@ -91,7 +91,7 @@ class PendingJob:
         self._on_release = on_release
         self._tell = listener
         self._worker_name: str | None = None
-        self._output = Output()
+        self._output = OutputSoFar()
         self._is_holding = False
         self._tokens_at_start = 0  # Of this attempt.
         self._most_tokens_discarded = 0
@@ -190,7 +190,7 @@ class PendingJob:
         """Discard the output, unless the client has seen some of it."""
         if not self._output.is_seen:
             self._most_tokens_discarded = max(self._most_tokens_discarded, self._output.tokens)
-            self._output = Output()
+            self._output = OutputSoFar()
             self._set_job(replace(self.job, resume=None))
 
     def _set_job(self, job: Job) -> None:
