@@ -10,7 +10,7 @@ from tests.support.coordinator import wait_until
 from tests.support.daemon import bench as new_bench
 from tests.support.scripted_server import DROP, FOREVER, End, Http, always, event
 from tests.support.vocabularies import llama_like, smol
-from worker.daemon.probe import cache
+from worker.daemon.probe import saved_result
 from worker.daemon.probe.search import Result, Search, TrialError
 from worker.daemon.probe.trials import filler_prompt
 
@@ -181,18 +181,18 @@ def test_version_1_of_the_cache_opens_and_a_broken_one_is_ignored(tmp_path):
         '{"format_version":1,"result":{"max_length":700,"length_ended_by":"crash",'
         '"batch_size":6,"batch_length":700,"batch_ended_by":"queueing"}}'
     )
-    assert cache.load(path) == Result(700, "crash", 6, 700, "queueing")
+    assert saved_result.load(path) == Result(700, "crash", 6, 700, "queueing")
     path.write_text(path.read_text(), encoding="utf-16")
-    assert cache.load(path).max_length == 700
+    assert saved_result.load(path).max_length == 700
     path.write_text('{"format_version":1,"res')
-    assert cache.load(path) is None
+    assert saved_result.load(path) is None
 
 
 def test_a_cache_that_cannot_be_written_leaves_nothing_behind(tmp_path):
     path = tmp_path / "probe.json"
     path.mkdir()
-    cache.store(path, Result(700, "crash"))
-    assert cache.load(path) is None and list(tmp_path.iterdir()) == [path]
+    saved_result.store(path, Result(700, "crash"))
+    assert saved_result.load(path) is None and list(tmp_path.iterdir()) == [path]
 
 
 def test_replicas_are_sized_apart_and_one_that_is_down_counts_as_the_smallest(bench):

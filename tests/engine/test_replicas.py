@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 
 import gevent
 import pytest
@@ -9,6 +10,7 @@ from worker.engine.dialects.lorem import LoremServer
 from worker.engine.failures import Kind, ServerError
 from worker.engine.replicas import Claim, ReplicaPool
 from worker.protocol.job import Job
+from worker.protocol.limits import Limit
 from worker.protocol.prefixes import prefixes_of
 
 
@@ -160,3 +162,21 @@ def test_but_not_if_that_is_much_busier_or_full(slots, at_home):
         ]
     home, other = pool.replicas
     assert [lease.replica for lease in leases] == [home] * at_home + [other]
+
+
+def test_a_failure_during_a_trial_brings_another(monkeypatch):
+    pool = Rig(tiny_model(monkeypatch), FakeServer()).pool
+    (replica,) = pool.replicas
+    replica.server.trial_script.insert(0, lambda _: setattr(replica, "is_trial_due", True))
+    replica.is_trial_due = True
+    assert pool.confirm(replica) and pool.confirm(replica) and replica.server.trials == 2
+
+
+def test_a_replica_that_never_got_in_does_not_shorten_the_context(monkeypatch):
+    rig = Rig(tiny_model(monkeypatch), FakeServer(), FakeServer())
+    sick = rig.pool.replicas[1]
+    sick.server.info = dataclasses.replace(sick.server.info, limit=Limit(total=10))
+    assert rig.pool.confirm(sick) and rig.pool.limits == [Limit(total=10)]
+    sick.server.trial_script = [ServerError(Kind.FATAL, "HTTP 404")]
+    rig.pool.admit_by(rig.admission)
+    assert rig.pool.limits == []

@@ -226,7 +226,8 @@ class ReplicaPool:
         """Until now, a health route was enough. Every replica has to come in anew."""
         self._admission = admission
         for replica in self.replicas:
-            replica.problem, replica.has_served = replica.problem or "not tried yet", False
+            replica.problem = replica.problem or "not tried yet"
+            replica.has_served, replica.reported_limit = False, None
         gevent.joinall([self.start_check(r) for r in self.replicas], SLOW_TRIAL_SECONDS)
 
     def wait_until_healthy(self, seconds: float | None = None) -> bool:
@@ -288,6 +289,7 @@ class ReplicaPool:
 
     def _try_while_serving(self, replica: Replica, admission: Admission) -> None:
         problem = f"it did not answer a one-token trial in {SLOW_TRIAL_SECONDS} s"
+        replica.is_trial_due = False  # What fails from now on needs a trial of its own.
         alarm = gevent.spawn_later(SLOW_TRIAL_SECONDS, self._take_out, replica, problem)
         try:
             admission.run_trial(replica)
@@ -297,7 +299,7 @@ class ReplicaPool:
                 raise
         finally:
             alarm.kill()
-        replica.failures, replica.is_trial_due = 0, False
+        replica.failures = 0
 
     def _let_in(self, replica: Replica) -> None:
         server = replica.server

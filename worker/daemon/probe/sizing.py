@@ -5,7 +5,7 @@ from pathlib import Path
 import gevent
 from loguru import logger
 
-from worker.daemon.probe import cache
+from worker.daemon.probe import saved_result
 from worker.daemon.probe.search import Bound, Result, Search, TrialError
 from worker.daemon.probe.trials import Trials
 from worker.daemon.settings import Settings
@@ -32,12 +32,12 @@ def probe_all(settings: Settings, lanes: Lanes, afresh: bool) -> dict[Replica, R
             logger.warning("Not probing {}, which is down", replica.server.url)
             continue
         path = _cache_path(settings, lanes.model, replica.server)
-        if not afresh and (result := cache.load(path)):
+        if not afresh and (result := saved_result.load(path)):
             logger.info("Using the probe's result from {}", path)
         else:
             result = _measure(settings, lanes.only(replica), replica.server)
             if result.is_usable:
-                cache.store(path, result)
+                saved_result.store(path, result)
         _log(replica.server, result)
         results[replica] = result
     if not results:
@@ -118,7 +118,7 @@ def _ceiling(settings: Settings, model: Model, server: Server) -> tuple[int, Bou
 
 def _cache_path(settings: Settings, model: Model, server: Server) -> Path:
     info = server.info
-    return cache.path_for(
+    return saved_result.path_for(
         [
             without_credentials(server.url),
             [server.dialect.name, info.version, info.model, info.limit, info.slots],
