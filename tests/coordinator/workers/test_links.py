@@ -69,6 +69,21 @@ def test_a_silent_workers_request_moves_on(new_hub, setting):
     assert pending.result().choices[0].message.content == "Hello"
 
 
+@pytest.mark.parametrize("mode", ["alone"])
+@pytest.mark.parametrize(("has_begun", "deaths"), [(False, 0), (True, 1)])
+def test_a_silent_link_is_blamed_only_on_a_job_that_began(new_hub, has_begun, deaths):
+    hub = new_hub(COORDINATOR_HEARTBEAT_TIMEOUT=2)
+    assert hub.openai  # Its slow import must not count as silence.
+    silent = hub.worker()
+    pending = hub.ask_later()
+    work = silent.take()
+    if has_begun:
+        work.start()
+    moved = hub.worker(capabilities=["job", "features"]).take().answer("Fine")
+    assert moved.job["dispatch"].get("deaths", 0) == deaths
+    assert pending.result().choices[0].message.content == "Fine"
+
+
 def test_a_plain_worker_gets_open_assistants_frame(hub):
     worker = hub.worker(capabilities=())
     turns = zip(("system", "user", "assistant", "user"), "SABC", strict=True)

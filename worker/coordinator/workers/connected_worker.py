@@ -139,12 +139,19 @@ class ConnectedWorker:
                 return self._advance(self.attempts[frame.request_id], frame)
         return True
 
-    def disconnect(self, was_dismissed: bool) -> None:
+    def disconnect(self, was_dismissed: bool, was_silent: bool = False) -> None:
         """A worker that was neither dismissed nor draining may have died of one of its jobs."""
         is_expected = was_dismissed or self._capacity.draining
-        setback = Setback("moved" if is_expected else "lost", "the link to its worker was lost")
         for attempt in self.attempts.values():
+            # A dead link takes jobs until its heartbeat runs out, and no worker reads them.
+            is_unread = (
+                was_silent and Capability.JOB in self._capabilities and not attempt.has_begun
+            )
             if attempt.handle:
+                setback = Setback(
+                    "moved" if is_expected or is_unread else "lost",
+                    "the link to its worker was lost",
+                )
                 self._interrupt(attempt.handle, setback)
 
     def end_stalls(self, timeout: float) -> float:

@@ -138,7 +138,8 @@ class Links:
             logger.info("Worker {} left: {}", worker.name, reason)
             self._pool.leave(worker)
             self._pool.report_absence(AbsentWorker(time.time(), worker.name, model, "left", reason))
-            worker.disconnect(was_dismissed=socket in self._dismissed)
+            was_silent = isinstance(socket.exception(), TimeoutError)  # No pong came.
+            worker.disconnect(socket in self._dismissed, was_silent)
 
     async def _watch(self, worker: ConnectedWorker) -> None:
         """Workers have deadlines of their own, so one that outlasts this has lost track."""
