@@ -1,7 +1,7 @@
 """Streams answers through real processes while faults strike, and checks every byte.
 
 Exits 1 if an answer is lost, duplicated or altered, or if a long-lived process grows. The seed
-fixes the answers and the order of the faults, but not their timing.
+fixes the answers and the faults on offer. One whose target is busy with another is skipped.
 """
 
 import argparse

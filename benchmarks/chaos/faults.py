@@ -5,6 +5,7 @@ interrupt an answer, and `mend` then brings the target back. `severity` is from 
 """
 
 import asyncio
+import itertools
 import math
 import random
 import signal
@@ -25,6 +26,7 @@ class Fault:
     target: object
     severity: float
     problem: str | None = None  # What `strike` saw the product do wrong.
+    every = 1  # Rounds. Faults that keep much of the fleet away for long come less often.
 
     async def mend(self):
         pass
@@ -34,6 +36,8 @@ class Fault:
 
 
 class WorkerFault(Fault):
+    every = 6
+
     @staticmethod
     def targets(fleet):
         return fleet.mortals
@@ -134,6 +138,8 @@ class KillSafetyServer(Fault):
 class SendPoison(Fault):
     """A request that kills every server that reads it. It alone may fail."""
 
+    every = 4
+
     @staticmethod
     def targets(fleet):
         return [fleet.safe_server]  # No other fault has it, so one poison is about at a time.
@@ -173,6 +179,8 @@ class SilenceServerWire(ServerWireFault):
 
 
 class CoordinatorFault(Fault):
+    every = 6
+
     @staticmethod
     def targets(fleet):
         return fleet.coordinators[1:]
@@ -203,6 +211,8 @@ class TerminateCoordinator(CoordinatorFault):
 
 
 class RedisFault(Fault):
+    every = 6
+
     @staticmethod
     def targets(fleet):
         return [fleet.redis]
@@ -252,10 +262,14 @@ KINDS = (
 REDIS_KINDS = (*KINDS, KillCoordinator, TerminateCoordinator, RestartRedis, StallRedis)
 
 
+def kinds_for(fleet):
+    return REDIS_KINDS if fleet.redis else KINDS
+
+
 def schedule(seed, fleet):
-    """Endless rounds, each with every kind once."""
+    """Endless rounds. The first has every kind once, and later ones those that are due."""
     rng = random.Random(seed)
-    kinds = REDIS_KINDS if fleet.redis else KINDS
-    while True:
-        for kind in rng.sample(kinds, len(kinds)):
+    for number in itertools.count():
+        due = [kind for kind in kinds_for(fleet) if number % kind.every == 0]
+        for kind in rng.sample(due, len(due)):
             yield kind(fleet, rng.choice(kind.targets(fleet)), rng.random())

@@ -82,9 +82,8 @@ async def assemble(rig, workers, with_redis):
         (servers[:2], {"ENABLE_SAFETY": "true", "SAFETY_SERVER_URL": safety_server.url}),
     ]
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(
-            rig.worker(coordinators[:1], [safe_server], "safe-worker", MAX_PARALLEL_REQUESTS=SLOTS)
-        )
+        roomy = {"MAX_PARALLEL_REQUESTS": 2 * SLOTS}
+        tasks.create_task(rig.worker(coordinators[:1], [safe_server], "safe-worker", **roomy))
         starts = [tasks.create_task(worker("veteran", wires))]
         for number in range(workers - 2):
             replicas, settings = kinds[number % 2]

@@ -16,7 +16,7 @@ from benchmarks.rig import Rig
 from tests.support.vocabularies import smol_tokenizer
 
 _TOKEN_INTERVAL = 0.005
-_MIN_SECONDS_BETWEEN_FAULTS = 0.1
+_SECONDS_BETWEEN_FAULTS = 0.75
 
 
 @dataclass(frozen=True)
@@ -89,21 +89,28 @@ class Trial:
     async def _keep_striking(self, fleet):
         plan, outcome = self._plan, self.outcome
         latest = {}  # Each target's last fault, by the target's name.
+        tried_kinds = set()
         async with asyncio.TaskGroup() as tasks:
             for fault in faults.schedule(plan.seed, fleet):
                 if (
                     outcome.faults.total() >= plan.faults
                     and outcome.answers.total() >= plan.requests
+                    and len(tried_kinds) == len(faults.kinds_for(fleet))
                 ):
                     return
-                if earlier := latest.get(fault.target.name):
-                    await earlier
-                await fault.ready()
-                self._record(fault)
-                latest[fault.target.name] = tasks.create_task(self._strike(fault))
-                await asyncio.sleep(_MIN_SECONDS_BETWEEN_FAULTS)
+                earlier = latest.get(fault.target.name)
+                if earlier and not earlier.done() and type(fault) in tried_kinds:
+                    await asyncio.sleep(0.02)  # Its target is still under another fault.
+                    continue
+                tried_kinds.add(type(fault))
+                latest[fault.target.name] = tasks.create_task(self._strike(fault, earlier))
+                await asyncio.sleep(_SECONDS_BETWEEN_FAULTS)
 
-    async def _strike(self, fault):
+    async def _strike(self, fault, earlier):
+        if earlier:
+            await earlier
+        await fault.ready()
+        self._record(fault)
         await fault.strike()
         if fault.problem:
             self.outcome.failures.append(fault.problem)
