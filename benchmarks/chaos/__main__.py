@@ -57,7 +57,6 @@ async def main(plan):
         kinds = [{"fault": kind, "count": count} for kind, count in sorted(outcome.faults.items())]
         print("", command.table(kinds), "", command.table(outcome.resources), "", sep="\n")
     if outcome.failures:
-        (folder / "failures.txt").write_text("\n".join(outcome.failures))
         print(*outcome.failures[:_FAILURES_SHOWN], f"FAILED: see {folder}", sep="\n")
         return 1
     shutil.rmtree(folder)

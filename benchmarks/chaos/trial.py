@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import random
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from benchmarks.rig import Rig
 from tests.support.vocabularies import smol_tokenizer
 
 _TOKEN_INTERVAL = 0.005
-_SECONDS_BETWEEN_FAULTS = 0.75
+_SECONDS_BETWEEN_FAULTS = 0.85
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Trial:
                 kind = next(filter(None, excuses), kind)
             self.outcome.answers[kind or "exact"] += 1
             if kind in verdict.KINDS:
-                self.outcome.failures.append(
+                self._note_failure(
                     f"{time.strftime('%X')} story {order.story} was {kind}: {reply.error or ''}\n"
                     f"  expected {story.expected}\n  received {reply.answer}"
                 )
@@ -110,11 +111,19 @@ class Trial:
         if earlier:
             await earlier
         await fault.ready()
+        # Real faults do not wait for a request. Struck at once, a target that has just come back
+        # would always die under the very request that is being tried again.
+        await asyncio.sleep(random.random())
         self._record(fault)
         await fault.strike()
         if fault.problem:
-            self.outcome.failures.append(fault.problem)
+            self._note_failure(fault.problem)
         await fault.mend()
+
+    def _note_failure(self, description):
+        self.outcome.failures.append(description)
+        with (self._folder / "failures.txt").open("a") as log:
+            print(description, file=log)
 
     def _record(self, fault):
         self._struck.append(fault)
