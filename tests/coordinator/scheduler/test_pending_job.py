@@ -4,7 +4,7 @@ import pytest
 
 from worker.coordinator.scheduler.pending_job import MAX_ANSWER_LENGTH, MAX_FAILURES_PER_WORKER
 from worker.protocol.job import Job, Message, PromptStamp, Resume
-from worker.protocol.to_coordinator import ToolCall
+from worker.protocol.to_coordinator import Progress, ToolCall
 
 HI = [Message("user", "Hi")]
 CONSTRAINED = [Job(HI, json_schema={}), Job(HI, tools=[{}], tool_choice="required")]
@@ -44,6 +44,19 @@ def test_a_workers_own_trouble_is_not_held_against_the_request(fleet):
         leaving = fleet.worker()
         leaving.resize(0, draining=True)
         leaving.die()
+    work = fleet.worker().take()
+    assert work.job.dispatch.deaths == 0
+    work.answer()
+    assert client.outcome == "Done"
+
+
+def test_a_call_that_advances_unseen_is_not_blamed_for_lost_links(fleet):
+    worker, client = fleet.worker(), fleet.ask()
+    worker.take().start().worker.die()
+    for _ in range(4):
+        work = fleet.worker().take().start()
+        work.worker.send(Progress(work.id))
+        work.worker.die()
     work = fleet.worker().take()
     assert work.job.dispatch.deaths == 0
     work.answer()

@@ -25,6 +25,7 @@ from worker.protocol.to_coordinator import (
     GeneratedText,
     ModelConfig,
     Pong,
+    Progress,
     Response,
     Started,
     Token,
@@ -48,6 +49,7 @@ class Attempt:
     is_suspect: bool
     heard_at: float = field(default_factory=time.monotonic)
     has_begun: bool = False
+    has_held_output: bool = False  # So the job was advancing, though no token shows it.
     texts: list[str] = field(default_factory=list)
 
 
@@ -148,9 +150,11 @@ class ConnectedWorker:
                 was_silent and Capability.JOB in self._capabilities and not attempt.has_begun
             )
             if attempt.handle:
+                is_blameless = is_expected or is_unread or attempt.has_held_output
                 setback = Setback(
-                    "moved" if is_expected or is_unread else "lost",
+                    "moved" if is_blameless else "lost",
                     "the link to its worker was lost",
+                    deaths=0 if attempt.has_held_output else None,
                 )
                 self._interrupt(attempt.handle, setback)
 
@@ -194,6 +198,10 @@ class ConnectedWorker:
             attempt.heard_at = time.monotonic()
         if isinstance(frame, Started):
             self._begin(attempt, frame)
+        if isinstance(frame, Progress):
+            attempt.has_held_output = True
+            was_suspect, attempt.is_suspect = attempt.is_suspect, False
+            return was_suspect
         if not isinstance(frame, Token):
             return False
         if not attempt.has_begun:

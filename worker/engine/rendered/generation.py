@@ -72,7 +72,7 @@ class RenderedGeneration:
         self._has_echo_to_send = job.echo is not None and job.resume is None
         self._echoed = ""
         self._cached_tokens: int | None = None
-        self._progress_due = monotonic() + _PROGRESS_SECONDS
+        self._progress_due = 0.0  # The first report shows that the prompt did not kill the server.
 
         self._fitted = FittedPrompt(renderer, model.context(pool.limits), job, self._opening)
         self._begin()
