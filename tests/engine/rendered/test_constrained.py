@@ -3,6 +3,7 @@ import pytest
 from tests.support.turns import NOW, SAVE, written_call
 from worker.engine.dialects.dialect import Chunk
 from worker.protocol.job import JobError, Sampling
+from worker.protocol.to_coordinator import Progress
 from worker.text.families.formats import CALL_FORMATS
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
@@ -53,7 +54,7 @@ def test_a_rest_that_never_fits_is_never_sent(rig, again):
     with pytest.raises(JobError) as failed:
         lane.run(json_schema=SCHEMA)
     assert (failed.value.code, len(lane.requests)) == ("unavailable", 5)
-    assert "".join(frame.text for frame in lane.frames) == '{"a": '
+    assert "".join(frame.text for frame in lane.frames if frame != Progress("id")) == '{"a": '
 
 
 @pytest.mark.parametrize(

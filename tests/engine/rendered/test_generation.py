@@ -81,8 +81,15 @@ def test_progress_is_reported_while_a_call_is_held(rig, monkeypatch):
     monkeypatch.setattr(generation, "monotonic", itertools.count(step=0.1).__next__)
     lane = rig([written_call("hermes", "save", text="a")])
     assert lane.run(tools=TOOLS)[2] == [("save", {"text": "a"})]
-    share = lane.frames.count(Progress("id")) / lane.result.usage.completion_tokens
-    assert 1 / 7 < share <= 1 / 5
+    later_reports = lane.frames.count(Progress("id")) - 1
+    assert 1 / 7 < later_reports / lane.result.usage.completion_tokens <= 1 / 5
+
+
+def test_the_first_held_token_is_reported_at_once(rig, monkeypatch):
+    monkeypatch.setattr(generation, "monotonic", lambda: 1.0)
+    lane = rig([written_call("hermes", "save", text="a")])
+    lane.run(tools=TOOLS)
+    assert lane.frames.count(Progress("id")) == 1
 
 
 def test_the_stop_that_matched_and_the_cached_tokens_are_reported(rig):
