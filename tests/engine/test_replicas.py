@@ -32,6 +32,17 @@ def test_the_least_busy_replica_is_used_unless_it_has_failed_this_request():
         assert chosen.replica is busy.replica
 
 
+@pytest.mark.parametrize("is_other_answered", [False, True])
+def test_a_death_is_laid_on_the_prompt_that_was_being_read_if_there_was_one(is_other_answered):
+    pool = healthy_pool(1, slots=2)
+    with pool.lease(Claim()) as answered, pool.lease(Claim()) as other:
+        pool.note_output(answered)
+        if is_other_answered:
+            pool.note_output(other)
+        answered.replica.note_death()
+    assert (answered.saw_death, other.saw_death) == (is_other_answered, True)
+
+
 def test_overload_lowers_the_slots_and_success_slowly_restores_them():
     pool = healthy_pool(1, slots=8)
     (replica,) = pool.replicas

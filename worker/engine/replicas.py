@@ -60,6 +60,8 @@ class Lease:
     def __init__(self, replica: "Replica") -> None:
         self.replica = replica
         self.is_sent = False  # Until then, it waits for a check or to be alone.
+        self.has_output = False
+        self.is_bystander = False  # It had output when the replica died reading another prompt.
         self.saw_death = False  # The replica died during the attempt, or just after it failed.
 
 
@@ -133,8 +135,12 @@ class Replica:
             self._note_cut(lease)
 
     def note_death(self) -> None:
-        for lease in (*self.leases, *self._failed_at):
-            lease.saw_death |= lease.is_sent
+        """A prompt that was being read is a likelier cause than an answer that was under way."""
+        present = [lease for lease in (*self.leases, *self._failed_at) if lease.is_sent]
+        was_reading = not all(lease.has_output for lease in present)
+        for lease in present:
+            lease.is_bystander |= was_reading and lease.has_output
+            lease.saw_death |= not lease.is_bystander
         self._failed_at.clear()
 
     def note_passed_check(self, began_at: float) -> None:
@@ -350,7 +356,7 @@ class ReplicaPool:
 
     def note_output(self, lease: Lease) -> None:
         """The server has begun to answer, so it works, and this prompt did not kill it."""
-        lease.replica.failures = 0
+        lease.has_output, lease.replica.failures = True, 0
         is_awaited = lease.replica.reserved_for is not None
         self._end_start(lease)
         if is_awaited:

@@ -63,6 +63,14 @@ def test_a_call_that_advances_unseen_is_not_blamed_for_lost_links(fleet):
     assert client.outcome == "Done"
 
 
+def test_a_lost_link_counts_though_its_worker_has_reported_a_death_before(fleet):
+    worker, client = fleet.worker(), fleet.ask()
+    worker.take().start().fail(deaths=2)
+    fleet.wait(1)
+    worker.take().start().worker.die()
+    assert client.outcome == "crashes_servers"
+
+
 def test_released_workers_whose_servers_fail_count_as_deaths(fleet):
     workers, client = [fleet.worker(released=True) for _ in range(4)], fleet.ask()
     for worker in workers[:3]:

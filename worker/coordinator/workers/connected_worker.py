@@ -150,12 +150,13 @@ class ConnectedWorker:
                 was_silent and Capability.JOB in self._capabilities and not attempt.has_begun
             )
             if attempt.handle:
-                is_blameless = is_expected or is_unread or attempt.has_held_output
-                setback = Setback(
-                    "moved" if is_blameless else "lost",
-                    "the link to its worker was lost",
-                    deaths=0 if attempt.has_held_output else None,
-                )
+                setback = Setback("moved", "the link to its worker was lost")
+                if attempt.has_held_output:
+                    setback = replace(setback, deaths=0)
+                elif not (is_expected or is_unread):
+                    # It may hide a server's death, which the worker could no longer report.
+                    deaths = None if attempt.texts else attempt.handle.dispatch.deaths + 1
+                    setback = replace(setback, kind="lost", deaths=deaths)
                 self._interrupt(attempt.handle, setback)
 
     def end_stalls(self, timeout: float) -> float:
