@@ -46,7 +46,8 @@ class WorkerFault(Fault):
         await self.target.link.carries_answers()
 
     async def mend(self):
-        await self.target.process.start()
+        async with self.fleet.models_are_right:
+            await self.target.process.start()
 
 
 class KillWorker(WorkerFault):
@@ -111,11 +112,12 @@ class SickenServer(ServerFault):
 
 class SwapModel(ServerFault):
     async def strike(self):
-        self.target.kill()
-        with self.target.flagged("swapped"):
-            await self.target.start()
-            await asyncio.sleep(0.5 + TIMEOUT * self.severity)
+        async with self.fleet.models_are_right:
             self.target.kill()
+            with self.target.flagged("swapped"):
+                await self.target.start()
+                await asyncio.sleep(0.5 + TIMEOUT * self.severity)
+                self.target.kill()
         await self.target.start()
 
 

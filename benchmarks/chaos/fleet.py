@@ -12,7 +12,7 @@ second coordinator while it lives, and the first is never harmed. Clients use bo
 """
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from benchmarks.balancer import Balancer
 from benchmarks.chaos.wire import Wire
@@ -50,6 +50,8 @@ class Fleet:
     safety_server: Process
     servers: list[Process]
     server_wires: list[Wire]
+    # A worker takes the model that it first meets for the right one, so none starts during a swap.
+    models_are_right: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
     def workers(self):
