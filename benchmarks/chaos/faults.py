@@ -19,6 +19,9 @@ from worker.coordinator.redis.mailbox import LEASE_SECONDS, REDIS_TIMEOUT
 from worker.engine.failures import RETRY_SECONDS
 from worker.protocol.job import MAX_DEATHS
 
+# Another model takes time to load. An idle worker would not see a swap between two of its checks.
+_LOADING_SECONDS = 2.5
+
 
 @dataclass
 class Fault:
@@ -114,6 +117,7 @@ class SwapModel(ServerFault):
     async def strike(self):
         async with self.fleet.models_are_right:
             self.target.kill()
+            await asyncio.sleep(_LOADING_SECONDS)
             with self.target.flagged("swapped"):
                 await self.target.start()
                 await asyncio.sleep(0.5 + TIMEOUT * self.severity)
