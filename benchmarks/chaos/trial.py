@@ -28,6 +28,7 @@ class Plan:
     workers: int = 4
     time_limit: int = 1800
     redis: bool = False
+    one_at_a_time: bool = False  # Otherwise faults overlap.
 
 
 @dataclass
@@ -105,6 +106,8 @@ class Trial:
                     continue
                 tried_kinds.add(type(fault))
                 latest[fault.target.name] = tasks.create_task(self._strike(fault, earlier))
+                if plan.one_at_a_time:
+                    await latest[fault.target.name]
                 await asyncio.sleep(_SECONDS_BETWEEN_FAULTS)
 
     async def _strike(self, fault, earlier):

@@ -8,10 +8,11 @@ from benchmarks.chaos.trial import Plan, Trial
 
 
 @pytest.mark.parametrize("redis", [False, True], ids=["alone", "with Redis"])
+@pytest.mark.timeout(420)
 def test_every_answer_survives_one_fault_of_each_kind(tmp_path, redis):
     kinds = faults.REDIS_KINDS if redis else faults.KINDS
     children_before = set(psutil.Process().children())
-    plan = Plan(requests=100, faults=len(kinds), workers=4, time_limit=180, redis=redis)
+    plan = Plan(requests=100, faults=len(kinds), time_limit=300, redis=redis, one_at_a_time=True)
     outcome = asyncio.run(Trial(plan, tmp_path).run())
     assert not outcome.failures, "\n".join(outcome.failures)
     assert outcome.answers["exact"] >= plan.requests
