@@ -9,7 +9,7 @@ from benchmarks.orders import Order, read_stamps
 from benchmarks.rig import joined
 
 _SLOTS, _FLOOD, _FLOOD_TOKENS = 4, 100, 50
-_KEYS = '[keys.chat]\nkey = "chat"\n\n[keys.nightly]\nkey = "nightly"\n'
+_KEYS = '[keys.chat]\nkey = "c-key"\n\n[keys.nightly]\nkey = "n-key"\n'
 _ORDER = Order(interval=INTERVAL)
 
 
@@ -20,7 +20,8 @@ async def measure(rig, options):
     coordinators = await rig.service(redis, COORDINATOR_CONFIG_FILE=config)
     await rig.worker(coordinators[-1:], [server], MAX_PARALLEL_REQUESTS=_SLOTS)
     await joined(coordinators)
-    chat, nightly = [await rig.enter_async_context(LoadClient(key=k)) for k in ("chat", "nightly")]
+    chat = await rig.enter_async_context(LoadClient(key="c-key"))
+    nightly = await rig.enter_async_context(LoadClient(key="n-key"))
 
     async def flood(tokens):
         while True:
