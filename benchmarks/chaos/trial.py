@@ -16,7 +16,6 @@ from benchmarks.orders import Order
 from benchmarks.rig import Rig
 from tests.support.vocabularies import smol_tokenizer
 
-_TOKEN_INTERVAL = 0.005
 _SECONDS_BETWEEN_FAULTS = 0.85
 
 
@@ -28,6 +27,7 @@ class Plan:
     workers: int = 4
     time_limit: int = 1800
     redis: bool = False
+    token_interval: float = 0.005
     one_at_a_time: bool = False  # Otherwise faults overlap.
 
 
@@ -70,7 +70,7 @@ class Trial:
 
     async def _keep_asking(self, client, fleet):
         while not self._is_over:
-            order = Order(f"{self._plan.seed}-{next(self._numbers)}", _TOKEN_INTERVAL)
+            order = Order(f"{self._plan.seed}-{next(self._numbers)}", self._plan.token_interval)
             story = stories.compose(order.story, smol_tokenizer())
             coordinator = fleet.balancer.pick()
             messages = story.preface + order.messages
