@@ -10,10 +10,11 @@ from pathlib import Path
 
 import gguf
 from gguf import MODEL_ARCH, GGMLQuantizationType
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
-_SOURCE_FILES = ["*.json", "*.jinja", "model.safetensors"]
+from tests.support import hub
+
+_SOURCE_FILES = (*hub.TOKENIZER_FILES, "model.safetensors")
 _VISION_PREFIXES = ("model.vision_model.", "model.connector.")
 
 
@@ -25,24 +26,23 @@ class Recipe:
     # Writes the file's metadata, and returns its tensors under their names in transformers.
     describe: Callable
     matrix_type: GGMLQuantizationType
+    more_files: tuple[str, ...] = ()
 
 
 def gguf_path(model_id):
     """Return the model's GGUF file, downloading and converting it on first use."""
-    source = _download(model_id)
-    return _converted(source, _RECIPES[_read_json(source / "config.json")["model_type"]], "model")
+    source = hub.download(model_id, *_SOURCE_FILES)
+    recipe = _RECIPES[_read_json(source / "config.json")["model_type"]]
+    return _converted(model_id, recipe, "model")
 
 
 def projector_path(model_id):
     """Return the GGUF file of a vision model's image encoder, for `--mmproj`."""
-    return _converted(_download(model_id), _PROJECTOR, "projector")
+    return _converted(model_id, _PROJECTOR, "projector")
 
 
-def _download(model_id):
-    return Path(snapshot_download(model_id, allow_patterns=_SOURCE_FILES))
-
-
-def _converted(source, recipe, part):
+def _converted(model_id, recipe, part):
+    source = hub.download(model_id, *_SOURCE_FILES, *recipe.more_files)
     # A new revision of the model, or of this converter, gets a new file.
     digest = hashlib.sha256(source.name.encode() + Path(__file__).read_bytes()).hexdigest()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -146,10 +146,14 @@ def _projector(writer, source, config, weights):
 _RECIPES = {
     "llama": Recipe(MODEL_ARCH.LLAMA, _smollm, GGMLQuantizationType.F16),
     "idefics3": Recipe(MODEL_ARCH.LLAMA, _smolvlm, GGMLQuantizationType.Q8_0),
-    "granitemoehybrid": Recipe(MODEL_ARCH.GRANITE, _granite, GGMLQuantizationType.Q8_0),
+    "granitemoehybrid": Recipe(
+        MODEL_ARCH.GRANITE, _granite, GGMLQuantizationType.Q8_0, ("chat_template.jinja",)
+    ),
     "bert": Recipe(MODEL_ARCH.BERT, _bert, GGMLQuantizationType.F32),
 }
-_PROJECTOR = Recipe(MODEL_ARCH.MMPROJ, _projector, GGMLQuantizationType.F32)
+_PROJECTOR = Recipe(
+    MODEL_ARCH.MMPROJ, _projector, GGMLQuantizationType.F32, ("preprocessor_config.json",)
+)
 
 
 def _add_sizes(writer, config):

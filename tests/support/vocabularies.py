@@ -2,11 +2,10 @@
 
 import functools
 import json
-from pathlib import Path
 
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from tests.support import hub
 from tests.support.real_servers import MODEL_ID
 from worker.text.vocabulary import Vocabulary
 
@@ -16,11 +15,7 @@ WORDS = ["one", "two", "three", "Hello", "there", "friend", "word"]
 
 @functools.cache
 def smol_folder():
-    return Path(
-        snapshot_download(
-            MODEL_ID, allow_patterns=["*.json", "merges.txt"], ignore_patterns=["*/*"]
-        )
-    )
+    return hub.download(MODEL_ID, *hub.TOKENIZER_FILES, "generation_config.json")
 
 
 @functools.cache
