@@ -85,6 +85,15 @@ def test_a_growing_prompt_has_the_ids_of_the_whole_text(kind, turns):
         assert prompt.ids == tokenizer.encode(prompt.text).ids
 
 
+@pytest.mark.parametrize("following", ["END", "_end", "\u0301!", "<|end|>"])
+def test_a_token_that_needs_a_words_edge_sees_the_token_after_it(following):
+    tokenizer = sentencepiece("first")
+    tokenizer.add_tokens([AddedToken("<|w|>", single_word=True, normalized=False)])
+    tokenizer.add_tokens([AddedToken(following, normalized=False)])
+    text = f"one <|w|>{following} two"
+    assert Vocabulary(tokenizer, "<s>", "</s>").prompt(text).ids == tokenizer.encode(text).ids
+
+
 def test_only_the_new_turn_of_a_chat_is_tokenized():
     backend = Counting(smol_tokenizer())
     vocabulary = Vocabulary(backend, None, "<|im_end|>")

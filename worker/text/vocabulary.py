@@ -16,6 +16,7 @@ _SUSPECT_CHARACTERS_PER_TOKEN = 8
 _EDGE_TOKENS = 8  # A window cut from a text may tokenize differently this close to the cut.
 _FIRST_WINDOW_CHARACTERS = 2**13  # Enough to estimate how much more to read.
 _CACHE_BYTES = 2**26
+_WORD_EDGE = re.compile(r"(?a)(?!\w)[!-~]")  # ASCII punctuation: in no word, by any rule.
 
 
 class Prompt(NamedTuple):
@@ -199,11 +200,14 @@ def _section_openers(backend: Any) -> list[str]:
     def may_overlap(text: str) -> bool:
         return text in inside_others or any(text[: n + 1] in endings for n in range(len(text)))
 
+    # A token that must be a whole word looks at the next character, which a cut would hide.
+    needs_edge = any(token.single_word for token in first)
     return [
         token.content
         for token in first
         if not (token.lstrip or token.single_word or token.content[0].isspace())
         and not may_overlap(token.content)
+        and (not needs_edge or _WORD_EDGE.match(token.content))
     ]
 
 
