@@ -1,5 +1,6 @@
 import json
 
+import gevent
 import pytest
 from websocket import ABNF
 from websockets.protocol import Protocol, Side
@@ -30,6 +31,38 @@ def test_tokens_are_merged_only_while_the_writer_is_busy():
     for text in "fg":
         outbox.put_token(Token("x", text, 7, -1.0, logprobs=(Logprob(text, -1.0),)))
     assert [frame["text"] for frame in taken(outbox)] == ["f", "g"]
+
+
+def busy_outbox():
+    outbox = Outbox(try_write=len)
+    outbox.put(Progress("x"))
+    outbox.take()
+    return outbox
+
+
+def test_merging_never_moves_reasoning_ahead_of_text():
+    outbox = busy_outbox()
+    for reasoning, text in [("a", ""), ("", "b"), ("c", ""), ("d", ""), ("", "e")]:
+        outbox.put_token(Token("x", text, -1, None, reasoning))
+    frames = taken(outbox)
+    assert [(frame["reasoning"], frame["text"]) for frame in frames] == [("a", "b"), ("cd", "e")]
+
+
+@pytest.mark.parametrize("field", ["text", "raw", "reasoning"])
+def test_a_stream_waits_while_the_writer_is_far_behind(field):
+    outbox = busy_outbox()
+
+    def generate():
+        for _ in range(20):
+            token = Token("x", "", -1, None)
+            setattr(token, field, "a" * 2**16)
+            outbox.put_token(token)
+
+    stream = gevent.spawn(generate)
+    gevent.sleep(0)
+    assert not stream.dead
+    outbox.take()
+    stream.get(timeout=5)
 
 
 @pytest.mark.parametrize("room", [0, 50, 10**6])

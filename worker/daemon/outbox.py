@@ -42,7 +42,7 @@ class Outbox:
 
     def put_token(self, token: Token) -> None:
         """Waits while too much is waiting, which in turn slows down the generation server."""
-        self._bytes += len(token.text) + len(token.raw or "")
+        self._bytes += len(token.text) + len(token.reasoning) + len(token.raw or "")
         if not (self._is_writing and self._merge(token)):
             if not self._frames:
                 self._has_frames.set()
@@ -84,6 +84,9 @@ class Outbox:
             return False
         waiting = self._mergeable.setdefault(token.request_id, token)
         if waiting is token:
+            return False
+        if token.reasoning and waiting.text:  # A frame's reasoning counts as before its text.
+            self._mergeable[token.request_id] = token
             return False
         if waiting.raw is not None or token.raw is not None:
             waiting.raw = _raw(waiting) + _raw(token)
