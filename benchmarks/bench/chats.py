@@ -10,10 +10,10 @@ def filler(characters, seed=0):
     return " ".join(words)[:characters]
 
 
-def turns(count, characters):
+def turns(count, characters, seed=""):
     """Each turn is a question and its answer, of that many characters each."""
     return [
-        {"role": role, "content": filler(characters, f"{role} {turn}")}
+        {"role": role, "content": filler(characters, f"{seed}{role} {turn}")}
         for turn in range(count)
         for role in ("user", "assistant")
     ]

@@ -17,17 +17,16 @@ async def measure(rig, options):
     hub, _ = await behind_hub(
         rig, await rig.server(), MAX_PARALLEL_REQUESTS=_BYSTANDERS + 1, MAX_TOTAL_LENGTH=_CONTEXT
     )
-    question = Order().messages
-    conversations = {
-        "one short message": question,
-        "100 turns": chats.turns(100, 200) + question,
-        "1,000 turns": chats.turns(1000, 200) + question,
-        "200 kB in one message": _one_message(200_000),
-        "2 MB in one message": _one_message(2_000_000),
+    conversations = {  # Each sample has a text of its own, or the worker's caches would answer.
+        "one short message": lambda seed: _one_message(20, seed),
+        "100 turns": lambda seed: chats.turns(100, 200, seed) + Order().messages,
+        "1,000 turns": lambda seed: chats.turns(1000, 200, seed) + Order().messages,
+        "200 kB in one message": lambda seed: _one_message(200_000, seed),
+        "2 MB in one message": lambda seed: _one_message(2_000_000, seed),
     }
     rows = []
-    for name, messages in conversations.items():
-        samples = [await _prepare(hub, messages) for _ in range(options.repeats)]
+    for name, compose in conversations.items():
+        samples = [await _prepare(hub, compose(f"{name} {n}")) for n in range(options.repeats)]
         seconds, stalls = zip(*samples, strict=True)
         rows.append(
             {
@@ -39,8 +38,8 @@ async def measure(rig, options):
     return {f"From sending a job to its prompt, cut to a context of {_CONTEXT:,} tokens": rows}
 
 
-def _one_message(characters):
-    return [{"role": "user", "content": f"{chats.filler(characters)} {Order().question}"}]
+def _one_message(characters, seed):
+    return [{"role": "user", "content": f"{chats.filler(characters, seed)} {Order().question}"}]
 
 
 async def _prepare(hub, messages):
