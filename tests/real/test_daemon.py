@@ -77,8 +77,8 @@ def test_an_answer_finishes_on_a_second_server_when_the_first_is_killed(llama):
 
 
 def test_the_probe_finds_llama_cpps_slots():
-    with llama_server("-c", "2048", "-np", "4") as server, bench() as running:
+    with llama_server("-c", "1024", "-np", "4") as server, bench() as running:
         probe = running.launch("probe", "--json", INFERENCE_SERVER_URL=server.url)
         assert probe.exit_code(300) == 0
         found = json.loads(probe.output)
-    assert (found["max_length"], found["batch_size"]) == (512, 4)
+    assert (found["max_length"], found["batch_size"]) == (256, 4)
