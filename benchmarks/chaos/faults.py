@@ -19,8 +19,8 @@ from worker.coordinator.redis.mailbox import LEASE_SECONDS, REDIS_TIMEOUT
 from worker.engine.failures import RETRY_SECONDS
 from worker.protocol.job import MAX_DEATHS
 
-# Another model takes time to load. An idle worker would not see a swap between two of its checks.
-_LOADING_SECONDS = 2.5
+# A wire that is silent hides a restart until a check is overdue. Real models take longer to load.
+_LOADING_SECONDS = 4
 
 
 @dataclass
@@ -117,7 +117,8 @@ class SwapModel(ServerFault):
     async def strike(self):
         async with self.fleet.models_are_right:
             self.target.kill()
-            await asyncio.sleep(_LOADING_SECONDS)
+            if any(self.target in wire.peers for wire in self.fleet.server_wires):
+                await asyncio.sleep(_LOADING_SECONDS)
             with self.target.flagged("swapped"):
                 await self.target.start()
                 await asyncio.sleep(0.5 + TIMEOUT * self.severity)
@@ -157,7 +158,8 @@ class SendPoison(Fault):
         order = Order(f"poison-{self.severity}", is_poison=True)
         async with LoadClient() as client:
             url = self.fleet.coordinators[0].url
-            reply = await client.chat(url, order.messages, stream=False, stream_options=None)
+            fields = {"n": 4 if self.severity > 0.5 else 1, "stream": False, "stream_options": None}
+            reply = await client.chat(url, order.messages, **fields)
         servers = [self.fleet.safe_server, *self.fleet.servers]
         deaths = sum(server.log().count(f"crashed of {order.story} ") for server in servers)
         if deaths > MAX_DEATHS or (deaths == MAX_DEATHS and reply.may_retry):

@@ -28,7 +28,6 @@ class Plan:
     time_limit: int = 1800
     redis: bool = False
     token_interval: float = 0.005
-    one_at_a_time: bool = False  # Otherwise faults overlap.
 
 
 @dataclass
@@ -106,8 +105,6 @@ class Trial:
                     continue
                 tried_kinds.add(type(fault))
                 latest[fault.target.name] = tasks.create_task(self._strike(fault, earlier))
-                if plan.one_at_a_time:
-                    await latest[fault.target.name]
                 await asyncio.sleep(_SECONDS_BETWEEN_FAULTS)
 
     async def _strike(self, fault, earlier):

@@ -12,7 +12,7 @@ class Wire:
 
     def __init__(self, name, peers):
         self.name = name
-        self._peers = peers
+        self.peers = peers
         self._connections = set()
         self._carried = 0
 
@@ -41,7 +41,7 @@ class Wire:
             connection.is_silent = True
 
     async def _connect(self, near_reader, near):
-        for peer in self._peers:
+        for peer in self.peers:
             with contextlib.suppress(OSError):
                 port = urlsplit(peer.url).port
                 far_reader, far = await asyncio.open_connection("127.0.0.1", port)

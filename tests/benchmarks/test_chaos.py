@@ -1,5 +1,4 @@
 import asyncio
-import dataclasses
 
 import psutil
 import pytest
@@ -13,8 +12,8 @@ from benchmarks.chaos.trial import Plan, Trial
 def test_every_answer_survives_one_fault_of_each_kind(tmp_path, redis):
     kinds = faults.REDIS_KINDS if redis else faults.KINDS
     children_before = set(psutil.Process().children())
-    plan = Plan(requests=100, faults=len(kinds), time_limit=300, redis=redis, one_at_a_time=True)
-    plan = dataclasses.replace(plan, token_interval=0.03)  # Leaves the CPU to restarts.
+    slow = 0.03  # Leaves the CPU to restarts.
+    plan = Plan(requests=100, faults=len(kinds), time_limit=300, redis=redis, token_interval=slow)
     outcome = asyncio.run(Trial(plan, tmp_path).run())
     assert not outcome.failures, "\n".join(outcome.failures)
     assert outcome.answers["exact"] >= plan.requests

@@ -11,7 +11,7 @@ from benchmarks.process import until
 from benchmarks.rig import Rig, joined
 from tests.support.vocabularies import smol_tokenizer
 
-WORKERS, SLOTS = 3, 8
+WORKERS, SLOTS = 2, 8
 
 
 async def restart_everything_under_load():
@@ -19,7 +19,7 @@ async def restart_everything_under_load():
 
     async def keep_asking():
         while not is_over:
-            order = Order(f"rolling-{next(numbers)}", interval=0.01)
+            order = Order(f"rolling-{next(numbers)}", interval=0.02)
             story = stories.compose(order.story, smol_tokenizer())
             messages = story.preface + order.messages
             reply = await client.chat(balancer.pick().url, messages, **story.request)

@@ -94,6 +94,7 @@ def test_replicas_share_the_load_fail_over_and_come_back(bench):
     first, second, go_on = bench.server, bench.add_server(), threading.Event()
     second.stop()
     link = bench.connect(INFERENCE_SERVER_URL=f"{first.url},{second.url}")
+    assert link.info["features"]["replicas"] == 2
     second.start()
     wait_until(lambda: bench.metric("worker_healthy_servers") == 2)
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.coordinator import wait_until
 from tests.support.daemon import job
-from tests.support.scripted_server import DROP, GREETING, Http, always
+from tests.support.scripted_server import DROP, GREETING, End, Http, always, in_turn
 
 INFO = {"model_id": "org/first", "max_input_tokens": 200, "max_total_tokens": 300}
 
@@ -47,6 +47,41 @@ def test_a_death_is_reported_and_the_pause_explained(bench):
     assert (reply.last["code"], reply.last["deaths"]) == ("unavailable", 2)
     assert "/health answered HTTP 500" in link.others[-1]["reason"]
     assert len(bench.server.calls) == 1
+
+
+def test_a_retry_waits_until_the_coordinator_knows_of_it(bench):
+    link = bench.connect().accept_features()
+    link.lets_retries_proceed = False
+    bench.server.script = in_turn([DROP], [GREETING, End()])
+    reply = link.send(job())
+    wait_until(lambda: any(frame.get("is_ready") for frame in reply.frames))
+    link.ping()
+    assert len(bench.server.calls) == 1
+    link.send({"request_type": "proceed", "id": reply.id})
+    assert reply.text == GREETING
+
+
+def test_a_retry_that_gets_no_answer_ends_and_frees_its_server(bench):
+    link = bench.connect().accept_features()
+    link.lets_retries_proceed = False
+    suspect = link.send(job(dispatch={"deaths": 1}))
+    assert "did not answer a retry" in suspect.error and not bench.server.calls
+    assert (suspect.last["code"], suspect.last["deaths"]) == ("unavailable", 1)
+    assert link.send(job()).text == GREETING
+
+
+def test_a_model_that_is_swapped_between_two_checks_gets_no_request(bench):
+    bench.server.pages["/info"] = Http(200, INFO)
+    link = bench.connect().accept_features()
+    for _ in range(3):  # Or a check might have come just in time.
+        assert link.send(job()).text == GREETING
+        bench.server.reset()
+        bench.server.stop()
+        bench.server.pages["/info"] = Http(200, INFO | {"model_id": "org/second"})
+        bench.server.start()
+        assert link.send(job()).last["code"] == "returned" and not bench.server.calls
+        bench.server.pages["/info"] = Http(200, INFO)
+        wait_until(lambda: link.others[-1]["slots"] == 4)
 
 
 @pytest.mark.parametrize("fault", [Http(404), Http(500), DROP], ids=["404", "500", "cut"])

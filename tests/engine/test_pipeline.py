@@ -6,16 +6,18 @@ import dataclasses
 import gevent
 import pytest
 
+from tests.support import templates
 from tests.support.engine import CUT, DOWN, END, FakeServer, Rig, tiny_model
+from tests.support.turns import NOW
 from tests.support.vocabularies import llama_like
 from worker.engine import failures, replicas
 from worker.engine.dialects.dialect import SAMPLE_TEXT, Chunk, ServerInfo
 from worker.engine.failures import Kind, ServerError
 from worker.engine.pipeline import JobStats
 from worker.engine.replicas import Claim
-from worker.protocol.job import MAX_DEATHS, Job, JobError, Resume, Sampling
+from worker.protocol.job import MAX_DEATHS, Job, JobError, Message, Resume, Sampling
 from worker.protocol.limits import Limit
-from worker.protocol.to_coordinator import Token
+from worker.protocol.to_coordinator import Retry, Token
 from worker.runtime import golden
 
 
@@ -204,12 +206,84 @@ def test_progress_forgives_deaths(model):
     assert rig.stats.completion_tokens == 5
 
 
+def test_the_coordinator_hears_of_each_retry_before_the_server_does(model):
+    servers = [FakeServer([" one", CUT]), FakeServer([crash]), FakeServer([" two", END])]
+    heard = [
+        (frame.deaths, frame.is_ready, sum(len(server.requests) for server in servers))
+        for frame in Rig(model, *servers, can_move=True).frames()
+        if isinstance(frame, Retry)
+    ]
+    assert heard == [(0, False, 1), (0, True, 1), (1, False, 2), (1, True, 2)]
+
+
+def test_a_suspect_asks_before_its_first_attempt_and_another_job_does_not(model):
+    rig = Rig(model, FakeServer([" one", END]), can_move=True)
+    assert not any(isinstance(frame, Retry) for frame in rig.frames())
+    rig.stats.deaths = 2
+    retries = [frame for frame in rig.frames() if isinstance(frame, Retry)]
+    assert retries == [Retry("id", 2, False), Retry("id", 2, True)]
+
+
+@pytest.mark.parametrize(
+    "lengths, earlier, is_stopped",
+    [
+        ([1, 2, 3, 4, 5, 6], 0, False),
+        ([4, 4, 4], 0, False),
+        ([4, 4, 4, 4], 0, True),
+        ([4, 1, 2, 5, 1, 2], 0, False),
+        ([1, 2, 3], 4, True),
+    ],
+)
+def test_held_back_output_advances_only_at_a_new_height(monkeypatch, lengths, earlier, is_stopped):
+    model = tiny_model(monkeypatch, {"default": templates.HERMES})
+    doomed = [FakeServer([" one"] * length + [crash]) for length in lengths]
+    rig = Rig(model, *doomed, FakeServer(["{}", END]), can_move=True)
+    rig.stats.furthest = earlier
+    rig.clock.sleep = lambda _: None
+    forced = {"prompt": None, "messages": [Message("user", "Hi")], "tool_choice": "required"}
+    forced |= {"tools": [{"type": "function", "function": NOW}], "tool_name": NOW["name"]}
+    if is_stopped:
+        assert "3 servers died" in str(rig.failure(**forced))
+    else:
+        assert rig.answer(**forced).finish_reason == "eos_token"
+    assert [len(server.requests) for server in doomed] == [1] * len(lengths)
+
+
+def test_sent_output_advances_below_the_height_of_an_earlier_try(model):
+    servers = [FakeServer([" one", crash]) for _ in range(5)]
+    rig = Rig(model, *servers, FakeServer([END]), can_move=True)
+    rig.stats.furthest = 40
+    assert rig.answer().text == " one" * 5
+
+
 def test_no_answer_comes_half_from_each_model(model):
     server = FakeServer([" one", CUT], [" two", END])
     rig = Rig(model, server)
     rig.clock.sleep = lambda seconds: (swap(server), rig.clock.sleeps.append(seconds))
     assert rig.failure().code == "unavailable" and len(server.requests) == 1
     assert "tiny.gguf" in rig.pool.problem and "other.gguf" in rig.pool.problem
+
+
+def test_nor_when_the_model_is_swapped_while_the_coordinator_is_asked(model):
+    server = FakeServer([" one", CUT], [" two", END])
+    rig = Rig(model, server, can_move=True)
+    with pytest.raises(JobError):
+        for frame in rig.frames():
+            if isinstance(frame, Retry) and frame.is_ready:
+                swap(server)
+                rig.pool._note_hang_up(rig.pool.replicas[0])
+    assert len(server.requests) == 1
+
+
+def test_a_death_while_the_coordinator_is_asked_is_not_the_jobs(model):
+    first = FakeServer([CUT])
+    rig = Rig(model, first, FakeServer([" one", END]), can_move=True)
+    rig.stats.deaths = 2
+    for frame in rig.frames():
+        if isinstance(frame, Retry) and frame.is_ready:
+            first.health_error = DOWN
+            rig.pool.check(rig.pool.replicas[0])
+    assert (frame.text, first.requests) == (" one", [])
 
 
 def test_nor_does_a_handed_over_one(model):

@@ -147,6 +147,43 @@ def test_a_replica_is_out_while_its_trial_hangs(monkeypatch):
     assert pool.healthy
 
 
+def test_a_replica_gets_no_work_while_its_check_is_overdue(monkeypatch):
+    monkeypatch.setattr(replicas, "_OVERDUE_SHARE", 0)
+    pool, answered = healthy_pool(1, slots=1), gevent.event.Event()
+    (replica,) = pool.replicas
+    monkeypatch.setattr(replica.server, "identify", answered.wait)
+    pool.start_check(replica).join(0.01)
+    job = gevent.spawn(pool.lease(Claim()).__enter__)
+    job.join(0.01)
+    assert not replica.leases
+    answered.set()
+    assert job.get(timeout=30).replica is replica
+
+
+def test_a_slow_server_that_hangs_up_after_every_check_is_not_checked_without_end(monkeypatch):
+    monkeypatch.setattr(replicas, "_UNHEALTHY_POLL_SECONDS", 0.2)
+    pool = healthy_pool(1, slots=1)
+    (replica,) = pool.replicas
+    monkeypatch.setattr(replica.server, "identify", lambda: gevent.sleep(0.25))
+    pool._note_hang_up(replica)
+    pool.start_check(replica).join()
+    pool._note_hang_up(replica)
+    assert replica.has_room
+
+
+def test_a_hang_up_is_heeded_however_soon_after_an_outage(monkeypatch):
+    monkeypatch.setattr(replicas, "_UNHEALTHY_POLL_SECONDS", 3600)
+    pool = Rig(tiny_model(monkeypatch), server := FakeServer()).pool
+    (replica,) = pool.replicas
+    for _ in range(2):
+        server.health_error = ServerError(Kind.UNREACHABLE, "refused")
+        pool._note_hang_up(replica)
+        assert not replica.has_room and not pool.confirm(replica)
+        server.health_error = None
+        pool.check(replica)
+        assert replica.is_healthy and replica.has_room
+
+
 def prompt_claim(*texts):
     return Claim(prefixes=prefixes_of(Job(prompt="".join(text * 2000 for text in texts))))
 

@@ -134,6 +134,7 @@ class Link:
         self.closed = threading.Event()
         self.reading = threading.Event()
         self.reading.set()
+        self.lets_retries_proceed = True
         self._replies = {}
 
     def send(self, frame):
@@ -165,6 +166,8 @@ class Link:
                 frame = json.loads(message)
                 reply = self._replies.get(frame.get("request_id"))
                 (reply.frames if reply else self.others).append(frame)
+                if frame.get("is_ready") and self.lets_retries_proceed:
+                    self.send({"request_type": "proceed", "id": reply.id})
                 self.reading.wait()
         self.closed.set()
 

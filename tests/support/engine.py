@@ -62,6 +62,9 @@ class FakeServer:
         if self.health_error:
             raise self.health_error
 
+    def drop_idle_connections(self):
+        pass
+
     def find_chat(self, model):
         return self.has_chat
 

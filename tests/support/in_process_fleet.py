@@ -98,6 +98,11 @@ class InProcessFleet:
         self._loop.now += seconds
         self.settle()
 
+    def part(self):
+        """The coordinators lose each other."""
+        for peers in self._peers.values():
+            self.do(peers._lose, peers._peers, "they have parted")
+
     def worker(self, name="w", slots=1, length=1000, released=False, at=None, model=MODEL, **more):
         features = None if released else Features(length, length + 1, **{"knows": KNOWN} | more)
         config = frames.WorkerConfig(frames.ModelConfig(model, length, length + 1), slots)
@@ -105,13 +110,19 @@ class InProcessFleet:
         info = frames.WorkerInfo(config, {}, name, capabilities, features)
         return ScriptedWorker(self, at or self.host, info)
 
-    def ask(self, text="Hi", job=None, at=None, model=MODEL, options=None, **more):
+    def ask(self, text="Hi", job=None, at=None, model=MODEL, options=None, is_repeat=False, **more):
         job = job or Job([Message("user", text)])
         options = options or JobOptions(AffinityKey(str(next(self._numbers)), False), **more)
         client = RecordingClient()
-        client.task = self._loop.create_task(client.read(at or self.home, model, job, options))
+        reading = client.read(at or self.home, model, job, options, is_repeat=is_repeat)
+        client.task = self._loop.create_task(reading)
         self.settle()
         return client
+
+    def ask_for_choices(self, count, **more):
+        """A client for each. Their questions are their numbers, to tell them apart."""
+        options = JobOptions(AffinityKey("choices", False), **more)
+        return [self.ask(str(i), options=options, is_repeat=i > 0) for i in range(count)]
 
 
 class RecordingClient:
@@ -120,9 +131,9 @@ class RecordingClient:
         self.error = None
         self._ended = asyncio.Event()
 
-    async def read(self, service, *request):
+    async def read(self, service, *request, is_repeat):
         try:
-            withdraw = await service.submit(*request, self._hear)
+            withdraw = await service.submit(*request, self._hear, is_repeat)
         except ServiceError as error:
             self.error = error
             return
@@ -158,7 +169,7 @@ class ScriptedWorker:
     """`jobs` are those that it was sent, and that the test has not taken yet."""
 
     def __init__(self, fleet, scheduler, info):
-        self.jobs, self.cancels = [], []
+        self.jobs, self.cancels, self.proceeds = [], [], []
         self._fleet, self._scheduler = fleet, scheduler
         self.connected = ConnectedWorker(info, self._hear)
         fleet.do(scheduler.join, self.connected)
@@ -188,6 +199,8 @@ class ScriptedWorker:
             self.jobs.append(ScriptedAttempt(self, frame))
         elif isinstance(frame, to_worker.Cancel):
             self.cancels.append(frame.id)
+        elif isinstance(frame, to_worker.Proceed):
+            self.proceeds.append(frame.id)
 
 
 class ScriptedAttempt:
@@ -206,6 +219,10 @@ class ScriptedAttempt:
     def token(self, text, **fields):
         self._text += text
         self.worker.send(frames.Token(self.id, text, -1, None, **fields))
+        return self
+
+    def retry(self, deaths, is_ready=False):
+        self.worker.send(frames.Retry(self.id, deaths, is_ready))
         return self
 
     def finish(self, **fields):

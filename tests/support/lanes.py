@@ -3,6 +3,9 @@
 import contextlib
 import functools
 
+import gevent
+
+from tests.support.coordinator import wait_until
 from tests.support.scripted_server import ScriptedServer
 from tests.support.vocabularies import smol_folder
 from worker.engine.model.model import Model, ModelOptions
@@ -30,6 +33,11 @@ def identified(scripted_server, **options):
     server = HttpServer(scripted_server.url, options)
     server.identify()
     return server
+
+
+def wait_until_idle(scripted_server):
+    """The lane's background greenlets run meanwhile, as they do in the daemon."""
+    wait_until(lambda: gevent.sleep(0.001) or not scripted_server.running)
 
 
 def pool_of(server):

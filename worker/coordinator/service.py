@@ -197,11 +197,13 @@ class Service(Protocol):
         """
 
     async def submit(
-        self, model: str, job: Job, options: JobOptions, listener: JobListener
+        self, model: str, job: Job, options: JobOptions, listener: JobListener, is_repeat: bool
     ) -> Callable[[], None]:
         """Start a job, or raise ServiceError.
 
         The listener hears one Begun, any number of Tokens and one Finished, however many workers
         it takes, unless an error ends that early. The caller owes one call of the result, which
         withdraws the job and cancels it if it still runs.
+
+        `is_repeat`: it is another choice for the prompt of the last job with these options.
         """

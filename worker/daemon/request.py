@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection
 from time import monotonic
 
 import gevent
+from gevent.event import Event
 from loguru import logger
 from msgspec.structs import asdict
 
@@ -27,6 +28,7 @@ from worker.protocol.to_coordinator import (
     Error,
     GeneratedText,
     Progress,
+    Retry,
     SafePrompt,
     Timings,
     Token,
@@ -34,6 +36,7 @@ from worker.protocol.to_coordinator import (
 from worker.protocol.to_worker import JobFrame, Work
 from worker.runtime import logs
 
+_PROCEED_SECONDS = 10
 _OUTCOMES = {
     "invalid_request": "refused",
     "context_length_exceeded": "refused",
@@ -53,7 +56,8 @@ class Request:
         self._work, self._worker, self._outbox = work, worker, outbox
         self._capabilities = capabilities  # Those that the coordinator has accepted.
         self._dispatch = work.job.dispatch if isinstance(work, JobFrame) else Dispatch()
-        self._stats = JobStats(deaths=self._dispatch.deaths)
+        self._stats = JobStats(deaths=self._dispatch.deaths, furthest=self._dispatch.furthest)
+        self._may_proceed: Event | None = None
         self._has_sent_safe_prompt = False
         self._arrived_at = monotonic()
         self._started_at: float | None = None
@@ -77,10 +81,16 @@ class Request:
         if self._capabilities:
             frame.code, frame.param = error.code, error.param
         if self._speaks_features:
-            frame.declined, frame.deaths = error.declined, self._stats.deaths
+            frame.declined = error.declined
+            frame.deaths, frame.furthest = self._stats.deaths, self._stats.furthest
         self._outbox.put(frame)
         logger.debug("Request {} failed: {}", self.id, error)
         self._end(_OUTCOMES.get(error.code, "error"), error=error.code, param=error.param)
+
+    def proceed(self) -> None:
+        """The coordinator has taken note of a retry."""
+        if self._may_proceed:
+            self._may_proceed.set()
 
     def abandon(self) -> None:
         """The link is gone, so there is nobody to tell."""
@@ -114,8 +124,18 @@ class Request:
                         frame.safe_prompt = storable(frame.safe_prompt)
                         outbox.put(frame)
                     self._has_sent_safe_prompt = True
+                elif isinstance(frame, Retry) and frame.is_ready:
+                    self._ask_to_proceed(frame)
                 elif not isinstance(frame, Progress) or self._speaks_features:
                     outbox.put(frame)
+
+    def _ask_to_proceed(self, frame: Retry) -> None:
+        """Raises JobError. A suspect keeps others off its replica meanwhile."""
+        self._may_proceed = Event()
+        self._outbox.put(frame)
+        if not self._may_proceed.wait(_PROCEED_SECONDS):
+            problem = f"the coordinator did not answer a retry in {_PROCEED_SECONDS} s"
+            raise JobError("unavailable", problem)
 
     def _finish(self, frame: GeneratedText) -> None:
         frame.metrics = self._worker.hardware.load()
@@ -145,6 +165,7 @@ class Request:
                 metrics.per_token.observe(streaming / (stats.completion_tokens - 1))
         details["trace_id"] = (self._dispatch.trace_id or "")[:200]
         notable = {name: value for name, value in (vars(stats) | details).items() if value}
+        notable.pop("furthest", None)
         fields = {
             "request_id": self.id[:200],
             "outcome": outcome,

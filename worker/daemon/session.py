@@ -158,6 +158,9 @@ class Session:
                 self._admit(frame)
             case to_worker.Cancel():
                 self.slots.end(frame.id, JobError("cancelled", "the request was cancelled"))
+            case to_worker.Proceed():
+                if running := self.slots.running.get(frame.id):
+                    running[0].proceed()
             case to_worker.Ping():
                 self._link.outbox.put(Pong(frame.id, self._worker.hardware.load()))
             case to_worker.Accept():

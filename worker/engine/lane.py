@@ -26,7 +26,7 @@ class Generation(Protocol):
 
     @property
     def tokens(self) -> int:
-        """The answer's tokens so far. An attempt that raised it to a new height made progress."""
+        """The answer's tokens so far, held back or not. The next attempt may throw some away."""
 
     @property
     def is_done(self) -> bool: ...

@@ -123,7 +123,8 @@ class Lanes:
 
     def _features(self, lacks: dict[str, str]) -> Features:
         context = self.model.context(self.pool.limits)
-        return Features(context.max_input, context.total, KNOWN, lacks, self.task)
+        replicas = len(self.pool.replicas)
+        return Features(context.max_input, context.total, KNOWN, lacks, self.task, replicas)
 
 
 def find_lanes(model: Model, pool: ReplicaPool, server: Server, task: Task | None) -> Lanes:

@@ -7,6 +7,7 @@ sees the prompt here, so it can neither cut one to fit nor continue an interrupt
 import contextlib
 import dataclasses
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from time import monotonic
@@ -129,8 +130,7 @@ class NativeGeneration:
 
     @property
     def tokens(self) -> int:
-        """Output that was never sent is thrown away on a failure, and so is no progress."""
-        return self._answer.tokens if self.is_done else self._answer.sent_tokens
+        return self._answer.tokens
 
     @property
     def is_done(self) -> bool:
@@ -171,7 +171,7 @@ class NativeGeneration:
         return ChatAnswer(self._id, self._stops, self._expected, self._job.split_reasoning)
 
     def _relay(self, chunks: stream.Chunks) -> Iterator[Token | Progress]:
-        answer, reported_at = self._answer, monotonic()
+        answer, reported_at = self._answer, -math.inf
         for chunk in chunks:
             if chunk.prompt_tokens is not None:
                 self._counts = chunk
@@ -182,7 +182,7 @@ class NativeGeneration:
                 for call in chunk.calls:
                     answer.add_to_call(call.index, call.name, call.arguments)
                 frame = answer.add(chunk.text, chunk.reasoning, chunk.tokens, chunk.logprobs)
-            if frame or monotonic() - reported_at > _PROGRESS_SECONDS:
+            if frame or (chunk.tokens and monotonic() - reported_at > _PROGRESS_SECONDS):
                 yield frame or Progress(self._id)
                 reported_at = monotonic()
             if chunk.finish and not answer.finish_reason and (last := answer.finish(chunk.finish)):

@@ -5,6 +5,9 @@ An attempt that fails is judged by two questions.
 - Did the answer advance? Then it goes on, however often that happens.
 - If not, did the server die? Then the job is a suspect, and MAX_DEATHS of those stop it for good.
   If the server lives, the job has a few retries.
+
+The coordinator carries the count from worker to worker. It hears of each retry before the server
+does, so that it has the count even if the link breaks.
 """
 
 import time
@@ -18,10 +21,17 @@ from worker.engine.replicas import Claim, Lease, Replica, ReplicaPool
 from worker.engine.safety import Safety
 from worker.protocol.job import MAX_DEATHS, Job, JobError, invalid
 from worker.protocol.prefixes import prefixes_of
-from worker.protocol.to_coordinator import GeneratedText, Progress, SafePrompt, Started, Token
+from worker.protocol.to_coordinator import (
+    GeneratedText,
+    Progress,
+    Retry,
+    SafePrompt,
+    Started,
+    Token,
+)
 from worker.protocol.to_worker import SafetyParameters
 
-Frames = Generator[Started | SafePrompt | Progress | Token | GeneratedText, None, None]
+Frames = Generator[Started | SafePrompt | Progress | Retry | Token | GeneratedText, None, None]
 
 
 @dataclass
@@ -35,6 +45,7 @@ class JobStats:
     retries: int = 0
     continuations: int = 0
     deaths: int = 0  # Of servers, here and on other workers, since the answer last advanced.
+    furthest: int = 0  # The most tokens of any try, here and on other workers.
 
 
 class Pipeline:
@@ -49,6 +60,7 @@ class Pipeline:
         """Ends with GeneratedText, or raises JobError. Closing it aborts the generation.
 
         `can_move`: the coordinator would take the job elsewhere, and its count of deaths with it.
+        Then a Retry that is ready needs the coordinator's answer before the next frame is taken.
         """
         job.validate()
         lane, fits = self._lanes.choose(job)
@@ -62,7 +74,7 @@ class Pipeline:
             yield safe_prompt
         pool, resumed_tokens = self._lanes.pool, generation.tokens
         claim = Claim(fits, prefixes_of(job) if len(pool.replicas) > 1 else [])
-        attempts = _Attempts(generation, pool, claim, stats, can_move, self._clock)
+        attempts = _Attempts(request_id, generation, pool, claim, stats, can_move, self._clock)
         try:
             if not job.render_only:
                 yield from attempts.run()
@@ -89,6 +101,7 @@ class _Attempts:
 
     def __init__(
         self,
+        request_id: str,
         generation: Generation,
         pool: ReplicaPool,
         claim: Claim,
@@ -96,41 +109,55 @@ class _Attempts:
         can_move: bool,
         clock: Clock,
     ) -> None:
-        self._generation, self._pool, self._claim = generation, pool, claim
+        self._id, self._generation, self._pool, self._claim = request_id, generation, pool, claim
         self._stats, self._can_move, self._clock = stats, can_move, clock
         self._retries = Retries(clock)
-        self._most_tokens = generation.tokens
+        stats.furthest = max(stats.furthest, generation.tokens)
+        self._has_advanced = False  # In the last attempt.
         self._is_untouched = not generation.tokens  # No server has worked on it.
         self._has_backed_off = False
         # On each replica, its last attempt that gave nothing and that may have killed the server.
         self._may_have_killed: dict[Replica, Lease] = {}
 
-    def run(self) -> Iterator[Token | Progress]:
+    def run(self) -> Iterator[Token | Progress | Retry]:
+        is_retry = self._stats.deaths > 0
+        if is_retry:
+            yield from self._report(is_ready=False)
         while not self._generation.is_done:
             self._count_deaths()
             self._claim.is_resumed = self._generation.tokens > 0
             self._claim.is_suspect = self._stats.deaths > 0
-            lease, most_tokens = None, self._most_tokens
+            lease, self._has_advanced = None, False
             try:
                 with self._pool.lease(self._claim) as lease:
+                    self._count_deaths()  # One may have come to light while it waited.
+                    if is_retry:
+                        with self._pool.postpone(lease):
+                            yield from self._report(is_ready=True)
                     yield from self._attempt(lease)
+                is_retry = False
             except ServerError as error:
-                has_advanced = self._most_tokens > most_tokens
-                if lease and not has_advanced:
+                if lease and not self._has_advanced:
                     error = self._examine(lease, error)
-                self._clock.sleep(self._delay_after(error, lease, has_advanced))
+                delay, is_retry = self._delay_after(error, lease), True
+                yield from self._report(is_ready=False)
+                self._clock.sleep(delay)
+
+    def _report(self, is_ready: bool) -> Iterator[Retry]:
+        if self._can_move:
+            yield Retry(self._id, self._stats.deaths, is_ready)
 
     def _attempt(self, lease: Lease) -> Iterator[Token | Progress]:
-        self._count_deaths()  # One may have come to light while it waited.
         try:
             frames = self._generation.attempt(lease.replica.server)
             for frame in frames:
                 # An echoed prompt, for one, comes from the worker and has no tokens.
-                if isinstance(frame, Progress) or frame.tokens:
+                self._has_advanced = isinstance(frame, Token) and frame.tokens > 0
+                if self._has_advanced or isinstance(frame, Progress):
                     self._pool.note_output(lease)
-                    yield frame
-                    break
                 yield frame
+                if self._has_advanced:
+                    break
             yield from frames
         except ServerError as error:
             self._claim.failed_on.add(lease.replica)
@@ -139,12 +166,14 @@ class _Attempts:
                 lease.replica.back_off()
             raise
         finally:
-            if self._generation.tokens > self._most_tokens:
-                self._most_tokens, self._stats.deaths = self._generation.tokens, 0
+            # Output that is held back may be thrown away, so it counts only at a new height.
+            self._has_advanced |= self._generation.tokens > self._stats.furthest
+            if self._has_advanced:
+                self._stats.furthest, self._stats.deaths = self._generation.tokens, 0
                 self._may_have_killed.clear()
 
     def _examine(self, lease: Lease, error: ServerError) -> ServerError:
-        """After an attempt that gave nothing: is the replica alive? Returns the error to act on."""
+        """After an attempt in vain: is the replica alive? Returns the error to act on."""
         replica = lease.replica
         if error.may_be_death:
             self._may_have_killed[replica] = lease
@@ -153,9 +182,9 @@ class _Attempts:
             return ServerError(Kind.FATAL, str(error))
         return error
 
-    def _delay_after(self, error: ServerError, lease: Lease | None, has_advanced: bool) -> float:
+    def _delay_after(self, error: ServerError, lease: Lease | None) -> float:
         """Seconds until the next attempt. Raises JobError if there is to be none."""
-        has_server = bool(self._pool.healthy)
+        has_server, has_advanced = bool(self._pool.healthy), self._has_advanced
         self._is_untouched &= error.kind in (Kind.UNREACHABLE, Kind.LOADING)
         if not has_server:
             self._count_deaths()

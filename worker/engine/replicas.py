@@ -7,8 +7,9 @@ A replica is either *out*, with a `problem`, or *healthy*. It starts out.
     healthy  ─ it refuses connections, its health route fails, it is another model,
                or it fails a trial ─▶ out
 
-A healthy replica gets a trial only when there is cause: after a fatal error, after three failures
-in a row, or to learn whether a job has killed it.
+A healthy replica is checked every 2 s, after a failure, and when it hangs up. It gets a trial only
+when there is cause: after a fatal error, after three failures in a row, or to learn whether a job
+has killed it.
 
 A replica has *died* when it goes out. A restart can be too quick for any check to see, so it has
 also died when it says so, or when it cuts several attempts at once and spares none.
@@ -18,6 +19,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
 from typing import Protocol
 
@@ -38,6 +40,7 @@ DYING_SECONDS = 2  # A server can report an error first, and die so much later.
 AT_ONCE_SECONDS = 0.5  # Cuts that lie so close together have one cause.
 _HEALTHY_POLL_SECONDS = 2
 _UNHEALTHY_POLL_SECONDS = 0.5
+_OVERDUE_SHARE = 0.2  # Of the time after which a health route has failed.
 _LEASE_SECONDS = 600
 _SUCCESSES_PER_STEP = 4
 CACHE_WORTH = 6  # In running requests: so much busier may a replica be that has a long prompt.
@@ -74,6 +77,9 @@ class Replica:
         self.has_served = False  # It has been healthy.
         self.is_trial_due = False
         self.may_have_restarted = False  # It takes no work until it has been checked.
+        self.has_hung_up = False  # The same, on weaker evidence: its golden test is not due.
+        self.hung_up_at = -math.inf
+        self.check_overdue_at = math.inf  # A check that hangs could hide a restart, too.
         self.failures = 0  # In a row, with no output between them.
         self.reported_limit: Limit | None = None  # When it last passed a check.
         self.probed_limit: Limit | None = None
@@ -103,8 +109,13 @@ class Replica:
         return int(min(self.max_slots, self._throttle))
 
     @property
+    def is_in_doubt(self) -> bool:
+        """Only a check can tell whether it is still the same model."""
+        return self.may_have_restarted or self.has_hung_up or monotonic() > self.check_overdue_at
+
+    @property
     def has_room(self) -> bool:
-        is_closed = self.reserved_for or self.may_have_restarted
+        is_closed = self.reserved_for or self.is_in_doubt
         return not is_closed and len(self.leases) < self.usable_slots
 
     def back_off(self) -> None:
@@ -226,6 +237,7 @@ class ReplicaPool:
     def watch(self) -> None:
         """Keep checking every replica, in the background."""
         for replica in self.replicas:
+            replica.server.on_hang_up = partial(self._note_hang_up, replica)
             gevent.spawn(self._watch, replica)
 
     def admit_by(self, admission: Admission) -> None:
@@ -263,6 +275,12 @@ class ReplicaPool:
             if replica.is_healthy:
                 gevent.sleep(_HEALTHY_POLL_SECONDS - _UNHEALTHY_POLL_SECONDS)
 
+    def _note_hang_up(self, replica: Replica) -> None:
+        """Mostly a connection that was idle for too long, but another model may be on its way."""
+        if replica.is_healthy and monotonic() > replica.hung_up_at + _UNHEALTHY_POLL_SECONDS:
+            replica.has_hung_up, replica.hung_up_at = True, monotonic()
+            self.start_check(replica)
+
     def _check(self, replica: Replica) -> None:
         with self._check_locks[replica]:
             del self._next_checks[replica]
@@ -281,7 +299,13 @@ class ReplicaPool:
 
     def _check_healthy(self, replica: Replica) -> None:
         began_at, may_have_restarted = monotonic(), replica.may_have_restarted
-        replica.server.identify()  # A restart can be so quick that no check sees it down.
+        overdue_at = began_at + _OVERDUE_SHARE * replica.server.dialect.health_seconds
+        replica.check_overdue_at = overdue_at
+        try:
+            replica.server.identify()  # A restart can be so quick that no check sees it down.
+        finally:
+            replica.check_overdue_at = math.inf
+        was_closed = may_have_restarted or replica.has_hung_up or monotonic() > overdue_at
         if self._admission:
             self._admission.require_same_model(replica)
             if replica.is_trial_due:
@@ -291,6 +315,10 @@ class ReplicaPool:
         replica.note_passed_check(began_at)
         if may_have_restarted:
             replica.may_have_restarted = False
+        if replica.has_hung_up and replica.hung_up_at <= began_at:
+            # The pause starts now, or a slow server that keeps no connection would never get one.
+            replica.has_hung_up, replica.hung_up_at = False, monotonic()
+        if was_closed:
             self._announce()
 
     def _try_while_serving(self, replica: Replica, admission: Admission) -> None:
@@ -315,7 +343,9 @@ class ReplicaPool:
             self._admission.run_trial(replica)
             self._admission.run_entry_test(replica)
         replica.problem, replica.has_served, replica.reported_limit = None, True, server.info.limit
-        replica.failures, replica.is_trial_due, replica.may_have_restarted = 0, False, False
+        replica.failures, replica.is_trial_due = 0, False
+        replica.may_have_restarted = replica.has_hung_up = False
+        replica.hung_up_at = -math.inf  # Only a false alarm earns a pause.
         state = "is healthy" if self._admission else "is up"
         logger.info("The generation server {} {} ({})", server.url, state, server.dialect.name)
         self.on_check()  # First, so that no work is asked for under the old features.
@@ -353,6 +383,17 @@ class ReplicaPool:
             self._end_start(lease)
             replica.leases.remove(lease)
             self._announce()
+
+    @contextlib.contextmanager
+    def postpone(self, lease: Lease) -> Iterator[None]:
+        """For a wait before the attempt, in which its replica may die. Raises ServerError."""
+        replica, lease.is_sent = lease.replica, False
+        yield
+        if replica.is_in_doubt:
+            self.confirm(replica)
+        if replica.problem:
+            raise ServerError(Kind.UNREACHABLE, replica.problem)
+        lease.is_sent = True
 
     def note_output(self, lease: Lease) -> None:
         """The server has begun to answer, so it works, and this prompt did not kill it."""
@@ -406,6 +447,8 @@ class ReplicaPool:
         replica = lease.replica
         logger.warning("The generation server {} failed: {}", replica.server.url, error.summary)
         replica.note_failure(lease, error)
+        if error.kind is Kind.TIMEOUT:  # A network that lost one connection may have lost them all.
+            replica.server.drop_idle_connections()
         if error.kind is Kind.UNREACHABLE and replica.is_healthy:
             self._take_out(replica, error.summary)
         elif error.may_be_death:

@@ -13,7 +13,6 @@ from loguru import logger
 
 from worker.engine import dialects, failures, stream
 from worker.engine.dialects.dialect import (
-    Chunk,
     CompletionRequest,
     Dialect,
     Json,
@@ -21,6 +20,7 @@ from worker.engine.dialects.dialect import (
     Vectors,
 )
 from worker.engine.failures import Kind, ServerError
+from worker.engine.lookout import Lookout
 from worker.engine.stream import Chunks
 from worker.protocol import codec
 from worker.protocol.features import Task
@@ -60,11 +60,14 @@ class Server(Protocol):
     dialect: Dialect
     info: ServerInfo
     has_chat: bool | None  # Whether its chat route works. None: nothing has needed it yet.
+    on_hang_up: Callable[[], None]  # Hears that its process may have ended. It must not wait.
 
     def identify(self) -> None:
         """Set `dialect` and `info`, if the server is healthy."""
 
     def check_health(self) -> None: ...
+
+    def drop_idle_connections(self) -> None: ...
 
     def find_task(self, model: str) -> Task: ...
 
@@ -92,12 +95,9 @@ class HttpServer:
         self._first_name: str | None = None
         self._health_route = self.dialect.health_routes[0]
         self._health_seconds = max(dialect.health_seconds for dialect in self._dialects.values())
-        self._session = network.http_session(url)
-        self._session.headers["Content-Type"] = "application/json"
-        if options.bearer_token:
-            self._session.headers["Authorization"] = f"Bearer {options.bearer_token}"
-        if options.basic_auth:
-            self._session.auth = requests.auth.HTTPBasicAuth(*map(str.encode, options.basic_auth))
+        self.on_hang_up: Callable[[], None] = lambda: None
+        self._session = _session(url, options)
+        self._lookout = Lookout(_session(url, options), lambda: self.on_hang_up())
         self._route = functools.cache(
             lambda path: network.StreamingRoute(self._session, url + path)
         )
@@ -124,6 +124,11 @@ class HttpServer:
         response = self._ask(self._health_route, None, self._health_seconds)
         if response.status_code != 200:
             raise _unexpected(self._health_route, response)
+
+    def drop_idle_connections(self) -> None:
+        self._session.close()
+        self._route.cache_clear()
+        self._lookout.drop_connection()
 
     def find_task(self, model: str) -> Task:
         if self.info.embeds is not None:
@@ -175,7 +180,7 @@ class HttpServer:
         if (route := self.dialect.embeddings) is None:
             raise decline("model", f"makes no embeddings on this {self.dialect.name} server")
         body = route.body(embedding, model, self.info)
-        response = self._ask(route.path, body, self._options.timeouts.first_token)
+        response = self._ask(route.path, body, self._options.timeouts.first_token, is_job=True)
         if response.status_code != 200:
             raise self.dialect.correct_error(failures.from_response(response), False)
         try:
@@ -230,15 +235,14 @@ class HttpServer:
             raise _unexpected(route, response)
 
     def _ask(
-        self, route: str, body: Json | None, seconds: float = _INQUIRY_SECONDS
+        self, route: str, body: Json | None, seconds: float = _INQUIRY_SECONDS, is_job: bool = False
     ) -> requests.Response:
         method, data = ("GET", None) if body is None else ("POST", codec.encode(body))
         silence = failures.broken(f"{route} did not answer in {seconds:g} s")
         try:
             with gevent.Timeout(seconds, silence):
-                return self._session.request(
-                    method, self.url + route, data=data, allow_redirects=False
-                )
+                send = self._session.request if is_job else self._lookout.request
+                return send(method, self.url + route, data=data, allow_redirects=False)
         except requests.RequestException as error:
             raise failures.from_exception(error) from None
 
@@ -285,9 +289,21 @@ class _HttpInquiry:
         return names[0] if len(names) == 1 else self._options.model_id
 
 
-def _read_one(chunks: Chunks) -> Chunk:
+def _session(url: str, options: ServerOptions) -> requests.Session:
+    session = network.http_session(url)
+    session.headers["Content-Type"] = "application/json"
+    if options.bearer_token:
+        session.headers["Authorization"] = f"Bearer {options.bearer_token}"
+    if options.basic_auth:
+        session.auth = requests.auth.HTTPBasicAuth(*map(str.encode, options.basic_auth))
+    return session
+
+
+def _read_one(chunks: Chunks) -> None:
+    """Read an answer of one token, and let the server end it."""
     with contextlib.closing(chunks):
-        return next(chunks)
+        next(chunks)
+        stream.last_counts(chunks)
 
 
 def _works(request: Callable[[], object]) -> bool:

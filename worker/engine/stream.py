@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import socket
 from collections.abc import Callable, Generator, Iterator
 from time import monotonic
 from typing import Any, NamedTuple
@@ -68,10 +69,13 @@ def read(
     """Yield chunks, one of which has `finish`, or raise ServerError. Closing aborts the request."""
     total = 0
     has_finished = False
+    held_socket = None
     try:
         with contextlib.closing(_Deadline(*timeouts)) as deadline, post() as response:
             if response.status_code != 200:
                 raise failures.from_response(response)
+            if dialect.hang_up_delay:  # However urllib3 closes its own, the server sees no end yet.
+                held_socket = socket.dup(response.raw.fileno())
             body = _Body(response.raw)
             for event in dialect.events(iter(body)):
                 body.event_bytes = 0
@@ -96,8 +100,16 @@ def read(
         raise failures.timed_out(f"timed out: no {waited} s") from None
     except (requests.RequestException, urllib3.exceptions.HTTPError, OSError) as error:
         raise failures.from_exception(error) from None
+    finally:
+        if held_socket is not None:  # Nothing may block here: an Expired would go uncaught.
+            gevent.spawn(_close_later, held_socket, dialect.hang_up_delay)
     if not has_finished:
         raise failures.broken("the stream ended without a finish reason")
+
+
+def _close_later(descriptor: int, seconds: float) -> None:
+    gevent.sleep(seconds)
+    socket.close(descriptor)
 
 
 def _has_more(chunk: Chunk) -> bool:

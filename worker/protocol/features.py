@@ -1,8 +1,11 @@
 """What a worker can do, and what a job needs. Both ends judge a job by this one rule."""
 
+import itertools
+import operator
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from worker.protocol.job import Job, JobError, Sampling, decline
 
@@ -10,10 +13,11 @@ Task = Literal["generate", "embed"]
 
 # A feature is a field of `Job` or `Sampling` that is set, or one of these combinations.
 _COMBINATIONS = ("images", "forced_call", "schema_beside_tools")
-_JOB_FIELDS = [name for name in Job.__struct_fields__ if name not in ("sampling", "dispatch")]
-_NEUTRAL_JOB, _NEUTRAL_SAMPLING = Job(), Sampling()
+_FIELDS = (*Job.__struct_fields__, *Sampling.__struct_fields__)
+_NEUTRAL_VALUES = astuple(Job()) + astuple(Sampling())
+_NO_FEATURES = {"sampling", "dispatch"}
 
-KNOWN = frozenset([*_JOB_FIELDS, *Sampling.__struct_fields__, *_COMBINATIONS])
+KNOWN = frozenset([*_FIELDS, *_COMBINATIONS]) - _NO_FEATURES
 # What a worker knows that takes jobs but reports no features. This set never grows.
 BASELINE = frozenset(
     {"messages", "prompt", "partial", "stop", "truncate", "best_effort", "split_reasoning"}
@@ -49,14 +53,9 @@ def param_of(feature: str) -> str:
 
 def needs_of(job: Job) -> frozenset[str]:
     """The features without which a worker would refuse the job, or answer it wrongly."""
-    needs = {name for name in _JOB_FIELDS if getattr(job, name) != getattr(_NEUTRAL_JOB, name)}
-    sampling = job.sampling
-    needs.update(
-        name
-        for name in Sampling.__struct_fields__
-        if getattr(sampling, name) != getattr(_NEUTRAL_SAMPLING, name)
-    )
-    if sampling.is_greedy:
+    is_set = map(operator.ne, astuple(job) + astuple(job.sampling), _NEUTRAL_VALUES)
+    needs = set(itertools.compress(_FIELDS, is_set)) - _NO_FEATURES
+    if job.sampling.is_greedy:
         needs -= {"top_k", "top_p", "typical_p"}  # They cannot change the likeliest token.
     if job.tool_choice == "none":
         needs.discard("tools")
@@ -77,6 +76,7 @@ class Features(Struct, frozen=True, omit_defaults=True):
     knows: frozenset[str] = BASELINE  # The features of its release.
     lacks: dict[str, str] = {}  # Why its model or server has no such feature: "is not ...".
     task: Task = "generate"
+    replicas: int = 1  # The generation servers among which it spreads its jobs.
 
     def objection(self, needs: frozenset[str]) -> JobError | None:
         """Why this worker cannot do such a job. Only counting its tokens shows whether it fits."""

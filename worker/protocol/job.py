@@ -167,6 +167,7 @@ class Dispatch(Struct, frozen=True, omit_defaults=True):
     may_decline: bool = False  # A worker with a longer context exists: decline, and cut nothing.
     deaths: int = 0  # Servers that died under the job since it last advanced.
     prompt: PromptStamp | None = None  # On a hand-over: the prompt that the answer began from.
+    furthest: int = 0  # The most tokens of any try. Held-back output advances only past that.
 
 
 class Job(_Strict, frozen=True):

@@ -23,7 +23,7 @@ class Capability(StrEnum):
     CAPACITY = "capacity"  # `capacity` frames and returned work: drain and pause.
     USAGE = "usage"  # `usage` and `timings` in `generated_text`.
     RESUME = "resume"  # `Job.resume`, and `raw` and `tokens` in `token`.
-    FEATURES = "features"  # `Features`, `Job.dispatch`, declined work and `progress` frames.
+    FEATURES = "features"  # `Features`, `Job.dispatch`, declined work, `progress`, `retry`.
     BATCH = "batch"  # A websocket message may be an array of frames.
 
 
@@ -84,6 +84,14 @@ class Progress(WorkerFrame, tag="progress"):
     """The server is generating, though the worker holds the output back."""
 
     request_id: str
+
+
+class Retry(WorkerFrame, tag="retry"):
+    """The job is on no server just now. So a link that breaks hides no death from the count."""
+
+    request_id: str
+    deaths: int  # So far.
+    is_ready: bool = False  # It goes to a server as soon as the coordinator says `proceed`.
 
 
 class SafePrompt(WorkerFrame, tag="safe_prompt"):
@@ -160,10 +168,11 @@ class Error(WorkerFrame, tag="error"):
     param: str | None = None
     declined: bool = False  # This worker cannot do the job, but an unlike one may.
     deaths: int = 0  # Servers that died under the job since it last advanced, on any worker.
+    furthest: int = 0  # The most tokens of any try, held back or not.
     metrics: dict[str, Any] | None = None
 
 
-Response = Pong | Capacity | Started | Progress | SafePrompt | Token | GeneratedText | Error
+Response = Pong | Capacity | Started | Progress | Retry | SafePrompt | Token | GeneratedText | Error
 
 _MESSAGE: msgspec.json.Decoder[Response | list[Response]]
 _MESSAGE = msgspec.json.Decoder(Response | list[Response])

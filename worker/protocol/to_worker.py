@@ -99,9 +99,12 @@ class Cancel(CoordinatorFrame, tag="cancel"):
     """`id` is the request's. It still ends in one terminal frame."""
 
 
-Command = (
-    Ping | Terminate | UpgradeProtocol | WrongApiKey | Rejection | Work | Accept | JobFrame | Cancel
-)
+class Proceed(CoordinatorFrame, tag="proceed"):
+    """Answers a `retry` frame that is ready. `id` is the request's."""
+
+
+_Refusal = UpgradeProtocol | WrongApiKey | Rejection
+Command = Ping | Terminate | _Refusal | Work | Accept | JobFrame | Cancel | Proceed
 
 
 class UnreadableError(ValueError):

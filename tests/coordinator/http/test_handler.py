@@ -29,7 +29,7 @@ class EchoService:
     def report_failure(self, failure):
         pass
 
-    async def submit(self, model, job, options, listener):
+    async def submit(self, model, job, options, listener, is_repeat):
         assert (options.request_id, options.key_name) == ("trace-1", "anonymous")
         return asyncio.create_task(self._echo(job.prompt, listener)).cancel
 

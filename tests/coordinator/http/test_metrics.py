@@ -44,6 +44,8 @@ def test_gauges_and_outcomes(hub):
 
 
 def test_a_name_that_a_client_made_up_is_no_label(hub):
+    hub.worker()  # Before any worker has connected, every name gets 503.
+    hub.model = f"made-up-{hub.model}"
     before = ended(hub, "refused", model="") or 0
     with pytest.raises(openai.NotFoundError):
         hub.ask_later().result()

@@ -249,6 +249,29 @@ def test_a_draining_coordinator_hands_back_what_can_move_and_finishes_the_rest(s
     assert host.process.wait(PATIENCE) == 0
 
 
+@pytest.mark.parametrize("is_retry", [False, True])
+def test_a_draining_coordinator_moves_no_job_whose_server_has_yet_to_answer(start, is_retry):
+    """The server may be dying of it, and a move would leave that death uncounted."""
+    home, host = start(), start()
+    leaving = host.worker(slots=2)
+    wait_until(home.workers)
+    pending = home.ask_later(stream=True)
+    waiting = leaving.take().start()
+    if is_retry:
+        waiting.token("Zero").send("retry", deaths=0, is_ready=False)
+    _, advancing = begin(home, leaving)
+    host.process.terminate()
+    assert leaving.receive("cancel")["id"] == advancing.id
+    other = home.worker()
+    other.take().answer(" moved")
+
+    waiting.token(" read")
+    assert leaving.receive("cancel")["id"] == waiting.id
+    other.take().answer(" moved")
+    assert rest(pending.result()) == "Zero" * is_retry + " read moved"
+    assert host.process.wait(PATIENCE) == 0
+
+
 def test_answers_carry_on_through_a_restart_of_redis(start, redis):
     home, host = start(), start()
     local, local_work = begin(home, home.worker())

@@ -1,10 +1,13 @@
 """What becomes of a job that is interrupted."""
 
+import asyncio
+
 import pytest
 
+from tests.support.in_process_fleet import MODEL, ScriptedWorker
 from worker.coordinator.scheduler.pending_job import MAX_ANSWER_LENGTH, MAX_FAILURES_PER_WORKER
 from worker.protocol.job import Job, Message, PromptStamp, Resume
-from worker.protocol.to_coordinator import Progress, ToolCall
+from worker.protocol.to_coordinator import ModelConfig, Progress, ToolCall, WorkerConfig, WorkerInfo
 
 HI = [Message("user", "Hi")]
 CONSTRAINED = [Job(HI, json_schema={}), Job(HI, tools=[{}], tool_choice="required")]
@@ -26,7 +29,7 @@ def test_an_answer_that_advances_survives_any_number_of_deaths(fleet, job):
 def test_deaths_add_up_over_the_fleet_and_progress_clears_them(fleet):
     first, client = fleet.worker(), fleet.ask()
     first.take().start().fail(deaths=1).worker.die()
-    fleet.worker().take().worker.die()
+    fleet.worker(released=True).take().worker.die()
     work = fleet.worker().take()
     assert work.job.dispatch.deaths == 2
     work.start().token("x").worker.die()
@@ -67,8 +70,92 @@ def test_a_lost_link_counts_though_its_worker_has_reported_a_death_before(fleet)
     worker, client = fleet.worker(), fleet.ask()
     worker.take().start().fail(deaths=2)
     fleet.wait(1)
-    worker.take().start().worker.die()
+    worker.take().start().retry(deaths=2, is_ready=True).worker.die()
     assert client.outcome == "crashes_servers"
+
+
+def test_workers_that_die_before_they_begin_a_job_are_counted_apart(fleet):
+    worker, client = fleet.worker(), fleet.ask()
+    worker.take().start().fail(deaths=2)
+    for _ in range(3):
+        assert client.outcome is None
+        fleet.worker().take().worker.die()
+    assert client.outcome == "crashes_servers"
+
+
+@pytest.mark.parametrize("is_ready", [False, True])
+def test_a_lost_link_adds_a_death_only_if_the_job_may_have_reached_a_server(fleet, is_ready):
+    worker, _ = fleet.worker(), fleet.ask()
+    work = worker.take().start().token("x").retry(deaths=1, is_ready=is_ready)
+    assert worker.proceeds == [work.id] * is_ready
+    worker.die()
+    assert fleet.worker().take().job.dispatch.deaths == 1 + is_ready
+
+
+@pytest.mark.parametrize(("ending", "deaths"), [("stall", 2), ("decline", 1)])
+def test_deaths_that_a_retry_reported_are_kept_however_the_stay_ends(fleet, ending, deaths):
+    worker, _ = fleet.worker(), fleet.ask()
+    work = worker.take().start().retry(deaths=1, is_ready=True)
+    other = fleet.worker(length=2000)
+    if ending == "stall":
+        fleet.do(worker.connected.end_stalls, 0)
+    else:
+        work.fail("invalid_request", declined=True, deaths=1)
+    assert other.take().job.dispatch.deaths == deaths
+
+
+def test_a_job_that_freezes_plain_workers_is_stopped(fleet):
+    fleet.worker(slots=0)
+    client = fleet.ask()
+    config = WorkerConfig(ModelConfig(MODEL, 1000, 1001))
+    for _ in range(3):
+        plain = ScriptedWorker(fleet, fleet.host, WorkerInfo(config, {})).connected
+        fleet.wait(1)
+        fleet.do(fleet.host.leave, plain)
+        fleet.do(plain.disconnect, False, True)
+    assert client.outcome == "crashes_servers"
+
+
+def test_a_suspect_that_waits_for_a_server_outlives_its_links(fleet):
+    worker, client = fleet.worker(), fleet.ask()
+    worker.take().start().fail(deaths=2)
+    for _ in range(5):
+        fleet.worker().take().start().retry(deaths=2).worker.die()
+    fleet.worker().take().start().retry(deaths=2, is_ready=True).token("Done").finish()
+    assert client.outcome == "Done"
+
+
+@pytest.mark.parametrize("new_fleet", [2], indirect=True)
+def test_a_lost_coordinator_hides_no_death(fleet):
+    worker, _ = fleet.worker(), fleet.ask()
+    worker.take().start().retry(deaths=1, is_ready=True)
+    fleet.part()
+    assert fleet.worker(at=fleet.home).take().job.dispatch.deaths == 2
+
+
+@pytest.mark.parametrize("new_fleet", [2], indirect=True)
+def test_a_draining_coordinator_keeps_a_suspect_until_it_is_cleared(fleet):
+    worker, _ = fleet.worker(), fleet.ask()
+    work = worker.take().start().retry(deaths=2, is_ready=True)
+    fleet.do(lambda: [asyncio.create_task(fleet.host.drain())])
+    fleet.wait(1)
+    assert not worker.cancels
+    work.token("x")
+    fleet.wait(1)
+    assert worker.cancels == [work.id]
+
+
+def test_held_back_output_that_gets_further_each_time_is_an_advance(fleet):
+    worker, client = fleet.worker(), fleet.ask(job=CONSTRAINED[1])
+    for tokens in range(0, 200, 10):
+        work = worker.take().start()
+        assert work.job.dispatch.furthest == tokens
+        work.fail(furthest=tokens + 10)
+        fleet.wait(1)
+    for _ in range(MAX_FAILURES_PER_WORKER):
+        worker.take().start().fail(furthest=200)
+        fleet.wait(1)
+    assert client.outcome == "unavailable"
 
 
 def test_released_workers_whose_servers_fail_count_as_deaths(fleet):

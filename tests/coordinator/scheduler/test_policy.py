@@ -2,6 +2,7 @@
 
 import pytest
 
+from worker.coordinator.scheduler.model_queue import RETURN_SECONDS
 from worker.coordinator.scheduler.policy import SHORTLIST
 from worker.protocol.features import KNOWN, Features
 from worker.protocol.job import Job, Message, Sampling
@@ -34,6 +35,43 @@ def test_a_job_is_refused_only_if_no_worker_can_do_it(fleet):
     paused.resize(1)
     paused.take().answer()
     assert client.outcome == "Done"
+
+
+@pytest.mark.parametrize("returns", ["at once", "busy", "never"])
+@pytest.mark.parametrize("refusal", [TOO_LONG, "invalid_request"])
+def test_what_only_a_worker_that_just_left_can_do_waits_for_it(fleet, refusal, returns):
+    small = fleet.worker(length=100, lacks={"min_p": "is missing"})
+    fleet.worker().die()
+
+    def ask():
+        client = fleet.ask(job=None if refusal == TOO_LONG else MIN_P)
+        if refusal == TOO_LONG:
+            small.take().fail(TOO_LONG, declined=True)
+        return client
+
+    client = ask()
+    fleet.wait(RETURN_SECONDS - 1)
+    assert client.outcome is None
+    if returns == "never":
+        fleet.wait(2)
+        assert (client.outcome, ask().outcome) == (refusal, refusal)
+        return
+    back = fleet.worker(slots=int(returns == "at once"))
+    fleet.wait(RETURN_SECONDS)
+    back.resize(1)
+    back.take().answer()
+    assert client.outcome == "Done"
+
+
+def test_the_wait_for_a_worker_that_left_is_part_of_the_queue_timeout(fleet):
+    fleet.worker(lacks={"min_p": "is missing"})
+    fleet.worker().die()
+    client = fleet.ask(job=MIN_P)
+    fleet.worker(slots=0)
+    fleet.wait(59)
+    assert client.outcome is None
+    fleet.wait(2)
+    assert client.outcome == "unavailable"
 
 
 def test_features_follow_the_workers_reports(fleet):
@@ -121,6 +159,20 @@ def test_suspects_stay_apart_until_one_advances(fleet):
             if work.question != "poison":
                 work.start().token("x")
     assert (poison.outcome, innocent.error, other.error) == ("crashes_servers", None, None)
+
+
+def test_a_job_that_becomes_a_suspect_on_its_worker_keeps_other_suspects_away(fleet):
+    worker = fleet.worker(slots=2)
+    fleet.ask("stays")
+    stays = worker.take().start().retry(1)
+    worker.resize(1)
+    doomed = fleet.worker()
+    fleet.ask("moves")
+    doomed.die()
+    worker.resize(2)
+    assert not worker.jobs
+    stays.token("x")
+    assert worker.take().question == "moves"
 
 
 def test_the_order_is_by_priority_then_in_turn_among_keys(fleet):

@@ -70,17 +70,15 @@ def test_a_silent_workers_request_moves_on(new_hub, setting):
 
 
 @pytest.mark.parametrize("mode", ["alone"])
-@pytest.mark.parametrize(("has_begun", "deaths"), [(False, 0), (True, 1)])
-def test_a_silent_link_is_blamed_only_on_a_job_that_began(new_hub, has_begun, deaths):
+def test_only_the_first_silent_link_is_blamed_on_a_job_that_never_began(new_hub):
     hub = new_hub(COORDINATOR_HEARTBEAT_TIMEOUT=2)
     assert hub.openai  # Its slow import must not count as silence.
     silent = hub.worker()
     pending = hub.ask_later()
-    work = silent.take()
-    if has_begun:
-        work.start()
+    silent.take()
+    hub.worker(capabilities=["job", "features"]).take()
     moved = hub.worker(capabilities=["job", "features"]).take().answer("Fine")
-    assert moved.job["dispatch"].get("deaths", 0) == deaths
+    assert moved.job["dispatch"]["deaths"] == 1
     assert pending.result().choices[0].message.content == "Fine"
 
 

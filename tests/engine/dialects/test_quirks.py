@@ -1,12 +1,19 @@
 """What is particular to one server."""
 
+import dataclasses
 import json
+import subprocess
+import sys
+import threading
+from unittest import mock
 
+import gevent
 import pytest
 
 from tests.support import dialects
-from tests.support.lanes import identified, scripted
-from tests.support.scripted_server import Http, always, event
+from tests.support.coordinator import clean_environment
+from tests.support.lanes import identified, scripted, wait_until_idle
+from tests.support.scripted_server import FOREVER, End, Http, always, event
 from tests.support.vocabularies import smol
 from worker.engine.dialects import ollama, tgi, vllm
 from worker.engine.dialects.dialect import CompletionRequest
@@ -119,6 +126,62 @@ def test_ollamas_lines_may_be_split_anywhere():
     for cut in range(len(data)):
         lines = filter(None, ollama.json_lines(iter([data[:cut], data[cut:]])))
         assert list(map(json.loads, lines)) == [{"response": "🦜\u2028"}, {"done": True}]
+
+
+@pytest.mark.parametrize("is_reading", [False, True], ids=["closed", "killed in a read"])
+@pytest.mark.parametrize("dialect, is_aborted", [("ollama", False), ("vllm", True)])
+def test_only_ollama_may_send_its_last_line_to_nobody(dialect, is_aborted, is_reading):
+    has_left = threading.Event()
+    with scripted(dialect) as peer:
+        peer.script = always("One", has_left, 0.01, End("length"))
+        server = identified(peer)
+        ample = server.dialect.hang_up_delay * 100  # For a busy machine.
+        server.dialect = dataclasses.replace(server.dialect, hang_up_delay=ample)
+        chunks = server.stream(request(), "name")
+        assert next(chunks).text == "One"
+        if is_reading:
+            killed = mock.patch("socket.SocketIO.readinto", side_effect=gevent.GreenletExit)
+            with killed, pytest.raises(gevent.GreenletExit):
+                next(chunks)
+        chunks.close()
+        has_left.set()
+        wait_until_idle(peer)
+        assert peer.calls[0].was_aborted == is_aborted
+
+
+HANG_UP_BESIDE_ANOTHER_GREENLET = """
+from gevent import monkey; monkey.patch_all()
+import sys, gevent
+from worker.engine import server, stream
+from worker.engine.dialects.dialect import CompletionRequest
+from worker.protocol.job import Sampling
+
+options = server.ServerOptions("auto", "", stream.Timeouts(10, 10))
+ollama = server.HttpServer(sys.argv[1], options)
+ollama.identify()
+chunks = ollama.stream(CompletionRequest("Hi", None, Sampling(max_new_tokens=9)), "name")
+print(next(chunks).text)
+other = gevent.spawn(lambda: None)
+chunks.close()
+assert not other.dead, "another greenlet ran, as a timeout could have"
+"""
+
+
+def test_no_timeout_can_strike_while_the_worker_hangs_up_on_ollama():
+    with scripted("ollama") as peer:
+        peer.script = always("One", FOREVER)
+        command = [sys.executable, "-c", HANG_UP_BESIDE_ANOTHER_GREENLET, peer.url]
+        run = subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (0, "One\n"), run.stderr
+
+
+def test_the_greeting_that_finds_a_chat_route_is_read_to_its_end():
+    with scripted("ollama") as peer:
+        peer.chat_script = always("Hi", End("length"))
+        server = identified(peer)
+        assert server.find_chat("name")
+        list(server.stream(request(), "name"))
+        assert peer.calls[0].client_port == peer.chats[0].client_port
 
 
 def test_a_bad_schema_is_not_ollamas_fault():

@@ -137,8 +137,8 @@ class JobGroup:
         )
         model = self._record.stats.model
         for index, job in enumerate(self._parsed.jobs):
-            listener = partial(self._hear, index)
-            self._withdrawals.append(await service.submit(model, job, options, listener))
+            listener, is_repeat = partial(self._hear, index), not self._opens_prompt(index)
+            self._withdrawals.append(await service.submit(model, job, options, listener, is_repeat))
 
     async def wait(self) -> None:
         """Until every job has finished. Raises the first error of any."""

@@ -12,7 +12,7 @@ from worker.coordinator.scheduler.policy import Placement
 from worker.coordinator.service import FailureCode, Finished, WorkerStatus
 from worker.coordinator.workers.executor import Opening, Setback, WorkerKind
 from worker.protocol.job import Dispatch, Job
-from worker.protocol.to_coordinator import Token
+from worker.protocol.to_coordinator import Progress, Retry, Token
 
 
 class StartJob(Struct, frozen=True, tag="start"):
@@ -29,12 +29,19 @@ class CancelJob(Struct, frozen=True, tag="cancel"):
     id: str
 
 
+class ProceedJob(Struct, frozen=True, tag="proceed"):
+    """Only the job's home answers a Retry, as it keeps the count of deaths."""
+
+    id: str
+
+
 class JobEvent(Struct, frozen=True, tag="event", omit_defaults=True):
     """From the host. One optional field is set, or none to say that the job has its slot."""
 
     id: str
     opening: Opening | None = None
     token: Token | None = None
+    report: Progress | Retry | None = None
     finished: Finished | None = None
     error: tuple[FailureCode, str, str | None, str] | None = None  # Code, message, param, cause.
     setback: Setback | None = None
@@ -47,7 +54,7 @@ class JobPlaced(Struct, frozen=True, tag="placed"):
     placement: Placement
 
 
-PeerMessage = StartJob | CancelJob | JobEvent | JobPlaced
+PeerMessage = StartJob | CancelJob | ProceedJob | JobEvent | JobPlaced
 
 
 class WorkerReport(Struct, frozen=True):

@@ -13,6 +13,7 @@ from worker.coordinator.redis.batches import (
     JobPlaced,
     PeerBatch,
     PeerMessage,
+    ProceedJob,
     StartJob,
     WorkerReport,
 )
@@ -21,7 +22,7 @@ from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.service import Finished, ServiceError, WorkerStatus
 from worker.coordinator.workers.connected_worker import ConnectedWorker
 from worker.coordinator.workers.executor import JobHandle, Opening, Setback
-from worker.protocol.to_coordinator import Token
+from worker.protocol.to_coordinator import Progress, Retry, Token
 
 
 class RemoteWorker:
@@ -65,6 +66,9 @@ class RemoteWorker:
         age = time.monotonic() - handle.arrived_at
         self._peer.send(StartJob(job_id, self.id, handle.job, handle.dispatch, age))
 
+    def proceed(self, handle: JobHandle) -> None:
+        self._peer.send(ProceedJob(self._job_ids[handle]))
+
     def cancel(self, handle: JobHandle) -> None:
         if handle in self._job_ids:
             self._peer.send(CancelJob(self._forget(handle)))
@@ -74,6 +78,8 @@ class RemoteWorker:
             handle.add(event.token)
         elif event.opening:
             handle.begin(event.opening)
+        elif event.report:
+            handle.note(event.report)
         elif event.setback:
             self._forget(handle)
             handle.give_back(event.setback)
@@ -100,6 +106,7 @@ class ForwardedJob:
         self.arrived_at = time.monotonic() - start.age
         self.is_over = False
         self.can_move = worker.kind.can_continue(start.job) and not start.job.is_constrained
+        self.is_advancing = False  # The server that has it now has begun to answer.
         self._id = start.id
         self._worker = worker
         self._peer = peer
@@ -109,7 +116,12 @@ class ForwardedJob:
         self._tell(opening=opening)
 
     def add(self, token: Token) -> None:
+        self.is_advancing |= token.tokens > 0
         self._tell(token=token)
+
+    def note(self, report: Progress | Retry) -> None:
+        self.is_advancing = isinstance(report, Progress)
+        self._tell(report=report)
 
     def end(self, outcome: Finished | ServiceError) -> None:
         if isinstance(outcome, Finished):
@@ -121,6 +133,9 @@ class ForwardedJob:
     def give_back(self, setback: Setback) -> None:
         self._tell(setback=setback)
         self.close()
+
+    def proceed(self) -> None:
+        self._worker.proceed(self)
 
     def close(self) -> None:
         """Cancel it, if it still runs."""
@@ -187,7 +202,9 @@ class Peer:
                     self._host(message)
                 case CancelJob() if hosted := self.hosted_jobs.get(message.id):
                     hosted.close()
-                case JobPlaced():
+                case ProceedJob() if hosted := self.hosted_jobs.get(message.id):
+                    hosted.proceed()
+                case JobPlaced() if self._scheduler.knows(message.model):
                     self._scheduler.queue(message.model).router.remember(message.placement)
         if batch.news:
             self._scheduler.hear(batch.news)
@@ -209,7 +226,7 @@ class Peer:
                 handle.give_back(Setback("unplaced"))
             else:
                 logger.info("An answer was interrupted: {}", reason)
-                handle.give_back(Setback("moved", reason))
+                handle.give_back(Setback("cut_off", reason))
         self._dispatch()
 
     def _follow(self, worker_id: str, report: WorkerReport | None) -> None:

@@ -101,10 +101,11 @@ class RedisPeers:
         """Hand back the answers that can continue elsewhere, and wait for the others."""
         self._is_hosting = False
         self._notice_all()
-        for hosted in self._hosted_jobs():
-            if hosted.can_move:
-                hosted.give_back(Setback("moved"))
         while self._hosted_jobs():
+            for hosted in self._hosted_jobs():
+                # A server that has yet to answer may be dying of the job. A move would hide that.
+                if hosted.can_move and hosted.is_advancing:
+                    hosted.give_back(Setback("moved"))
             await asyncio.sleep(0.05)
 
     async def _keep_contact(self) -> None:

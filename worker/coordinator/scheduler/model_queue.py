@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from worker.coordinator.scheduler import policy
-from worker.coordinator.scheduler.pending_job import PendingJob
+from worker.coordinator.scheduler.pending_job import Choices, PendingJob
 from worker.coordinator.scheduler.policy import Candidates, KeyShare, Place, Placement
 from worker.coordinator.scheduler.roster import Roster
 from worker.coordinator.service import (
@@ -28,6 +28,7 @@ from worker.coordinator.workers.executor import Executor, Setback, WorkerKind
 from worker.coordinator.workers.pace import median_ms
 
 MID_ANSWER_PATIENCE = 5  # An answer that was advancing waits so long for another worker.
+RETURN_SECONDS = 10  # A worker that left so lately may be back, so what only it can do waits.
 
 _TIMER_SLACK = 0.01  # Timers may fire a little early.
 
@@ -77,6 +78,7 @@ class ModelQueue:
         self._queues = queues
         self._loop = asyncio.get_running_loop()
         self._timers: dict[PendingJob, asyncio.TimerHandle] = {}
+        self._departed: dict[str, tuple[WorkerKind, float]] = {}  # By id, with when one last left.
         self._shares: dict[str, KeyShare] = {}  # Of this coordinator's jobs, by key name.
         # The jobs of one request for embeddings share one place, and wait here for it.
         self._followers: dict[JobOptions, deque[PendingJob]] = {}
@@ -98,29 +100,35 @@ class ModelQueue:
 
     def leave(self, worker: Executor) -> None:
         self._roster.remove(worker)
+        self._departed = {each[0].id: each for each in self._lately_departed()}
+        self._departed[worker.kind.id] = worker.kind, self._loop.time()
         self._peers.notice(self, self.local_workers.pop(worker.id, None))
 
     def submit(self, pending: PendingJob) -> None:
         """Raises ServiceError. The caller owes a `withdraw`, however this or the job ends."""
+        pending.deadline = self._loop.time() + self._timeout
         kinds = self._roster.kinds.values()
         if kinds and not policy.able_kinds(pending, kinds):
             objection = pending.objection(min(kinds, key=lambda kind: kind.distance(pending.needs)))
             assert objection
             message = str(objection)
-            raise ServiceError("invalid_request", message, objection.param, cause=message)
+            refusal = ServiceError("invalid_request", message, objection.param, cause=message)
+            if not self._defer(pending, refusal):
+                raise refusal
         if pending.job.embedding:
             if pending.options in self._followers:
                 self._followers[pending.options].append(pending)
                 return
             self._followers[pending.options] = deque()
+        if pending.follows_first_choice:
+            pending.choices.on_answer = self._free_choices
         if pending.options.max_running is not None and (delay := self._peers.news_delay()):
             pending.not_before = self._wake_in(delay)  # Or two coordinators could pass the cap.
-        pending.deadline = self._loop.time() + self._timeout
         self._enqueue(pending)
 
     def has_room_for(self, pending: PendingJob, in_transit: int, size: int) -> bool:
         """Whether a job that was just submitted may stay."""
-        if place := self.waiting.get(pending):
+        if (place := self.waiting.get(pending)) and not pending.follows_first_choice:
             is_follower = pending.job.embedding and pending.options in self._admitted
             if not (is_follower or policy.may_wait(place, self._places(), in_transit, size)):
                 return False
@@ -158,7 +166,10 @@ class ModelQueue:
         paused = [kind for kind in kinds.values() if kind not in serving]
         places = []
         for pending, place in self.waiting.items():
-            if pending.last_setback or any(map(pending.objection, kinds.values())):
+            if pending.follows_first_choice and place.max_running is None:
+                # Peers need leave no slot free for it yet. Against a cap, they must count it.
+                places.append(replace(place, unfit=frozenset(kinds)))
+            elif pending.last_setback or any(map(pending.objection, kinds.values())):
                 candidates = self._candidates(pending, serving)
                 fit = candidates.kinds + policy.able_kinds(pending, paused)  # They may resume.
                 unfit = kinds.keys() - {kind.id for kind in fit} | candidates.avoided
@@ -227,6 +238,7 @@ class ModelQueue:
         options = pending.options
         share = self._shares.get(options.key_name, KeyShare())
         self._shares[options.key_name] = KeyShare(share.running + 1, self._peers.now())
+        pending.deferred_refusal = None
         pending.start_on(worker, may_decline)
         self.refresh(worker)
         placement = Placement(worker.id, options.affinity.key, pending.prefixes)
@@ -237,23 +249,24 @@ class ModelQueue:
 
     def _requeue(self, pending: PendingJob, worker: Executor, setback: Setback) -> None:
         now = self._loop.time()
+        if setback.kind not in ("returned", "unplaced"):
+            pending.deadline = now + self._timeout
         if setback.kind in ("declined", "too_long", "other_prompt"):
-            if refusal := self._note_refusal(pending, worker, setback):
+            refusal = self._note_refusal(pending, worker, setback)
+            if refusal and not self._defer(pending, refusal):
                 pending.end(refusal)
                 return
         elif setback.kind != "unplaced":
             pending.given_up_at[worker.id] = now
             self._wake_in(policy.SECOND_OFFER_DELAY)
-        if setback.kind not in ("returned", "unplaced"):
-            pending.deadline = now + self._timeout
-        if setback.kind in ("failed", "lost"):
+        if setback.kind in ("cut_off", "failed", "lost"):
             patience = self._timeout / 2
             if not (pending.failures or pending.deaths):
                 patience = min(patience, MID_ANSWER_PATIENCE)
             pending.picky_until = self._wake_in(patience)
         if pending.job.resume and not self._candidates(pending, self._roster.serving_kinds()).kinds:
             pending.start_again()
-        if now >= pending.deadline:
+        if now >= pending.deadline and not pending.follows_first_choice:
             self._expire(pending)
         else:
             self._enqueue(pending)
@@ -278,6 +291,18 @@ class ModelQueue:
             return None
         return ServiceError(code, setback.reason, setback.param)
 
+    def _defer(self, pending: PendingJob, refusal: ServiceError) -> bool:
+        """Whether a job that no worker can do should wait, as one that could has only just left."""
+        if not policy.able_kinds(pending, (kind for kind, _ in self._lately_departed())):
+            return False
+        pending.deferred_refusal = refusal
+        pending.deadline = min(pending.deadline, self._loop.time() + RETURN_SECONDS)
+        return True
+
+    def _lately_departed(self) -> list[tuple[WorkerKind, float]]:
+        since = self._loop.time() - RETURN_SECONDS
+        return [(kind, left_at) for kind, left_at in self._departed.values() if left_at > since]
+
     def _enqueue(self, pending: PendingJob) -> None:
         self.waiting[pending] = policy.place_of(pending)
         self._peers.notice(self, None)
@@ -286,9 +311,18 @@ class ModelQueue:
             self._note_waiting(pending)
 
     def _note_waiting(self, pending: PendingJob) -> None:
-        self._timers[pending] = self._loop.call_at(pending.deadline, self._expire, pending)
+        if not pending.follows_first_choice:  # Then the first one's deadline holds for all.
+            self._timers[pending] = self._loop.call_at(pending.deadline, self._expire, pending)
         if pending.options.on_placed:
             pending.options.on_placed(None)
+
+    def _free_choices(self, choices: Choices) -> None:
+        """Their prompt is answered, so their wait for any worker begins."""
+        for pending in self.waiting:
+            if pending.choices is choices and pending not in self._timers:
+                pending.deadline = self._loop.time() + self._timeout
+                self._note_waiting(pending)
+        self._loop.call_soon(self._wake)
 
     def _dequeue(self, pending: PendingJob) -> bool:
         """Return whether another job of its request has taken its place."""
@@ -309,6 +343,15 @@ class ModelQueue:
         return False
 
     def _expire(self, pending: PendingJob) -> None:
+        if refusal := pending.deferred_refusal:
+            pending.deferred_refusal = None
+            if pending in self.waiting and policy.able_kinds(pending, self._roster.kinds.values()):
+                # That worker is back, but busy. So the rest of the usual wait applies.
+                pending.deadline += max(0, self._timeout - RETURN_SECONDS)
+                self._note_waiting(pending)
+            else:
+                self.withdraw(pending, refusal)
+            return
         cause = f"No worker took the request within {self._timeout:g} s."
         error = plain_error("unavailable", cause)
         if (setback := pending.last_setback) and setback.reason:

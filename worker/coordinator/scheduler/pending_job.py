@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,7 +13,7 @@ from worker.coordinator.workers.executor import Executor, Opening, Setback, Work
 from worker.protocol.features import needs_of
 from worker.protocol.job import MAX_DEATHS, Dispatch, FinishReason, Job, JobError, Resume
 from worker.protocol.prefixes import prefixes_of
-from worker.protocol.to_coordinator import Token
+from worker.protocol.to_coordinator import Capability, Progress, Retry, Token
 
 # Interruptions since the answer last advanced, whoever is to blame.
 MAX_FAILURES = 10
@@ -20,6 +21,40 @@ MAX_FAILURES_PER_WORKER = 4
 
 MAX_ANSWER_LENGTH = 32 * 2**20  # Roughly the bytes that it takes here.
 _ITEM_LENGTH = 32  # What a frame, a call or a log probability adds to that.
+
+
+class LastWord(NamedTuple):
+    """What is known of a job on a worker, should that worker never be heard again."""
+
+    deaths: int
+    is_at_risk: bool  # It may have reached a server and got no token. That may be one more death.
+
+
+_ADVANCING = LastWord(0, is_at_risk=False)
+
+
+class Choices:
+    """The jobs of a request that share a prompt. Between them, they get the deaths of one job.
+
+    Until a server has answered the prompt, the others run only where they are sure to share the
+    first one's server. After a death the first goes on alone.
+    """
+
+    def __init__(self) -> None:
+        self.first_worker: Executor | None = None
+        self.died_on: set[str] = set()  # Ids of the workers where any of them met a death.
+        self.is_answered = False
+        self.on_answer: Callable[[Choices], None] | None = None
+
+    def allow_others_on(self, worker: Executor) -> bool:
+        is_same_server = worker is self.first_worker and worker.kind.features.replicas == 1
+        return self.is_answered or (is_same_server and not self.died_on)
+
+    def note_answer(self) -> None:
+        if not self.is_answered:
+            self.is_answered = True
+            if self.on_answer:
+                self.on_answer(self)
 
 
 class OutputSoFar:
@@ -63,9 +98,12 @@ class PendingJob:
         rank: float,
         listener: JobListener,
         on_release: Callable[["PendingJob", Executor, Setback | None], None],
+        joins: Choices | None = None,
     ) -> None:
         """`on_release` hears when it is off a worker: with a setback, if it needs another."""
         self.options = options
+        self.choices = joins or Choices()
+        self._is_first_choice = joins is None
         self.rank = rank  # When it arrived. It is kept through hand-overs.
         self.prefixes = prefixes_of(job)
         self.dispatch = Dispatch()
@@ -76,6 +114,7 @@ class PendingJob:
 
         # Since the answer last advanced.
         self.deaths = 0
+        self._workers_lost_early = 0  # Before they began it, as if reading it had crashed them.
         self.failures: Counter[str] = Counter()  # By worker id.
 
         # What narrows the choice of a worker. The queue keeps these, on the event loop's clock.
@@ -87,6 +126,7 @@ class PendingJob:
         self.too_long_for = (-1, -1)  # The size of a kind.
         self.uncut_too_long_for = (-1, -1)  # The same, unless its prompt is truncated.
         self.last_setback: Setback | None = None
+        self.deferred_refusal: ServiceError | None = None  # Unless a worker returns in time.
 
         self._on_release = on_release
         self._tell = listener
@@ -94,8 +134,15 @@ class PendingJob:
         self._output = OutputSoFar()
         self._is_holding = False
         self._tokens_at_start = 0  # Of this attempt.
-        self._most_tokens_discarded = 0
+        self._furthest = 0  # The most tokens of any try, even of one that was thrown away.
+        self._has_discarded = False
+        self._has_begun = False  # On its present worker.
+        self._last_word = _ADVANCING
         self._set_job(job)
+
+    @property
+    def follows_first_choice(self) -> bool:
+        return not (self._is_first_choice or self.choices.is_answered)
 
     def objection(self, kind: WorkerKind) -> JobError | None:
         if kind.id not in self._objections:
@@ -103,14 +150,21 @@ class PendingJob:
         return self._objections[kind.id]
 
     def start_on(self, worker: Executor, may_decline: bool) -> None:
+        self._adopt_deaths()
         stamp = self.opening.prompt if self.opening and self.job.resume else None
-        self.dispatch = Dispatch(self.options.request_id, may_decline, self.deaths, stamp)
+        request_id = self.options.request_id
+        self.dispatch = Dispatch(request_id, may_decline, self.deaths, stamp, self._furthest)
+        asks_first = self.deaths > 0 and Capability.FEATURES in worker.kind.capabilities
+        self._last_word, self._has_begun = LastWord(self.deaths, not asks_first), False
         self.worker, self._worker_name = worker, worker.name
         self._tokens_at_start = self._output.tokens
+        if self._is_first_choice:
+            self.choices.first_worker = worker
         worker.start(self)
 
     def begin(self, opening: Opening) -> None:
         """To the client there is one answer, so a later opening has to agree with the first."""
+        self._has_begun = True
         if self.opening and not self._agrees(self.opening, opening):
             self._take_back(Setback("other_prompt", "a worker could not build the same prompt"))
         elif opening.begun.truncated and self.dispatch.may_decline:  # Not all workers read that.
@@ -128,6 +182,8 @@ class PendingJob:
         """Past the size limit, this ends the job instead."""
         output = self._output
         output.add(token)
+        if token.tokens and self._last_word is not _ADVANCING:
+            self._note_advance()
         if output.length > MAX_ANSWER_LENGTH:
             self.abort(plain_error("generation_failed", "The answer passed the size limit."))
         elif self._is_holding:  # An empty token goes on, so that timings and counts stay true.
@@ -138,6 +194,22 @@ class PendingJob:
                 output.is_seen = True
             self._tell(token)
 
+    def note(self, report: Progress | Retry) -> None:
+        if isinstance(report, Progress):
+            self._note_advance()
+            return
+        self._last_word = LastWord(min(max(report.deaths, 0), MAX_DEATHS), report.is_ready)
+        if not self.worker:
+            return
+        if report.deaths > self.dispatch.deaths:
+            self.choices.died_on.add(self.worker.id)
+        if not report.is_ready:
+            return
+        if self.follows_first_choice and not self.choices.allow_others_on(self.worker):
+            self._take_back(Setback("moved", "a server died under the request"))
+        else:
+            self.worker.proceed(self)
+
     def end(self, outcome: Finished | ServiceError) -> None:
         """Only the first call counts."""
         if self.is_over:
@@ -146,6 +218,7 @@ class PendingJob:
         if isinstance(outcome, ServiceError):
             outcome.worker_name = self._worker_name
         else:
+            self.choices.note_answer()
             for token in self._output.held:
                 self._tell(token)
         self._tell(outcome)
@@ -163,22 +236,19 @@ class PendingJob:
         worker = self.worker
         assert worker
         has_output = self._output.tokens > self._tokens_at_start
-        has_advanced, is_stuck = has_output, False
+        reached = max(self._output.tokens, setback.furthest)
+        has_advanced, self._furthest = reached > self._furthest, max(reached, self._furthest)
         if self._should_start_again(has_output):
-            has_advanced = has_output and self._output.tokens > self._most_tokens_discarded
-            is_stuck = has_output and not has_advanced  # Though to its worker, it advanced.
             self.start_again()
         elif resume := self._output.as_resume():
+            has_advanced |= has_output
             self._set_job(replace(self.job, resume=resume))
-        if has_advanced:
-            self.deaths = 0
-            self.failures.clear()
-        elif setback.kind in ("moved", "failed", "lost"):
-            self.failures[worker.id] += 1
-        if setback.deaths is not None and not is_stuck:
-            self.deaths = setback.deaths
-        elif self.failures[worker.id] == 1:  # A worker that fails it again may fail everything.
-            self.deaths += setback.kind == "lost" or (is_stuck and setback.kind == "failed")
+        self._judge(setback, worker, has_advanced, is_stuck=has_output and not has_advanced)
+        if self.deaths > self.dispatch.deaths:
+            self.choices.died_on.add(worker.id)
+        self._adopt_deaths()
+        if self._is_first_choice:
+            self.choices.first_worker = None
 
         if error := self._verdict(setback, worker):
             self.end(error)
@@ -189,13 +259,22 @@ class PendingJob:
     def start_again(self) -> None:
         """Discard the output, unless the client has seen some of it."""
         if not self._output.is_seen:
-            self._most_tokens_discarded = max(self._most_tokens_discarded, self._output.tokens)
+            self._has_discarded |= self._output.tokens > 0
             self._output = OutputSoFar()
             self._set_job(replace(self.job, resume=None))
 
     def _set_job(self, job: Job) -> None:
         self.job, self.needs = job, needs_of(job)
         self._objections: dict[str, JobError | None] = {}  # By the id of a kind.
+
+    def _adopt_deaths(self) -> None:
+        """Another choice may have reached a server before the first did."""
+        if self._is_first_choice and not self.choices.is_answered:
+            self.deaths = max(self.deaths, len(self.choices.died_on))
+
+    def _note_advance(self) -> None:
+        self._last_word = _ADVANCING
+        self.choices.note_answer()
 
     def _take_back(self, setback: Setback) -> None:
         assert self.worker
@@ -215,11 +294,32 @@ class PendingJob:
         if self._output.is_seen or not self.opening:
             return False
         # A fresh start has the grammar, so it is tried first and whenever a continuation fails.
-        is_better = self.job.is_constrained and not (has_output and self._most_tokens_discarded)
+        is_better = self.job.is_constrained and not (has_output and self._has_discarded)
         return is_better or not self.opening.can_continue
 
+    def _judge(
+        self, setback: Setback, worker: Executor, has_advanced: bool, is_stuck: bool
+    ) -> None:
+        """`is_stuck`: it started again and got no further, though to its worker it advanced."""
+        if has_advanced:
+            self.deaths = self._workers_lost_early = 0
+            self.failures.clear()
+        elif setback.kind in ("moved", "cut_off", "failed", "lost"):
+            self.failures[worker.id] += 1
+        self._workers_lost_early += setback.kind == "cut_off" and not self._has_begun
+        deaths = setback.deaths
+        if deaths is None and setback.kind in ("moved", "cut_off"):
+            deaths, is_at_risk = self._last_word
+            deaths += is_at_risk and setback.kind == "cut_off"
+        elif deaths is None:  # A stall or a refusal brings no count, but a retry may have.
+            self.deaths = max(self.deaths, self._last_word.deaths)
+        if deaths is not None and not is_stuck:
+            self.deaths = deaths
+        elif self.failures[worker.id] == 1:  # A worker that fails it again may fail everything.
+            self.deaths += setback.kind == "lost" or (is_stuck and setback.kind != "moved")
+
     def _verdict(self, setback: Setback, worker: Executor) -> ServiceError | None:
-        if self.deaths >= MAX_DEATHS:
+        if max(self.deaths, self._workers_lost_early) >= MAX_DEATHS:
             message = f"The request was stopped, as {MAX_DEATHS} servers or workers died under it."
             return plain_error("crashes_servers", message)
         if self.job.resume and self.opening and not self.opening.can_continue:

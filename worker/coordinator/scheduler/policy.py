@@ -13,7 +13,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from worker.coordinator.scheduler.pending_job import PendingJob
+from worker.coordinator.scheduler.pending_job import Choices, PendingJob
 from worker.coordinator.scheduler.roster import Roster
 from worker.coordinator.service import Priority
 from worker.coordinator.workers.executor import Executor, WorkerKind
@@ -131,9 +131,12 @@ class Candidates(Struct, frozen=True):
     kinds: list[WorkerKind]
     avoided: set[str]  # Ids of workers.
     avoids_suspects: bool
+    follows: Choices | None
 
     def admit(self, worker: Executor) -> bool:
         if worker.id in self.avoided or (self.avoids_suspects and worker.has_suspect):
+            return False
+        if self.follows and not self.follows.allow_others_on(worker):
             return False
         return any(kind.id == worker.kind.id for kind in self.kinds)
 
@@ -154,8 +157,9 @@ def candidates_of(
 ) -> Candidates:
     """`serving` is `roster.serving_kinds()`, which many jobs share."""
     kinds = able_kinds(pending, serving)
+    follows = pending.choices if pending.follows_first_choice else None
     if not pending.last_setback:
-        return Candidates(kinds, set(), avoids_suspects=False)
+        return Candidates(kinds, set(), avoids_suspects=False, follows=follows)
 
     def has_worker(kind: WorkerKind, besides: Container[str]) -> bool:
         return any(worker.slots and worker.id not in besides for worker in roster.of_kind(kind))
@@ -169,7 +173,9 @@ def candidates_of(
     if is_picky and any(has_worker(kind, besides=tried) for kind in kinds):
         avoided = tried  # It rather waits for a worker that has not failed it.
     # Suspects stay apart, so that one which kills servers cannot take an innocent one with it.
-    return Candidates(kinds, avoided, avoids_suspects=is_picky and pending.deaths > 0)
+    return Candidates(
+        kinds, avoided, avoids_suspects=is_picky and pending.deaths > 0, follows=follows
+    )
 
 
 def may_decline(pending: PendingJob, worker: Executor, candidates: Candidates) -> bool:

@@ -199,10 +199,13 @@ class Scheduler:
         return True
 
     async def submit(
-        self, model: str, job: Job, options: JobOptions, listener: JobListener
+        self, model: str, job: Job, options: JobOptions, listener: JobListener, is_repeat: bool
     ) -> Callable[[], None]:
         queue = await self._find_queue(model)
-        pending = PendingJob(job, options, self._peers.now(), listener, queue.release)
+        choices = None
+        if is_repeat:
+            choices = next(each.choices for each in reversed(self._open) if each.options is options)
+        pending = PendingJob(job, options, self._peers.now(), listener, queue.release, choices)
         self._open[pending] = queue
         try:
             queue.submit(pending)

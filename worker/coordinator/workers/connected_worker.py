@@ -6,7 +6,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from loguru import logger
 from msgspec.structs import replace
@@ -27,6 +27,7 @@ from worker.protocol.to_coordinator import (
     Pong,
     Progress,
     Response,
+    Retry,
     Started,
     Token,
     WorkerInfo,
@@ -49,7 +50,6 @@ class Attempt:
     is_suspect: bool
     heard_at: float = field(default_factory=time.monotonic)
     has_begun: bool = False
-    has_held_output: bool = False  # So the job was advancing, though no token shows it.
     texts: list[str] = field(default_factory=list)
 
 
@@ -114,6 +114,11 @@ class ConnectedWorker:
             job = replace(job, dispatch=handle.dispatch)
         self._send(to_worker.JobFrame(request_id, job))
 
+    def proceed(self, handle: JobHandle) -> None:
+        for request_id, attempt in self.attempts.items():
+            if attempt.handle is handle:
+                self._send(to_worker.Proceed(request_id))
+
     def cancel(self, handle: JobHandle) -> None:
         for request_id, attempt in self.attempts.items():
             if attempt.handle is handle:
@@ -138,26 +143,19 @@ class ConnectedWorker:
             case Error():
                 self._fail(frame)
             case _:
-                return self._advance(self.attempts[frame.request_id], frame)
+                return self._note(self.attempts[frame.request_id], frame)
         return True
 
     def disconnect(self, was_dismissed: bool, was_silent: bool = False) -> None:
         """A worker that was neither dismissed nor draining may have died of one of its jobs."""
         is_expected = was_dismissed or self._capacity.draining
+        says_started = Capability.JOB in self._capabilities
         for attempt in self.attempts.values():
-            # A dead link takes jobs until its heartbeat runs out, and no worker reads them.
-            is_unread = (
-                was_silent and Capability.JOB in self._capabilities and not attempt.has_begun
-            )
+            # A dead link takes jobs until its heartbeat runs out. Only the first such counts.
+            is_unread = was_silent and attempt.is_suspect and says_started and not attempt.has_begun
+            kind: Literal["moved", "cut_off"] = "moved" if is_expected or is_unread else "cut_off"
             if attempt.handle:
-                setback = Setback("moved", "the link to its worker was lost")
-                if attempt.has_held_output:
-                    setback = replace(setback, deaths=0)
-                elif not (is_expected or is_unread):
-                    # It may hide a server's death, which the worker could no longer report.
-                    deaths = None if attempt.texts else attempt.handle.dispatch.deaths + 1
-                    setback = replace(setback, kind="lost", deaths=deaths)
-                self._interrupt(attempt.handle, setback)
+                self._interrupt(attempt.handle, Setback(kind, "the link to its worker was lost"))
 
     def end_stalls(self, timeout: float) -> float:
         """Move on the jobs that have been silent for so long.
@@ -182,6 +180,7 @@ class ConnectedWorker:
                 if name in KNOWN
             },
             features.task,
+            _count(features.replicas),
         )
         return WorkerKind.of(config, bounded, self._capabilities)
 
@@ -192,19 +191,24 @@ class ConnectedWorker:
         if frame.features:
             self.kind = self._kind_with(self.kind.config, frame.features)
 
-    def _advance(self, attempt: Attempt, frame: Response) -> bool:
+    def _note(self, attempt: Attempt, frame: Response) -> bool:
+        """For a frame that neither has output nor ends the job. Returns if suspicion changed."""
+        if attempt.handle or Capability.CANCEL not in self._capabilities:
+            attempt.heard_at = time.monotonic()
+        was_suspect = attempt.is_suspect
+        if isinstance(frame, Started):
+            self._begin(attempt, frame)
+        elif isinstance(frame, Progress | Retry):
+            attempt.is_suspect = isinstance(frame, Retry) and frame.deaths > 0
+            if attempt.handle:
+                attempt.handle.note(frame)
+        return attempt.is_suspect != was_suspect
+
+    def _advance(self, attempt: Attempt, frame: Token) -> bool:
         """Return whether this cleared a suspect."""
         # After a cancel only the terminal frame is news: a worker that runs on has stalled.
         if attempt.handle or Capability.CANCEL not in self._capabilities:
             attempt.heard_at = time.monotonic()
-        if isinstance(frame, Started):
-            self._begin(attempt, frame)
-        if isinstance(frame, Progress):
-            attempt.has_held_output = True
-            was_suspect, attempt.is_suspect = attempt.is_suspect, False
-            return was_suspect
-        if not isinstance(frame, Token):
-            return False
         if not attempt.has_begun:
             self._begin(attempt, None)
         if handle := attempt.handle:
@@ -268,10 +272,8 @@ class ConnectedWorker:
             if deaths is None and reason.startswith(_SERVER_FAILED):
                 self._interrupt(handle, Setback("lost", reason))
             else:
-                is_drain = self._capacity.draining
-                self._interrupt(
-                    handle, Setback("moved" if is_drain else "failed", reason, None, deaths)
-                )
+                kind: Literal["moved", "failed"] = "moved" if self._capacity.draining else "failed"
+                self._interrupt(handle, Setback(kind, reason, None, deaths, _count(frame.furthest)))
         else:
             logger.warning("Request {} failed on worker {}", handle.dispatch.trace_id, self.name)
             logger.debug("Worker {} said: {}", self.name, reason)

@@ -10,7 +10,7 @@ from worker.coordinator.service import Begun, Finished, ServiceError, WorkerStat
 from worker.coordinator.workers import open_assistant
 from worker.protocol.features import Features
 from worker.protocol.job import Dispatch, Job, JobError, PromptStamp, decline
-from worker.protocol.to_coordinator import Capability, ModelConfig, Token
+from worker.protocol.to_coordinator import Capability, ModelConfig, Progress, Retry, Token
 
 
 class WorkerKind(Struct, frozen=True):
@@ -74,13 +74,15 @@ class Setback(Struct, frozen=True):
         "declined",  # This worker cannot do it, but an unlike one may.
         "too_long",  # The same, for its length.
         "other_prompt",  # It began from another prompt than the worker before it.
-        "moved",  # By a drain or by a coordinator's trouble, which the job cannot have caused.
+        "moved",  # By a drain or by a coordinator's order, which the job cannot have caused.
+        "cut_off",  # The way to its worker broke, so nobody can say what became of its server.
         "failed",  # The worker gave it up.
-        "lost",  # The worker or its server died or hung under it.
+        "lost",  # The worker or its server hung or died under it.
     ]
     reason: str = ""  # It may quote the conversation.
     param: str | None = None
     deaths: int | None = None  # The job's new total, from a worker that counts them.
+    furthest: int = 0  # The most tokens of any try, from the same.
 
 
 class JobHandle(Protocol):
@@ -96,6 +98,8 @@ class JobHandle(Protocol):
     def begin(self, opening: Opening) -> None: ...
 
     def add(self, token: Token) -> None: ...
+
+    def note(self, report: Progress | Retry) -> None: ...
 
     def end(self, outcome: Finished | ServiceError) -> None: ...
 
@@ -122,6 +126,9 @@ class Executor(Protocol):
 
     def start(self, handle: JobHandle) -> None:
         """Later the handle gets one `begin` before any token, and one `end` or `give_back`."""
+
+    def proceed(self, handle: JobHandle) -> None:
+        """Answer a Retry that is ready."""
 
     def cancel(self, handle: JobHandle) -> None:
         """The handle hears no more of this attempt."""

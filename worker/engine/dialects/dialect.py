@@ -195,6 +195,7 @@ class Dialect:
     decodes_tokens_alone: bool = False
     drops_first_space: bool = False  # Of a SentencePiece answer, even where the space matters.
     keeps_connections: bool = True
+    hang_up_delay: float = 0  # Seconds that a connection stays open after its reader has left.
     queues: bool = False  # Beyond its capacity, requests wait rather than fail.
 
 

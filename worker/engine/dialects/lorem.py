@@ -3,6 +3,7 @@
 import dataclasses
 import random
 import time
+from collections.abc import Callable
 
 from worker.engine.dialects import tgi
 from worker.engine.dialects.dialect import Chunk, CompletionRequest, ServerInfo, Vectors
@@ -29,11 +30,17 @@ class LoremServer:
         decodes_tokens_alone=False,
     )
 
+    def __init__(self) -> None:
+        self.on_hang_up: Callable[[], None] = lambda: None
+
     def identify(self) -> None:
         """There is nothing to find out."""
 
     def check_health(self) -> None:
         """It cannot fail."""
+
+    def drop_idle_connections(self) -> None:
+        """It has none."""
 
     def find_task(self, model: str) -> Task:
         return "generate"

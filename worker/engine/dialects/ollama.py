@@ -251,5 +251,8 @@ DIALECT = Dialect(
     health_routes=("/api/version",),
     correct_error=refusals_matching(_REFUSALS),
     reports_hub_name=False,
+    # It loses a slot for good if we hang up while its next line is on the way. The last line
+    # follows the last token at once.
+    hang_up_delay=0.05,
     queues=True,
 )

@@ -127,14 +127,14 @@ class Renderer:
                 raise _copy_of(known.outcome)
             return known.outcome
 
-        rendered, began = "", time.thread_time()
+        rendered, began = "", time.monotonic()
 
         def noted(text: str) -> str:
             nonlocal rendered
             return opening(rendered := text)
 
         def remember(outcome: Fit | JobError) -> None:
-            if time.thread_time() - began > _SLOW_SECONDS:
+            if time.monotonic() - began > _SLOW_SECONDS:
                 ids = outcome.prompt.ids if isinstance(outcome, Fit) else ()
                 size = 2 * (len(key[0]) + sys.getsizeof(rendered)) + sys.getsizeof(ids)
                 self._slow_builds.put(key, _Built(outcome, rendered, opening(rendered)), size)

@@ -39,9 +39,12 @@ class ConstrainedGeneration(RenderedGeneration):
         self._approaches: Sequence[Approach] = ()
         self._sent: list[Token] = []
         self._tries = 0
+        self._is_draft_lost = False  # Until the next attempt, it still shows how far it got.
         super().__init__(shared, request_id, job, toolbox)
 
     def attempt(self, server: Server) -> Iterator[Token | Progress]:
+        if self._is_draft_lost:
+            self._new_draft()
         if self._tries == _MAX_TRIES:
             yield from self._write_again(server)
             return
@@ -62,8 +65,7 @@ class ConstrainedGeneration(RenderedGeneration):
                     if self._is_progress_due():
                         yield Progress(self._id)
         except ServerError:
-            if self._is_by_grammar:
-                self._new_draft()
+            self._is_draft_lost = self._is_by_grammar
             raise
         if self.is_done and (last := self._conclude()):
             self._sent.append(last)
@@ -109,6 +111,7 @@ class ConstrainedGeneration(RenderedGeneration):
             parser = self._parser(self._toolbox if is_free else None, is_in_answer=not is_free)
         self._text_before_draft = self._new_answer(parser, self._delivered)
         self._held: list[Token] = []
+        self._is_draft_lost = False
 
     def _is_whole_already(self) -> bool:
         """The interruption came after the last bracket. Going on could only spoil the answer."""

@@ -72,7 +72,7 @@ class RenderedGeneration:
         self._has_echo_to_send = job.echo is not None and job.resume is None
         self._echoed = ""
         self._cached_tokens: int | None = None
-        self._progress_due = 0.0  # The first report shows that the prompt did not kill the server.
+        self._progress_due = 0.0
 
         self._fitted = FittedPrompt(renderer, model.context(pool.limits), job, self._opening)
         self._begin()
@@ -102,6 +102,7 @@ class RenderedGeneration:
 
     def attempt(self, server: Server) -> Iterator[Token | Progress]:
         answer = self._answer
+        self._progress_due = 0.0  # The first report shows that the prompt did not kill the server.
         if self._has_echo_to_send and self._job.top_logprobs is None:
             yield self._echo(())
         thought = answer.open_thought if self._has_thought_enough() else None

@@ -72,7 +72,7 @@ class ChatAnswer:
         self._open_calls: dict[int | None, list[str]] = {}
 
         self.tokens = 0
-        self.sent_tokens = 0
+        self._sent_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.was_cut = False  # The worker ended it, not the server.
 
@@ -156,9 +156,9 @@ class ChatAnswer:
         if not (text or reasoning or calls or logprobs):
             return None
         frame = Token(self._request_id, text, -1, None, reasoning, calls, logprobs)
-        frame.tokens, frame.finish_reason = self.tokens - self.sent_tokens, self.finish_reason
+        frame.tokens, frame.finish_reason = self.tokens - self._sent_tokens, self.finish_reason
         self._text.append(text)
-        self._waiting_text, self._waiting_logprobs, self.sent_tokens = "", [], self.tokens
+        self._waiting_text, self._waiting_logprobs, self._sent_tokens = "", [], self.tokens
         return frame
 
 
