@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import queue
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,16 +16,12 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
 from tests.support.coordinator import PATIENCE, clean_environment, wait_until
+from tests.support.ports import free_port
 from tests.support.scripted_server import ScriptedServer
 from tests.support.vocabularies import smol_folder
 
 EXTENSIONS = ["job", "cancel", "capacity", "usage", "resume"]
 _ids = itertools.count()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def work(*turns, level=0, sampling=None, **parameters):

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import requests
 
+from tests.support.ports import free_port
 from tests.support.programs import require
 
 MODEL_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,7 +72,7 @@ def ollama_server(models):
     program = require("ollama")
     from tests.support.gguf_model import gguf_path
 
-    address = f"{HOST}:{_free_port()}"
+    address = f"{HOST}:{free_port()}"
     with tempfile.TemporaryDirectory() as home:
         variables = {
             "HOME": home,
@@ -106,7 +106,7 @@ def transformers_server(*extra_args):
 
 
 def _serving_by_flags(command, **variables):
-    port = _free_port()
+    port = free_port()
     flags = ["--host", HOST, "--port", str(port)]
     return _serving([*command, *flags], f"{HOST}:{port}", "/health", variables)
 
@@ -130,11 +130,6 @@ def _serving(command, address, health_route, variables):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-
-
-def _free_port():
-    with socket.create_server((HOST, 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def _wait_until_healthy(server, route):

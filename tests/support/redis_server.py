@@ -1,19 +1,18 @@
 """A real Valkey server on loopback, which keeps nothing on disk."""
 
 import contextlib
-import socket
 import subprocess
 
 import redis
 
 from tests.support.coordinator import wait_until
+from tests.support.ports import free_port
 from tests.support.programs import require
 
 
 class RedisServer:
     def __init__(self):
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.port = listener.getsockname()[1]
+        self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.client = redis.Redis.from_url(self.url, retry=None)
 

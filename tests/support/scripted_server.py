@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support import dialects
+from tests.support.ports import free_port
 from tests.support.vocabularies import smol_tokenizer
 
 DROP = object()
@@ -74,7 +75,7 @@ class ScriptedServer:
         self.tokenizer = tokenizer or smol_tokenizer()
         self.pages = {"/health": Http(200)}
         self.pages |= {route: Http(200, page) for route, page in self.dialect.pages.items()}
-        self.port = 0
+        self.port = free_port()
         self._tls = tls
         self._connections = set()
         self.reset()
@@ -93,7 +94,6 @@ class ScriptedServer:
     def start(self):
         self._http = _Http(("127.0.0.1", self.port), _Handler)
         self._http.owner = self
-        self.port = self._http.server_port
         if self._tls:
             self._http.socket = self._tls.wrap_socket(self._http.socket, server_side=True)
         threading.Thread(target=self._http.serve_forever, args=(0.02,), daemon=True).start()
