@@ -53,3 +53,10 @@ def test_the_console_script_runs_the_commands(monkeypatch, capsys, tmp_path):
     )
     assert main() == 2
     assert f"Cannot read {missing}" in capsys.readouterr().err
+
+
+def test_the_command_the_changelog_and_the_manifests_name_one_release():
+    command = [sys.executable, "-m", "worker", "--version"]
+    version = subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+    assert (ROOT / "CHANGELOG.md").read_text().split("\n## ")[1].startswith(f"{version}\n")
+    assert f"newTag: {version}\n" in (ROOT / "deploy/kubernetes/kustomization.yaml").read_text()

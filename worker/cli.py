@@ -6,6 +6,7 @@ import os
 import sys
 from typing import NamedTuple
 
+from worker import __version__
 from worker.runtime.exits import ExitError
 
 
@@ -58,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="commands:\n" + "\n".join(f"  {n:<13}{c.summary}" for n, c in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument(
         "command", nargs="?", choices=COMMANDS, metavar="COMMAND", help="each has its own --help"
     )

@@ -9,4 +9,4 @@ resources:
 images:
   - name: inference-worker
     newName: registry.example.com/inference-worker # Where you pushed the Dockerfile's image.
-    newTag: 0.1.0
+    newTag: 0.2.0
