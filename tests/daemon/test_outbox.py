@@ -6,11 +6,13 @@ from websocket import ABNF
 from websockets.protocol import Protocol, Side
 
 from worker.daemon.outbox import Outbox
-from worker.protocol.to_coordinator import GeneratedText, Logprob, Progress, Token
+from worker.protocol.job import JobError
+from worker.protocol.to_coordinator import GeneratedText, Logprob, Progress, Token, ToolCall
+from worker.protocol.to_worker import MAX_FRAME_BYTES
 
 
 def taken(outbox, written=b""):
-    receiver = Protocol(Side.SERVER)
+    receiver = Protocol(Side.SERVER, max_size=None)
     receiver.receive_data(written + outbox.take())
     return [json.loads(bytes(frame.data)) for frame in receiver.events_received()]
 
@@ -48,14 +50,22 @@ def test_merging_never_moves_reasoning_ahead_of_text():
     assert [(frame["reasoning"], frame["text"]) for frame in frames] == [("a", "b"), ("cd", "e")]
 
 
-@pytest.mark.parametrize("field", ["text", "raw", "reasoning"])
-def test_a_stream_waits_while_the_writer_is_far_behind(field):
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *((field, "a" * 2**16) for field in ("text", "raw", "reasoning")),
+        ("tool_calls", (ToolCall(0, "f", "a" * 2**16),)),
+        ("logprobs", (Logprob("a", -1.0, [("b", -2.0)] * 20),) * 256),
+    ],
+    ids=["text", "raw", "reasoning", "tool_calls", "logprobs"],
+)
+def test_a_stream_waits_while_the_writer_is_far_behind(field, value):
     outbox = busy_outbox()
 
     def generate():
         for _ in range(20):
             token = Token("x", "", -1, None)
-            setattr(token, field, "a" * 2**16)
+            setattr(token, field, value)
             outbox.put_token(token)
 
     stream = gevent.spawn(generate)
@@ -63,6 +73,25 @@ def test_a_stream_waits_while_the_writer_is_far_behind(field):
     assert not stream.dead
     outbox.take()
     stream.get(timeout=5)
+
+
+def test_vectors_wait_for_room_and_a_killed_request_has_sent_none():
+    outbox = busy_outbox()
+    results = [GeneratedText(name, "", "eos_token", embeddings=[bytes(2**20)]) for name in "abc"]
+    first, killed, last = [gevent.spawn(outbox.put_result, result) for result in results]
+    gevent.sleep(0)
+    assert [each.dead for each in (first, killed, last)] == [True, False, False]
+    killed.kill()
+    assert [frame["request_id"] for frame in taken(outbox)] == ["a"]
+    assert [frame["request_id"] for frame in taken(outbox)] == ["c"]
+
+
+def test_a_frame_that_would_end_the_link_fails_only_its_request():
+    outbox = busy_outbox()
+    with pytest.raises(JobError, match="over 32 MiB"):
+        outbox.put_token(Token("x", "", -1, None, logprobs=(Logprob("a" * MAX_FRAME_BYTES, 0),)))
+    outbox.put_token(Token("y", "a", 7, -1.0))
+    assert [frame["request_id"] for frame in taken(outbox)] == ["y"]
 
 
 @pytest.mark.parametrize("room", [0, 50, 10**6])

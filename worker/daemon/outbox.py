@@ -4,17 +4,20 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from gevent.event import Event
+from msgspec import Raw
 from websocket import ABNF
 
 from worker.protocol import codec
-from worker.protocol.to_coordinator import Token, WorkerFrame, WorkerInfo
+from worker.protocol.job import JobError
+from worker.protocol.to_coordinator import GeneratedText, Token, WorkerFrame, WorkerInfo
+from worker.protocol.to_worker import MAX_FRAME_BYTES
 
 _MAX_WAITING_BYTES = 2**20
 _FRAME_BYTES = 100  # Besides its text.
 _FRAMES_PER_WRITE = 24
 _MAX_BATCH_BYTES = 2**20
 
-Frame = WorkerFrame | WorkerInfo | ABNF
+Frame = WorkerFrame | WorkerInfo | ABNF | Raw
 
 
 class Outbox:
@@ -41,18 +44,29 @@ class Outbox:
         self._has_frames.set()
 
     def put_token(self, token: Token) -> None:
-        """Waits while too much is waiting, which in turn slows down the generation server."""
-        self._bytes += len(token.text) + len(token.reasoning) + len(token.raw or "")
-        if not (self._is_writing and self._merge(token)):
-            if not self._frames:
-                self._has_frames.set()
-            self._frames.append(token)
-            self._bytes += _FRAME_BYTES
+        """Waits while too much is waiting, which in turn slows down the generation server.
+
+        Raises JobError.
+        """
+        if token.logprobs or token.tool_calls:
+            self._mergeable.pop(token.request_id, None)
+            self._put_encoded(token)
+        else:
+            self._bytes += len(token.text) + len(token.reasoning) + len(token.raw or "")
+            if not (self._is_writing and self._merge(token)):
+                if not self._frames:
+                    self._has_frames.set()
+                self._frames.append(token)
+                self._bytes += _FRAME_BYTES
         if len(self._frames) >= _FRAMES_PER_WRITE:
             self.flush()  # A server feeds all streams at once, and the first should not wait.
-        while self._bytes > _MAX_WAITING_BYTES:
-            self._has_room.clear()
-            self._has_room.wait()
+        if self._bytes > _MAX_WAITING_BYTES:
+            self._wait_for_room()
+
+    def put_result(self, result: GeneratedText) -> None:
+        """Raises JobError. It waits first, so a request that is killed meanwhile has sent none."""
+        self._wait_for_room()
+        self._put_encoded(result)
 
     def flush(self) -> None:
         """Write now: the writer's turn comes only after every ready stream's. Never waits."""
@@ -70,6 +84,20 @@ class Outbox:
         unwritten, self._unwritten = self._unwritten, b""
         return unwritten + self._empty()
 
+    def _put_encoded(self, frame: WorkerFrame) -> None:
+        """For what may be large: as JSON it is compact, and its size is known."""
+        data = codec.encode(frame)
+        if len(data) >= MAX_FRAME_BYTES:  # It would end the link, and every answer on it.
+            problem = f"a frame of the answer would be over {MAX_FRAME_BYTES // 2**20} MiB"
+            raise JobError("invalid_request", f"{problem}: ask for less, such as fewer logprobs")
+        self._bytes += _FRAME_BYTES + len(data)
+        self.put(Raw(data))
+
+    def _wait_for_room(self) -> None:
+        while self._bytes > _MAX_WAITING_BYTES:
+            self._has_room.clear()
+            self._has_room.wait()
+
     def _empty(self) -> bytes:
         frames, self._frames, self._bytes = self._frames, [], 0
         if self._cutoff is not None:
@@ -79,9 +107,6 @@ class Outbox:
         return b"".join(_in_batches(frames) if self.may_batch else map(_on_the_wire, frames))
 
     def _merge(self, token: Token) -> bool:
-        if token.logprobs or token.tool_calls:
-            self._mergeable.pop(token.request_id, None)
-            return False
         waiting = self._mergeable.setdefault(token.request_id, token)
         if waiting is token:
             return False

@@ -143,7 +143,7 @@ class Request:
             frame.timings = self._timings()
         else:
             frame.usage = None
-        self._outbox.put(frame)
+        self._outbox.put_result(frame)
         self._end("ok", finish_reason=frame.finish_reason)
 
     def _timings(self) -> Timings:

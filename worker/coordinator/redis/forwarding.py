@@ -186,7 +186,7 @@ class Peer:
             self._follow(worker_id, report)
         for model, backlog in batch.backlogs.items():
             queue = self._scheduler.queue(model)
-            queue.remote_backlogs[self.id] = backlog
+            queue.follow_backlog(self.id, backlog)
             queue.is_offered |= backlog.has_had_workers
         has_news = bool(batch.workers or batch.backlogs)
         for message in batch.messages:
@@ -215,7 +215,7 @@ class Peer:
         for worker_id in list(self.workers):
             self._follow(worker_id, None)
         for queue in self._scheduler.queues.values():
-            queue.remote_backlogs.pop(self.id, None)
+            queue.follow_backlog(self.id, None)
 
     def give_up_jobs(self, reason: str) -> None:
         for hosted in list(self.hosted_jobs.values()):

@@ -5,13 +5,14 @@ import itertools
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from worker.coordinator.scheduler import policy
+from worker.coordinator.scheduler.key_loads import KeyLoads
 from worker.coordinator.scheduler.pending_job import Choices, PendingJob
 from worker.coordinator.scheduler.policy import Candidates, KeyShare, Place, Placement
 from worker.coordinator.scheduler.roster import Roster
@@ -59,10 +60,7 @@ class QueueListener(Protocol):
 class ModelQueue:
     """One model's waiting jobs and workers, here and at peers."""
 
-    def __init__(
-        self, model: str, timeout: float, peers: QueueListener, queues: Collection["ModelQueue"]
-    ) -> None:
-        """`queues` are those of all models, as a key's `max_running` spans them."""
+    def __init__(self, model: str, timeout: float, peers: QueueListener, loads: KeyLoads) -> None:
         self.model = model
         self.created = int(time.time())
         self.has_had_workers = False  # Of this coordinator's own.
@@ -75,7 +73,7 @@ class ModelQueue:
         self.router = policy.Router(self._roster)
         self._timeout = timeout
         self._peers = peers
-        self._queues = queues
+        self._loads = loads
         self._loop = asyncio.get_running_loop()
         self._timers: dict[PendingJob, asyncio.TimerHandle] = {}
         self._departed: dict[str, tuple[WorkerKind, float]] = {}  # By id, with when one last left.
@@ -103,6 +101,15 @@ class ModelQueue:
         self._departed = {each[0].id: each for each in self._lately_departed()}
         self._departed[worker.kind.id] = worker.kind, self._loop.time()
         self._peers.notice(self, self.local_workers.pop(worker.id, None))
+
+    def follow_backlog(self, peer_id: str, backlog: Backlog | None) -> None:
+        """A peer's latest, or None to forget it. The caller owes every queue a `dispatch`."""
+        for key_name, share in self.remote_backlogs.pop(peer_id, Backlog()).shares.items():
+            self._loads.running[key_name] -= share.running
+        if backlog:
+            self.remote_backlogs[peer_id] = backlog
+            for key_name, share in backlog.shares.items():
+                self._loads.running[key_name] += share.running
 
     def submit(self, pending: PendingJob) -> None:
         """Raises ServiceError. The caller owes a `withdraw`, however this or the job ends."""
@@ -146,20 +153,18 @@ class ModelQueue:
         """The job is off its worker. After a setback it waits again, even in a full queue."""
         share = self._shares[pending.options.key_name]
         self._shares[pending.options.key_name] = replace(share, running=share.running - 1)
+        self._loads.running[pending.options.key_name] -= 1
         self._peers.notice(self, None)
         if setback:
             self._requeue(pending, worker, setback)
         if pending.options.max_running is not None:
-            for queue in self._queues:
-                self._loop.call_soon(queue.dispatch)
+            for dispatch in self._loads.waiting_in(pending.options.key_name):
+                self._loop.call_soon(dispatch)
 
     def dispatch(self) -> None:
         """Give free slots to waiting jobs."""
         while self.waiting and self._roster.has_room() and self._dispatch_once():
             pass
-
-    def running_for(self, key_name: str) -> int:
-        return self._share_of(key_name).running
 
     def backlog(self) -> Backlog:
         kinds, serving = self._roster.kinds, self._roster.serving_kinds()
@@ -209,7 +214,7 @@ class ModelQueue:
             return worker.running + reserved.get(worker, 0) < worker.slots
 
         own = {id(place): pending for pending, place in self.waiting.items()}
-        turns = policy.Turns(self._places(), self._share_of, self._running_anywhere)
+        turns = policy.Turns(self._places(), self._share_of, self._loads.running.__getitem__)
         serving = self._roster.serving_kinds()
         for place in turns:
             if pending := own.get(id(place)):
@@ -238,6 +243,7 @@ class ModelQueue:
         options = pending.options
         share = self._shares.get(options.key_name, KeyShare())
         self._shares[options.key_name] = KeyShare(share.running + 1, self._peers.now())
+        self._loads.running[options.key_name] += 1
         pending.deferred_refusal = None
         pending.start_on(worker, may_decline)
         self.refresh(worker)
@@ -304,11 +310,15 @@ class ModelQueue:
         return [(kind, left_at) for kind, left_at in self._departed.values() if left_at > since]
 
     def _enqueue(self, pending: PendingJob) -> None:
-        self.waiting[pending] = policy.place_of(pending)
+        self._give_place(pending)
         self._peers.notice(self, None)
         self.dispatch()
         if pending in self.waiting:
             self._note_waiting(pending)
+
+    def _give_place(self, pending: PendingJob) -> None:
+        self.waiting[pending] = policy.place_of(pending)
+        self._loads.count_waiting(pending.options.key_name, self.dispatch, +1)
 
     def _note_waiting(self, pending: PendingJob) -> None:
         if not pending.follows_first_choice:  # Then the first one's deadline holds for all.
@@ -327,6 +337,7 @@ class ModelQueue:
     def _dequeue(self, pending: PendingJob) -> bool:
         """Return whether another job of its request has taken its place."""
         del self.waiting[pending]
+        self._loads.count_waiting(pending.options.key_name, self.dispatch, -1)
         if timer := self._timers.pop(pending, None):
             timer.cancel()
         self._peers.notice(self, None)
@@ -336,7 +347,7 @@ class ModelQueue:
             if not (follower := followers.popleft()).is_over:
                 follower.rank = self._peers.now()
                 follower.deadline = self._loop.time() + self._timeout
-                self.waiting[follower] = policy.place_of(follower)
+                self._give_place(follower)
                 self._note_waiting(follower)
                 return True
         del self._followers[pending.options]
@@ -378,6 +389,3 @@ class ModelQueue:
         shares = [book[key_name] for book in books if key_name in book]
         served_at = max((share.served_at for share in shares), default=0)
         return KeyShare(sum(share.running for share in shares), served_at)
-
-    def _running_anywhere(self, key_name: str) -> int:
-        return sum(queue.running_for(key_name) for queue in self._queues)

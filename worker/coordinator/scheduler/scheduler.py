@@ -10,6 +10,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from worker.coordinator.scheduler.bulletin import Bulletin, DrainOrder, newest_first
+from worker.coordinator.scheduler.key_loads import KeyLoads
 from worker.coordinator.scheduler.model_queue import ModelQueue, QueueListener
 from worker.coordinator.scheduler.pending_job import PendingJob
 from worker.coordinator.scheduler.policy import Placement
@@ -96,6 +97,7 @@ class Scheduler:
         self._settings = settings
         self._peers = peers
         self._open: dict[PendingJob, ModelQueue] = {}
+        self._loads = KeyLoads()
         self._is_draining = False
         self._drained = asyncio.Event()
         self._early_arrivals: set[asyncio.Event] = set()
@@ -110,7 +112,7 @@ class Scheduler:
         """This makes the model known."""
         if model not in self.queues:
             timeout = self._settings.coordinator_queue_timeout
-            self.queues[model] = ModelQueue(model, timeout, self._peers, self.queues.values())
+            self.queues[model] = ModelQueue(model, timeout, self._peers, self._loads)
             self._wake_early_arrivals()
         return self.queues[model]
 
@@ -119,7 +121,7 @@ class Scheduler:
         if model in self.queues or len(self.queues.keys() - self._declared) < MAX_MODELS:
             return True
         if unused := next(filter(self._is_unused, self.queues.values()), None):
-            del self.queues[unused.model]
+            self._forget(unused)
         return unused is not None
 
     def join(self, worker: ConnectedWorker) -> None:
@@ -165,7 +167,7 @@ class Scheduler:
             self.queue(model)
         for queue in [self.queues[model] for model in former]:
             if self._is_unused(queue) and not queue.is_offered:
-                del self.queues[queue.model]
+                self._forget(queue)
 
     def share(self) -> list[ModelStatus]:
         return [queue.local_status() for queue in self.queues.values()]
@@ -248,6 +250,11 @@ class Scheduler:
 
     def _is_unused(self, queue: ModelQueue) -> bool:
         return not (queue.workers or queue.model in self._declared or queue in self._open.values())
+
+    def _forget(self, queue: ModelQueue) -> None:
+        for peer_id in list(queue.remote_backlogs):
+            queue.follow_backlog(peer_id, None)
+        del self.queues[queue.model]
 
     def _require_peers(self) -> None:
         if self._peers.outage:
