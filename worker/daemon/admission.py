@@ -37,11 +37,8 @@ class ModelAdmission:
         if (before := self._identities.get(replica, now)) != now:
             problem = f"it now serves {now}, not {before}; restart the worker if that is meant"
             raise ServerError(Kind.FATAL, problem)
-        siblings = [each.server for each in self._lanes.pool.replicas if each is not replica]
-        if odd := advice.unlike_siblings(
-            self._settings, self._lanes.model, replica.server, siblings
-        ):
-            raise ServerError(Kind.FATAL, odd)
+        if objection := self._lanes.model.expected.objection(replica.server.info):
+            raise ServerError(Kind.FATAL, objection)
 
     def run_trial(self, replica: Replica) -> None:
         try:

@@ -1,18 +1,11 @@
 """Set-ups that work, but probably not as the operator meant."""
 
 import ipaddress
-import re
 from urllib.parse import urlsplit
 
 from worker.daemon.settings import Settings
 from worker.engine.lane_choice import Lanes
-from worker.engine.model.model import Model
 from worker.engine.server import Server
-
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-_PACKAGING = re.compile(
-    r"[-_.:](gguf|awq|gptq|bnb|hf|ud|latest|i?q\d|b?fp?\d+|int\d|\d+bit|w\da\d+)(?![a-z0-9]).*"
-)
 
 
 def about_settings(settings: Settings) -> list[str]:
@@ -93,15 +86,6 @@ def _about_model(lanes: Lanes) -> list[str]:
 
 def about_server(settings: Settings, lanes: Lanes, server: Server) -> list[str]:
     model, info, dialect, warnings = lanes.model, server.info, server.dialect, []
-    if other := _other_name(settings, model, server):
-        warnings.append(f"serves {other}, not {model.id}: check MODEL_ID or SERVED_MODEL_NAME")
-    vocabulary = model.tokenizer
-    has_other_end = vocabulary and info.eos_id not in (None, *vocabulary.added, *vocabulary.eos_ids)
-    if has_other_end or not model.shares_tokenizer_with(info):
-        warnings.append(
-            f"does not tokenize like {model.tokenizer_id}, so token counts and special tokens "
-            "will be off: check MODEL_ID or TOKENIZER_ID"
-        )
     can_batch = info.slots > 1 if info.slots else dialect.always_batches
     if can_batch and settings.max_parallel_requests == 1:
         warnings.append("could batch, but gets one request at a time: raise MAX_PARALLEL_REQUESTS")
@@ -113,43 +97,6 @@ def about_server(settings: Settings, lanes: Lanes, server: Server) -> list[str]:
         if unseen:
             warnings.append(f"may hide special tokens, so these stops may not work: {unseen}")
     return [f"{server.url} {warning}" for warning in warnings]
-
-
-def unlike_siblings(
-    settings: Settings, model: Model, server: Server, siblings: list[Server]
-) -> str | None:
-    """Why a replica is surely not our model: it differs from it, where another replica does not.
-
-    If all differ, the settings may be at fault, and `about_server` only warns.
-    """
-    other = _other_name(settings, model, server)
-    # A folder, a file or a label may have any name.
-    has_other_id = other and server.dialect.reports_hub_name and _HUB_ID.fullmatch(other)
-    has_other_tokens = not model.shares_tokenizer_with(server.info)
-    for sibling in siblings:
-        info, has_name = sibling.info, sibling.info.model and sibling.dialect.reports_hub_name
-        if has_other_id and has_name and not _other_name(settings, model, sibling):
-            return f"it serves {other}, but {sibling.url} serves {model.id}"
-        if has_other_tokens and info.sample_ids and model.shares_tokenizer_with(info):
-            return f"it does not tokenize like {model.tokenizer_id}, but {sibling.url} does"
-    return None
-
-
-def _other_name(settings: Settings, model: Model, server: Server) -> str | None:
-    """What the server calls its model, if none of its names is one of ours."""
-    served = [name for name in (server.info.model, *server.info.names) if name]
-    # A file's name or a label says little, but without a tokenizer nothing else can be compared.
-    if not (served and (server.dialect.reports_hub_name or model.tokenizer is None)):
-        return None
-    ours = (model.id, settings.model_id, settings.served_model_name)
-    is_ours = {*map(_bare, served)} & {_bare(name) for name in ours if name}
-    return None if is_ours else served[0]
-
-
-def _bare(name: str) -> str:
-    """File names and aliases add an owner, a folder or a quantization to a model's name."""
-    last = name.lower().rstrip("/").rpartition("/")[2]
-    return re.sub(r"[^a-z0-9]", "", _PACKAGING.sub("", last))
 
 
 def _is_exposed(url: str) -> bool:

@@ -23,6 +23,7 @@ from worker.engine.replicas import Replica, ReplicaPool
 from worker.engine.server import Server
 from worker.protocol.features import KNOWN, Features, Task, needs_of
 from worker.protocol.job import Embedding, Job, JobError, Message, Sampling
+from worker.runtime.exits import ConfigError
 
 _ONE_TOKEN = Sampling(temperature=0.0, max_new_tokens=1)
 _OF_TOOLS = ("tools", "forced_call", "schema_beside_tools")
@@ -130,7 +131,11 @@ class Lanes:
 def find_lanes(model: Model, pool: ReplicaPool, server: Server, task: Task | None) -> Lanes:
     """Asks a server what it does, as far as that matters. Raises ServerError or ExitError."""
     name = model.name_at(server.info)
-    task = task or server.find_task(name)
+    # An embedding model that was made from a chat model, such as Qwen3's, still generates.
+    task = task or server.find_task(name) or model.task
+    if task is None:
+        problem = f"{server.url} both generates and embeds, and nothing says what {model.id} is for"
+        raise ConfigError(f"{problem}: set MODEL_TASK to generate or embed")
     lanes = Lanes(model, pool, task)
     can_render = model.renderer and not model.format_is_guessed
     if task == "embed" or (can_render and "messages" not in lanes.default.lacks(server)):

@@ -9,7 +9,6 @@ from typing import Protocol
 
 import gevent
 import requests
-from loguru import logger
 
 from worker.engine import dialects, failures, stream
 from worker.engine.dialects.dialect import (
@@ -69,7 +68,8 @@ class Server(Protocol):
 
     def drop_idle_connections(self) -> None: ...
 
-    def find_task(self, model: str) -> Task: ...
+    def find_task(self, model: str) -> Task | None:
+        """None if it does both."""
 
     def find_chat(self, model: str) -> bool:
         """Settle `has_chat`, with a request for one token if need be."""
@@ -130,7 +130,7 @@ class HttpServer:
         self._route.cache_clear()
         self._lookout.drop_connection()
 
-    def find_task(self, model: str) -> Task:
+    def find_task(self, model: str) -> Task | None:
         if self.info.embeds is not None:
             return "embed" if self.info.embeds else "generate"
         route = self.dialect.embeddings
@@ -138,16 +138,7 @@ class HttpServer:
             return "generate"
         if route.excludes_generation or not _works(lambda: self._complete_one_token(model)):
             return "embed"
-        # An embedding model that was made from a chat model, such as Qwen3's, still generates.
-        names = (name.rpartition("/")[2].lower() for name in (model, self.info.model or ""))
-        task: Task = "embed" if any("embed" in name for name in names) else "generate"
-        logger.warning(
-            "{} both generates and embeds. Going by its model's name, this worker will {}: "
-            "set MODEL_TASK to choose",
-            self.url,
-            task,
-        )
-        return task
+        return None
 
     def find_chat(self, model: str) -> bool:
         if self.has_chat is None:

@@ -117,7 +117,10 @@ _FACTS: dict[str, tuple[Callable[[Any, Any], bool], Callable[[Any], str]]] = {
     "parameters": (_within(1.75), lambda count: f"{count / 1e9:.3g}B parameters"),
     "width": (_within(1), "a hidden size of {}".format),
     "layers": (_within(1.1), "{} layers".format),  # Some files count a draft layer.
-    "architecture": (lambda a, b: a.replace("-", "") == b.replace("-", ""), "the architecture {}".format),
+    "architecture": (
+        lambda a, b: a.replace("-", "") == b.replace("-", ""),
+        "the architecture {}".format,
+    ),
     "vocabulary_size": (_within(1.1), "a vocabulary of {} tokens".format),  # Files pad it.
     "sample_ids": (
         lambda a, b: a[-_COMPARED_IDS:] == b[-_COMPARED_IDS:],

@@ -10,6 +10,7 @@ import sseclient
 from msgspec import Struct
 
 from worker.engine import failures
+from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import Embedding, Job, JobError, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason, Logprob
@@ -97,7 +98,7 @@ class ServerInfo:
     version: str = ""
     launch: Sequence[str] = ()  # How a router started the model. It differs with each start.
     sample_ids: list[int] | None = None  # Its tokens for SAMPLE_TEXT.
-    eos_id: int | None = None  # A clue to its tokenizer, where it cannot be asked to tokenize.
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)  # What it says of the weights.
     has_vision: bool | None = None  # None, here and below: it does not say.
     embeds: bool | None = None
     thinks: bool | None = None
@@ -189,7 +190,6 @@ class Dialect:
         lambda error, has_begun: error
     )
     grammar_restarts_after: int | None = None  # Tokens of one request.
-    reports_hub_name: bool = True  # Otherwise its model's name is a file's, or a label.
     may_ignore_stop_tokens: bool = False
     always_batches: bool = False
     decodes_tokens_alone: bool = False

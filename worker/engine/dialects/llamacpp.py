@@ -23,6 +23,7 @@ from worker.engine.dialects.dialect import (
     without_none,
 )
 from worker.protocol import codec
+from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import Job, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason
@@ -61,8 +62,7 @@ def describe(server: Inquiry) -> ServerInfo | None:
         return None
     models = openai.models(server)
     if props.get("role") != "router":
-        meta = (models[0].get("meta") or {}) if models else {}
-        return _about_model(props, size=meta.get("size"))
+        return _about_model(props, (models[0].get("meta") or {}) if models else {})
     names = [model["id"] for model in models]
     name = server.choose(names)
     if name == server.known.name and _is_best_left_alone(server, name):
@@ -70,7 +70,9 @@ def describe(server: Inquiry) -> ServerInfo | None:
     if not (props := server.get(f"/props?model={quote(name or '')}", loads_model=True)):
         raise failures.broken(f"it has no model {name}: set SERVED_MODEL_NAME to one of {names}")
     launch = _status(server, name).get("args") or ()
-    return dataclasses.replace(_about_model(props), names=names, name=name, launch=launch)
+    meta = next((model.get("meta") for model in models if model["id"] == name), None) or {}
+    info = _about_model(props, meta | {"size": None})  # Only a loaded model's is listed.
+    return dataclasses.replace(info, names=names, name=name, launch=launch)
 
 
 def _status(server: Inquiry, name: str | None) -> Json:
@@ -93,7 +95,8 @@ def _is_best_left_alone(server: Inquiry, name: str | None) -> bool:
     )
 
 
-def _about_model(props: Json, size: int | None = None) -> ServerInfo:
+def _about_model(props: Json, meta: Json) -> ServerInfo:
+    size, end = meta.get("size"), props.get("eos_token")
     settings = props.get("default_generation_settings") or {}
     total = first_positive(settings.get("n_ctx"), props.get("n_ctx"))
     file = props.get("model_path") or props.get("model_alias")
@@ -101,6 +104,12 @@ def _about_model(props: Json, size: int | None = None) -> ServerInfo:
     return ServerInfo(
         model=props.get("model_alias") or file,
         weights=f"{file}, {size} bytes" if size else file,
+        fingerprint=Fingerprint(
+            parameters=first_positive(meta.get("n_params")) or 0,
+            width=first_positive(meta.get("n_embd")) or 0,
+            vocabulary_size=first_positive(meta.get("n_vocab")) or 0,
+            end_tokens=(end,) if end else (),
+        ),
         limit=Limit(total) if total else None,
         slots=first_positive(props.get("total_slots")),
         version=f"{props.get('build_info', '')} {props.get('model_path', '')}".strip(),
@@ -186,7 +195,6 @@ DIALECT = Dialect(
     embeddings=openai.EMBEDDINGS,
     tokenize=tokenize,
     correct_error=refusals_matching(_REFUSALS),
-    reports_hub_name=False,
     keeps_connections=False,  # It promises to, then closes each after a stream.
     queues=True,
 )

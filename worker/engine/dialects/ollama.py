@@ -27,6 +27,7 @@ from worker.engine.dialects.dialect import (
     without_none,
 )
 from worker.protocol import codec
+from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import Embedding, Image, Job, Message, decline
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason
@@ -95,12 +96,24 @@ def describe(server: Inquiry) -> ServerInfo | None:
         weights=digest,
         limit=Limit(min(length, trained or length)),
         version=str(version),
-        eos_id=about.get("tokenizer.ggml.eos_token_id"),
+        fingerprint=_fingerprint(about, architecture),
         has_vision="vision" in can,
         embeds=embeds,
         lacks=_PENALTIES if _OWN_ENGINE.match(architecture) else frozenset(),
         chat_lacks=frozenset(() if "tools" in can else {"tools"}),
         thinks="thinking" in can,
+    )
+
+
+def _fingerprint(about: Json, architecture: str) -> Fingerprint:
+    end = about.get("tokenizer.ggml.eos_token_id")
+    return Fingerprint(
+        architecture=architecture,
+        parameters=first_positive(about.get("general.parameter_count")) or 0,
+        width=first_positive(about.get(f"{architecture}.embedding_length")) or 0,
+        layers=first_positive(about.get(f"{architecture}.block_count")) or 0,
+        vocabulary_size=first_positive(about.get(f"{architecture}.vocab_size")) or 0,
+        end_ids=(end,) if isinstance(end, int) else (),
     )
 
 
@@ -250,7 +263,6 @@ DIALECT = Dialect(
     events=json_lines,
     health_routes=("/api/version",),
     correct_error=refusals_matching(_REFUSALS),
-    reports_hub_name=False,
     # It loses a slot for good if we hang up while its next line is on the way. The last line
     # follows the last token at once.
     hang_up_delay=0.05,

@@ -12,6 +12,7 @@ from worker.engine.dialects.dialect import (
     first_positive,
     tokens_left,
 )
+from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.limits import Limit
 
 _DRAFT_TOKENS = 64  # Speculative decoding reserves a few, which count as input.
@@ -30,6 +31,7 @@ def describe(server: Inquiry) -> ServerInfo | None:
         names=names,
         name=server.choose(names),
         weights=path,
+        fingerprint=Fingerprint(hub_name=about.get("model_path") or ""),
         limit=Limit(total) if total else None,
         has_vision=about.get("has_image_understanding"),
         embeds=not about["is_generation"] if "is_generation" in about else None,

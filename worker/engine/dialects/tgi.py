@@ -23,6 +23,7 @@ from worker.engine.dialects.dialect import (
     without_none,
 )
 from worker.protocol import codec
+from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import Job, JobError, decline
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason, Logprob
@@ -64,6 +65,7 @@ def describe(server: Inquiry) -> ServerInfo | None:
     return ServerInfo(
         model=info.get("model_id"),
         weights=" ".join(filter(None, [info.get("model_id"), info.get("model_sha")])) or None,
+        fingerprint=Fingerprint(hub_name=info.get("model_id") or ""),
         limit=Limit(total, max_input) if total else None,
         slots=first_positive(info.get("max_concurrent_requests")),
         version=f"{info.get('version', '')} {info.get('model_sha') or ''}".strip(),

@@ -13,6 +13,7 @@ from worker.engine.dialects.dialect import (
     unsigned,
     without_none,
 )
+from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import Job, Sampling
 
 
@@ -23,7 +24,9 @@ def describe(server: Inquiry) -> ServerInfo | None:
     names = [model["id"] for model in models]
     loaded = [model["id"] for model in models if model["status"]["value"] == "loaded"]
     serving = loaded or names  # Unless it is pinned to a model, it lists its whole cache.
-    return ServerInfo(serving[0] if len(serving) == 1 else None, names, server.choose(names))
+    model, name = serving[0] if len(serving) == 1 else None, server.choose(names)
+    # It loads whatever a request names.
+    return ServerInfo(model, names, name, fingerprint=Fingerprint(hub_name=name or ""))
 
 
 def _is_its_entry(model: Json) -> bool:

@@ -16,6 +16,7 @@ from worker.engine.dialects.dialect import (
     first_positive,
     without_none,
 )
+from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import Job, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import Logprob
@@ -38,6 +39,7 @@ def describe(server: Inquiry) -> ServerInfo | None:
         names=names,
         name=name,
         weights=ours.get("root") or ours["id"],
+        fingerprint=Fingerprint(hub_name=ours.get("root") or ""),
         limit=Limit(total) if total else None,
         version=str(server.get("/version").get("version", "")),
     )

@@ -23,6 +23,8 @@ class ModelFiles(NamedTuple):
     template_tokens: Mapping[str, Any] = {}  # bos_token and the like.
     response_template: dict[str, Any] | None = None  # How to parse what the model writes.
     has_vision: bool | None = None  # None: it has no config to tell.
+    config: Mapping[str, Any] = {}  # Of its text model.
+    has_pooling: bool = False  # It is published as sentence-transformers' embedders are.
 
 
 def load(source: str, revision: str | None) -> ModelFiles:
@@ -60,6 +62,8 @@ def load(source: str, revision: str | None) -> ModelFiles:
         dict(tokenizer.special_tokens_map),
         getattr(tokenizer, "response_template", None),
         has_vision,
+        config,
+        bool(_read_json(source, revision, "1_Pooling/config.json")),
     )
 
 

@@ -1,14 +1,15 @@
 """Puts together the operator's options, the model's files and what the server says about itself."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from worker.engine.dialects.dialect import SAMPLE_TEXT, ServerInfo
+from worker.engine.dialects.dialect import ServerInfo
 from worker.engine.dialects.lorem import LOREM
 from worker.engine.model import files
+from worker.engine.model.identity import ExpectedModel
 from worker.engine.model.renderer import Renderer, RendererOptions
+from worker.protocol.features import Task
 from worker.protocol.job import JobError
 from worker.protocol.limits import Context, Limit
 from worker.protocol.to_coordinator import ModelConfig
@@ -54,6 +55,7 @@ class Model:
         self.tokenizer_id = options.tokenizer_id or options.model_id or self.id
         self.render_error: ExitError | None = None
         self._files = self._load()
+        self.expected = ExpectedModel(options.model_id or self.id, self.tokenizer_id, self._files)
         self.tokenizer = self._files.vocabulary if self._files else None
         self.max_length = self._files.max_length if self._files else None
         self.has_vision = self._files.has_vision if self._files else None  # None: unknown.
@@ -68,11 +70,18 @@ class Model:
 
     @property
     def format_is_guessed(self) -> bool:
-        """Nothing says how this model wants a chat, so its renderer falls back on `oasst`."""
+        """Nothing says how this model wants a chat, so its renderer is only fit for raw prompts."""
         is_told = self._named or self._options.model_prompt_format or self.id == LOREM
         if is_told or not self._files or "default" in self._files.templates:
             return False
         return not _OPEN_ASSISTANT_MARKERS.issubset(self._files.vocabulary.added.values())
+
+    @property
+    def task(self) -> Task | None:
+        """What its files say that it is for."""
+        if self._files and self._files.has_pooling:
+            return "embed"
+        return "generate" if self.templates else None
 
     def context(self, server_limits: Sequence[Limit]) -> Context:
         """The lengths to enforce."""
@@ -102,11 +111,7 @@ class Model:
         """True unless the two are known to differ."""
         if server.sample_ids is None or self._files is None:
             return True
-        return server.sample_ids == self._sample_ids
-
-    @functools.cached_property
-    def _sample_ids(self) -> list[int]:
-        return self._files.vocabulary.encode(SAMPLE_TEXT) if self._files else []
+        return tuple(server.sample_ids) == self.expected.fingerprint.sample_ids
 
     def _load(self) -> files.ModelFiles | None:
         options = self._options
