@@ -36,7 +36,7 @@ def run_with_settings(command: Callable[[Settings], int | None]) -> int:
         logs.log_bug("The worker failed unexpectedly", error)
         code = 1
     sys.stdout.flush()
-    sys.stderr.flush()
+    logs.flush()
     os._exit(code)  # A thread may still be in a download, and nothing is left to clean up.
 
 

@@ -1,32 +1,45 @@
 """One log stream on stderr, for this package and for the libraries under it."""
 
+import atexit
 import json
 import logging
 import re
-import sys
 import traceback
-from typing import TYPE_CHECKING
+from datetime import datetime
+from typing import TYPE_CHECKING, cast
 
 from loguru import logger
+
+from worker.runtime.stderr import LineWriter
 
 if TYPE_CHECKING:
     from loguru import Message, Record
 
 _TRACEBACK_FRAMES = 30
+_FLUSH_SECONDS = 1
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
+
+_stderr = LineWriter(describe_loss=str)
 
 
 def configure(level: str = "INFO", log_format: str = "text") -> None:
     render = _as_json if log_format == "json" else _as_text
 
     def write(message: "Message") -> None:
-        sys.stderr.write(render(message.record) + "\n")
+        _stderr.write(render(message.record))
 
+    _stderr.describe_loss = lambda count: render(_loss_record(count))
     logger.remove()
     logger.add(write, level=level, format="{message}", backtrace=False, diagnose=False)
     logging.basicConfig(handlers=[_ToLoguru()], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
+
+
+@atexit.register
+def flush() -> None:
+    """Give a slow reader a moment for the last lines."""
+    _stderr.flush(_FLUSH_SECONDS)
 
 
 def adopt(*library_loggers: str) -> None:
@@ -59,6 +72,12 @@ def without_credentials(text: str) -> str:
 def one_line(text: str) -> str:
     """Escape whatever could start a new line or steer a terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _loss_record(count: int) -> "Record":
+    message = f"Dropped {count} log lines, as the log's reader did not keep up"
+    head = {"time": datetime.now().astimezone(), "level": logger.level("WARNING")}
+    return cast("Record", head | {"message": message, "extra": {}})
 
 
 def _as_text(record: "Record") -> str:
