@@ -22,8 +22,9 @@ PUBLIC = "0.0.0.0:0"
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"COORDINATOR_ADDRESS": PUBLIC, "WORKER_API_KEYS": "a"}, "CLIENT_API_KEYS"),
-        ({"COORDINATOR_ADDRESS": PUBLIC, "CLIENT_API_KEYS": "a"}, "WORKER_API_KEYS"),
+        ({"COORDINATOR_ADDRESS": PUBLIC, "WORKER_API_KEYS": "a" * 16}, "CLIENT_API_KEYS"),
+        ({"COORDINATOR_ADDRESS": PUBLIC, "CLIENT_API_KEYS": "a" * 16}, "WORKER_API_KEYS"),
+        ({"COORDINATOR_ADDRESS": PUBLIC, "WORKER_API_KEYS": "0000"}, "openssl rand"),
         ({"COORDINATOR_ADDRESS": "127.0.0.1:0", "CLIENT_API_KEYS": " , "}, "CLIENT_API_KEYS"),
         ({"COORDINATOR_TLS_CERT_FILE": "missing.pem"}, "COORDINATOR_TLS_CERT_FILE"),
         ({"COORDINATOR_TLS_KEY_FILE": "key.pem"}, "COORDINATOR_TLS_CERT_FILE"),
@@ -81,9 +82,13 @@ def test_keys_follow_their_files_and_an_emptied_file_opens_nothing(tmp_path):
         clients.write_text("rotated")
         wait_until(lambda: hub.get("/v1/models").status_code == 401)
         clients.write_text("")
-        wait_until(lambda: f"{clients} is empty" in hub.log)
-        assert hub.get("/v1/models").status_code == 401
-        assert hub.openai.with_options(api_key="rotated").models.list().data
+        workers.write_text("# Nobody, for now.\n")
+        assert staying.is_dismissed()
+        wait_until(lambda: "CLIENT_API_KEYS_FILE is empty" in hub.log)
+        hub.link(key="staying").receive("wrong_api_key")
+        for key in ("rotated", ""):
+            hub.http.headers["Authorization"] = f"Bearer {key}"
+            wait_until(lambda: hub.get("/v1/models").status_code == 401)
         assert "rotated" not in hub.log
 
 

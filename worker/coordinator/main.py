@@ -9,6 +9,7 @@ import signal
 import socket
 import ssl
 from contextlib import suppress
+from typing import Any
 
 import uvloop
 from loguru import logger
@@ -34,9 +35,11 @@ def main(args: list[str]) -> int:
     ).parse_args(args)
     settings = CoordinatorSettings.load()
     logs.configure(settings.loguru_level, settings.log_format)
-    policy, tls = AccessPolicy(settings), _tls_context(settings)
+    resolved = _resolve(settings.coordinator_address)
+    policy = AccessPolicy(settings, is_public=not ipaddress.ip_address(resolved[0]).is_loopback)
+    tls = _tls_context(settings)
     _allow_many_connections()
-    with _listen(settings, policy) as listener:
+    with _listen(settings.coordinator_address, resolved) as listener:
         uvloop.run(_run(settings, policy, listener, tls))
     return 0
 
@@ -65,18 +68,14 @@ def _tls_context(settings: CoordinatorSettings) -> ssl.SSLContext | None:
     return context
 
 
-def _listen(settings: CoordinatorSettings, policy: AccessPolicy) -> socket.socket:
-    address = settings.coordinator_address
+def _resolve(address: HostPort) -> tuple[Any, ...]:
     try:
-        resolved = socket.getaddrinfo(*address, address.family, socket.SOCK_STREAM)[0][4]
+        return socket.getaddrinfo(*address, address.family, socket.SOCK_STREAM)[0][4]
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"Bad setting. COORDINATOR_ADDRESS: {error}") from None
-    is_open = policy.workers.is_open or policy.clients.is_open
-    if is_open and not ipaddress.ip_address(resolved[0]).is_loopback:
-        raise ConfigError(
-            f"Bad setting. Other machines can reach COORDINATOR_ADDRESS {address}, "
-            "so set WORKER_API_KEYS, and CLIENT_API_KEYS or keys in COORDINATOR_CONFIG_FILE."
-        )
+
+
+def _listen(address: HostPort, resolved: tuple[Any, ...]) -> socket.socket:
     try:
         return socket.create_server(resolved, family=address.family, backlog=BACKLOG)
     except OSError as error:
@@ -117,7 +116,7 @@ async def _serve(
         await links.close_revoked()
 
     await apply_policy()
-    reloading = asyncio.create_task(policy.follow_files(CoordinatorSettings.load, apply_policy))
+    reloading = asyncio.create_task(policy.follow_files(apply_policy))
 
     signals = asyncio.Semaphore(0)
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -106,6 +106,7 @@ class JobOptions:
     key_name: str = ""  # Of the client's key. Those with one name share one turn.
     priority: Priority = "normal"
     max_running: int | None = None  # Of the key's jobs, over all models and coordinators.
+    cache_salt: str | None = None  # Only jobs with the same salt may share a prefix cache.
     is_streamed: bool = True  # Otherwise the client sees nothing before the end.
     on_placed: Callable[[str | None], None] | None = None  # Hears each worker, or None: it waits.
 
@@ -128,6 +129,8 @@ class WorkerStatus(Struct, frozen=True):
     first_token_ms: float | None  # The median of the latest answers, their wait included.
     reason: str | None = None  # Why it is paused.
     is_drained: bool = False  # By an admin. Its state is then "draining".
+    key_name: str | None = None
+    address: str | None = None
 
 
 class ModelStatus(Struct, frozen=True):
@@ -141,10 +144,12 @@ class AbsentWorker(Struct, frozen=True):
     """One that left lately and is not back, or that was refused."""
 
     time: float  # Unix time.
-    name: str  # Its address, if it was refused before it gave a name.
+    name: str
     model: str | None
     state: Literal["left", "refused"]
     reason: str
+    key_name: str | None = None  # None if its key was wrong.
+    address: str | None = None
 
 
 class FailedRequest(Struct, frozen=True):

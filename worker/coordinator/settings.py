@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, SecretStr, field_validator
 
-from worker.coordinator.access.keys import unnamed_keys
+from worker.coordinator.access.keys import split_keys
 from worker.coordinator.access.origins import parse_origin
 from worker.runtime.environment import Address, BaseEnvironment, HostPort, Seconds
 
@@ -36,7 +36,7 @@ class CoordinatorSettings(BaseEnvironment):
     @field_validator("worker_api_keys", "client_api_keys")
     @classmethod
     def _holds_a_key(cls, value: SecretStr | None) -> SecretStr | None:
-        if value and not unnamed_keys(value):
+        if value and not split_keys(value.get_secret_value()):
             raise ValueError("expected keys, separated by commas or line breaks")
         return value
 

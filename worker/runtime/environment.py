@@ -135,26 +135,41 @@ def _read_text(path: Path) -> str:
     return text.replace("\ufeff", "")  # Joined files have BOMs inside.
 
 
-def _read_secret(variable: str, variables: dict[str, str]) -> str | None:
-    path = variables.get(f"{variable}_FILE")
-    if path is None and (credentials := variables.get("CREDENTIALS_DIRECTORY")):
-        credential = Path(credentials, variable)
-        path = str(credential) if credential.exists() else None
-    if path is None:
+def secret_file(variable: str, variables: dict[str, str]) -> Path | None:
+    """The file that a secret comes from, if it comes from one."""
+    if variable in variables:
         return None
+    if path := variables.get(f"{variable}_FILE"):
+        return Path(path)
+    if credentials := variables.get("CREDENTIALS_DIRECTORY"):
+        credential = Path(credentials, variable)
+        return credential if credential.exists() else None
+    return None
+
+
+def read_secret_file(variable: str, path: Path) -> str:
+    """Raises ConfigError, but not for an empty file."""
     bad_file = f"Bad setting. {variable}_FILE:"
     try:
-        lines = _read_text(Path(path)).splitlines()
+        lines = _read_text(path).splitlines()
     except OSError as error:
         raise ConfigError(f"{bad_file} {error}") from None
     if "API_KEY" in variable:
         lines = [_COMMENT.sub("", line) for line in lines]
     for number, line in enumerate(lines, 1):
+        if _UNDECODED in line:
+            raise ConfigError(f"Bad setting. {variable}: save its file as UTF-8")
         if not "".join(line.split()).isprintable():
             raise ConfigError(
                 f"{bad_file} line {number} of {path} has an invisible character, "
                 "such as a terminal's colour code"
             )
-    if not (secret := "\n".join(lines).strip()):
-        raise ConfigError(f"{bad_file} {path} is empty, or has only comments")
+    return "\n".join(lines).strip()
+
+
+def _read_secret(variable: str, variables: dict[str, str]) -> str | None:
+    if not (path := secret_file(variable, variables)):
+        return None
+    if not (secret := read_secret_file(variable, path)):
+        raise ConfigError(f"Bad setting. {variable}_FILE: {path} is empty, or has only comments")
     return secret

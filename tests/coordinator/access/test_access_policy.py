@@ -1,8 +1,12 @@
 """The config file on a running coordinator."""
 
+import asyncio
+from types import SimpleNamespace
+
 import pytest
 
 from tests.support.coordinator import CLIENT_KEY, MODEL, coordinator, wait_until
+from worker.coordinator.access import access_policy
 
 
 @pytest.fixture
@@ -18,22 +22,15 @@ def admits(hub, key):
 def test_it_is_reloaded_and_a_broken_one_changes_nothing(config):
     with coordinator(COORDINATOR_CONFIG_FILE=config, CLIENT_API_KEYS="") as hub:
         assert admits(hub, "secret-1")
-        faults = {
-            "[keys.second]\nkey = secret-2": "not valid TOML",
-            "": "is empty",
-            "[models.only]": "has no key",
-        }
-        for text, cause in faults.items():
-            config.write_text(text)
-            wait_until(lambda cause=cause: cause in hub.log)
-            assert [admits(hub, key) for key in ("secret-1", "secret-2", "")] == [
-                True,
-                False,
-                False,
-            ]
+        config.write_text("[keys.second]\nkey = secret-2")
+        wait_until(lambda: "not valid TOML" in hub.log)
+        assert [admits(hub, key) for key in ("secret-1", "secret-2", "")] == [True, False, False]
         config.write_text('[keys.second]\nkey = "secret-2"\n')
         wait_until(lambda: admits(hub, "secret-2"))
         assert not admits(hub, "secret-1")
+        config.write_text("[models.only]")
+        wait_until(lambda: not admits(hub, "secret-2"))
+        assert not admits(hub, "")
         assert "secret-" not in hub.log
 
 
@@ -54,3 +51,21 @@ def test_the_only_named_key_is_revoked_by_commenting_it_out(config):
         config.write_text('# [keys.first]\n# key = "secret-1"\n')
         wait_until(lambda: not admits(hub, "secret-1"))
         assert admits(hub, CLIENT_KEY) and not admits(hub, "")
+
+
+def test_only_a_file_that_stays_empty_counts_as_empty(monkeypatch):
+    clock, file = SimpleNamespace(now=1), {"key"}
+    monkeypatch.setattr(access_policy, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    source = access_policy._Source("KEYS", {"key"}, file.copy)
+
+    def keys_after(seconds, *keys):
+        clock.now += seconds
+        file.clear()
+        file.update(keys)
+        asyncio.run(source.reload())
+        return source.content
+
+    assert keys_after(1) == keys_after(4) == keys_after(1, "key") == {"key"}
+    assert keys_after(60) == keys_after(4) == {"key"}  # Another save, much later.
+    assert keys_after(1) == set()
+    assert keys_after(1, "new") == {"new"}

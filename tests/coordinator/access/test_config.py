@@ -3,7 +3,7 @@ import hashlib
 import pytest
 
 from worker.coordinator.access.config import read_config
-from worker.coordinator.access.keys import KeyRules, Keys
+from worker.coordinator.access.keys import ANONYMOUS, KeyRules, Keys, WorkerKey, digest
 from worker.runtime.exits import ConfigError
 
 SECRET = "sk-4711"
@@ -17,6 +17,11 @@ sha256 = "{hashlib.sha256(b"night").hexdigest().upper()}"
 priority = "low"
 max_running = 4
 models = ["small", "other"]
+cache_group = "bots"
+
+[workers."gpu.lan"]
+key = "rack"
+models = ["small"]
 
 [models."org/Small-1.5B"]
 aliases = ["small"]
@@ -28,9 +33,12 @@ aliases = ["small"]
 def test_it_is_read_however_it_was_saved(tmp_path, encoding, newline):
     (path := tmp_path / "team.toml").write_text(CONFIG, encoding, newline=newline)
     config = read_config(path)
-    keys = Keys(config.keys)
-    assert keys.admit(SECRET) == KeyRules("zoë", is_admin=True)
-    assert keys.admit("night") == KeyRules("nightly", "low", 4, {"org/Small-1.5B", "other"})
+    keys = Keys(ANONYMOUS)
+    keys.replace(config.keys)
+    assert keys.admit(SECRET) == KeyRules("zoë", is_admin=True, cache_scope=digest(SECRET))
+    models = {"org/Small-1.5B", "other"}
+    assert keys.admit("night") == KeyRules("nightly", "low", 4, models, False, "group:bots")
+    assert config.workers == {digest("rack"): WorkerKey("gpu.lan", True, {"org/Small-1.5B"})}
     assert keys.admit("") is keys.admit(hashlib.sha256(b"night").hexdigest()) is None
     assert (config.models, config.aliases) == ({"org/Small-1.5B"}, {"small": "org/Small-1.5B"})
 
@@ -65,6 +73,11 @@ def test_it_is_read_however_it_was_saved(tmp_path, encoding, newline):
         ('[keys.a]\nkey = "KEY"\nmax-running = 2', "keys.a.max-running is not a known field"),
         ('[keys.a]\nkey = "KEY\u200b"', "an invisible character"),
         ('[models.""]', "needs an id"),
+        ('[workers.a]\nmodels = ["KEY"]', "workers.a, which is key number 1, needs either"),
+        ('[workers.gpu.lan]\nkey = "KEY"', "A name with a dot needs quotes"),
+        ('[workers."a b"]\nkey = "KEY"', "needs a name of up to 64 letters, digits and"),
+        ('[workers.a]\nkey = "KEY"\nadmin = true', "workers.a.admin is not a known field"),
+        ('[workers.a]\nkey = "KEY"\n[workers.b]\nkey = "KEY"', "the same key as workers.a"),
     ],
 )
 def test_a_fault_is_named_and_no_key_is_shown(tmp_path, text, cause):

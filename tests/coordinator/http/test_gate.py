@@ -2,10 +2,13 @@
 
 import json
 import uuid
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 
-from tests.support.coordinator import MODEL, coordinator, wait_until
+from tests.support.coordinator import CLIENT_KEY, MODEL, coordinator, wait_until
+from worker.coordinator.access.keys import digest
 from worker.coordinator.frontends.endpoints import ENDPOINTS
 
 APP = "https://app.example"
@@ -67,6 +70,11 @@ def chat(hub, content=PRIVATE, **fields):
     return {"model": hub.model, "messages": [{"role": "user", "content": content}]} | fields
 
 
+def admins_metric(hub, name, **labels):
+    with patch.dict(hub.http.headers, Authorization="Bearer secret-ops"):
+        return hub.metric(name, **labels)
+
+
 def logged(hub, request_id):
     def lines():
         every = map(json.loads, hub.log.split("\n")[:-1])
@@ -96,7 +104,9 @@ def test_one_id_is_on_the_response_and_in_the_log(hub, stream):
     expected = {"key": "chat", "model": hub.model, "workers": "größe-1,two", "outcome": "ok"}
     assert line.items() >= (expected | {"prompt_tokens": 5, "completion_tokens": 2}).items()
     assert line["wait_ms"] <= line["first_token_ms"] <= line["total_ms"]
-    assert hub.metric("coordinator_key_requests_total", key="chat", outcome="ok") == 1
+    assert '"chat"' not in hub.get("/metrics").text + call(hub, "chat", "/metrics").text
+    assert hub.metric("coordinator_requests_total", outcome="ok") == 1
+    assert admins_metric(hub, "coordinator_key_requests_total", key="chat", outcome="ok") == 1
 
 
 @pytest.mark.parametrize("offered", ["", "a b", "x" * 129, "é", "<b>", "a\tkey=ops"])
@@ -148,10 +158,10 @@ def test_a_hang_up_counts_under_its_key(hub):
     worker.take().start(prompt_tokens=7).token("Three", tokens=3)
     assert connection.getresponse().readline()
     connection.close()
-    labels = {"key": "unnamed:1"}
-    wait_until(lambda: hub.metric("coordinator_key_requests_total", outcome="cancelled", **labels))
-    assert hub.metric("coordinator_key_tokens_total", kind="prompt", **labels) == 7
-    assert hub.metric("coordinator_key_tokens_total", kind="completion", **labels) == 3
+    metric = partial(admins_metric, hub, key=f"unnamed:{digest(CLIENT_KEY)[:8]}")
+    wait_until(lambda: metric("coordinator_key_requests_total", outcome="cancelled"))
+    assert metric("coordinator_key_tokens_total", kind="prompt") == 7
+    assert metric("coordinator_key_tokens_total", kind="completion") == 3
 
 
 def test_a_key_has_only_its_models_under_any_of_their_names(hub):

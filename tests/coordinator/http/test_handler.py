@@ -70,7 +70,7 @@ def ask(words, stream, keepalive_interval=60):
         coordinator_keepalive_interval=keepalive_interval
     )
     metrics, policy = CoordinatorMetrics(service := EchoService()), AccessPolicy(settings)
-    gate = Gate(service, metrics, policy.clients, frozenset())
+    gate = Gate(service, metrics, policy, frozenset())
     serve = partial(RequestHandler(service, settings, policy).serve, frontend)
 
     async def post():

@@ -192,6 +192,8 @@ def test_it_explains_trouble_even_on_a_phone(hub, page):
     expect(page.locator("#workers")).to_contain_text("the safety server is down")
     expect(page.locator("#absent")).to_contain_text(f"{name}-2")
     expect(page.locator("#absent")).to_contain_text("API key")
+    expect(page.locator("#absent")).to_contain_text("127.0.0.1")
+    expect(page.locator("#workers")).to_contain_text("127.0.0.1, key: unnamed:")
     for text in ("trace-1", hub.model, f"{name}-1", "generation_failed"):
         expect(page.locator("#failures")).to_contain_text(text)
     assert not overflowing(page)

@@ -1,19 +1,36 @@
 """The keys and aliases in force, kept in step with the files that they came from."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 from loguru import logger
 from pydantic import SecretStr
 
 from worker.coordinator.access.config import TeamConfig, read_config
-from worker.coordinator.access.keys import KeyRules, Keys, unnamed_keys
-from worker.runtime.environment import read_variables
+from worker.coordinator.access.keys import (
+    ANONYMOUS,
+    MIN_PUBLIC_LENGTH,
+    KeyRules,
+    Keys,
+    WorkerKey,
+    WorkerKeys,
+    digest,
+    name_of_listed,
+    split_keys,
+    too_short,
+)
+from worker.runtime.environment import read_secret_file, read_variables, secret_file
 from worker.runtime.exits import ConfigError
 
 RELOAD_INTERVAL = 1
+EMPTY_SECONDS = 5  # A file is empty for a moment while it is saved. After so long, it is meant.
+
+ContentT = TypeVar("ContentT")
 
 
 class AccessSettings(Protocol):
@@ -22,68 +39,116 @@ class AccessSettings(Protocol):
     coordinator_config_file: Path | None
 
 
+@dataclass
+class _Source(Generic[ContentT]):
+    """One setting's content, and how to read it again if it is a file's."""
+
+    setting: str
+    content: ContentT  # False if it is empty.
+    read: Callable[[], ContentT] | None
+    _empty_since: float | None = None
+    _problem: str | None = None  # So that it is logged once.
+
+    async def reload(self) -> bool:
+        """Return whether the content changed."""
+        if self.read is None:
+            return False
+        try:
+            content = await asyncio.to_thread(self.read)
+        except ConfigError as error:
+            if self._problem != str(error):
+                logger.warning("Did not reload {}, so nothing changes. {}", self.setting, error)
+            self._problem, self._empty_since = str(error), None
+            return False
+        self._problem = None
+        if content:
+            self._empty_since = None
+        else:
+            self._empty_since = self._empty_since or time.monotonic()
+            if time.monotonic() - self._empty_since < EMPTY_SECONDS:
+                return False
+        if content == self.content:
+            return False
+        self.content = content
+        if content:
+            logger.info("Reloaded {}", self.setting)
+        else:
+            logger.warning("{} is empty, so the keys that it had are revoked", self.setting)
+        return True
+
+
 class AccessPolicy:
     """Who is admitted, and by which names they may ask for models.
 
-    A reload changes `workers` and `clients` in place. It never takes the last key out of either,
-    as that would admit everyone.
+    A reload changes `workers` and `clients` in place.
     """
 
-    def __init__(self, settings: AccessSettings) -> None:
-        """Raises ConfigError."""
-        self._path = settings.coordinator_config_file
-        self.config = read_config(self._path) if self._path else TeamConfig()
-        self._unnamed = unnamed_keys(settings.client_api_keys)
-        self.clients = Keys(self._unnamed | self.config.keys)
-        self.workers = Keys(unnamed_keys(settings.worker_api_keys))
+    def __init__(self, settings: AccessSettings, is_public: bool = False) -> None:
+        """`is_public`: other machines can connect. Raises ConfigError."""
+        min_length = MIN_PUBLIC_LENGTH if is_public else 0
+        self._config = _config_source(settings.coordinator_config_file, min_length)
+        self._worker_list = _list_source("WORKER_API_KEYS", settings.worker_api_keys, min_length)
+        self._client_list = _list_source("CLIENT_API_KEYS", settings.client_api_keys, min_length)
+        self.clients = Keys(ANONYMOUS, min_length)
+        self.workers = WorkerKeys(WorkerKey(ANONYMOUS.name), min_length)
+        self._apply()
+        if is_public and (self.workers.is_open or self.clients.is_open):
+            raise ConfigError(
+                "Bad setting. Other machines can reach COORDINATOR_ADDRESS, so set WORKER_API_KEYS "
+                "and CLIENT_API_KEYS, or [workers] and [keys] in COORDINATOR_CONFIG_FILE."
+            )
+
+    @property
+    def config(self) -> TeamConfig:
+        return self._config.content
 
     def resolve(self, model: str) -> str:
         """The id of the model that a client means by this name."""
         return self.config.aliases.get(model, model)
 
-    async def follow_files(
-        self, load_settings: Callable[[], AccessSettings], on_change: Callable[[], Awaitable[None]]
-    ) -> None:
-        """Runs until it is cancelled. A broken config file does not hold up the key files."""
-        lists = {"WORKER_API_KEYS": self.workers.by_digest, "CLIENT_API_KEYS": self._unnamed}
-        reloads: dict[str, Callable[[], Awaitable[bool]]] = {}
-        if any(keys and name not in read_variables() for name, keys in lists.items()):
-            reloads["the key files"] = lambda: self._reload_key_files(load_settings)
-        if path := self._path:
-            reloads["the config file"] = lambda: self._reload_config(path)
-        problems: dict[str, str] = {}  # So that each is logged once.
-        while reloads:
+    async def follow_files(self, on_change: Callable[[], Awaitable[None]]) -> None:
+        """Runs until it is cancelled. A broken file does not hold up the others."""
+        sources = (self._config, self._worker_list, self._client_list)
+        while any(source.read for source in sources):
             await asyncio.sleep(RELOAD_INTERVAL)
-            for files, reload in reloads.items():
-                try:
-                    if await reload():
-                        logger.info("Reloaded {}", files)
-                        await on_change()
-                    problems.pop(files, None)
-                except ConfigError as error:
-                    if problems.get(files) != str(error):
-                        logger.warning("Did not reload {}, so nothing changes. {}", files, error)
-                    problems[files] = str(error)
+            if any([await source.reload() for source in sources]):
+                self._apply()
+                await on_change()
 
-    async def _reload_key_files(self, load_settings: Callable[[], AccessSettings]) -> bool:
-        settings = await asyncio.to_thread(load_settings)
-        before = self.workers.by_digest, self._unnamed
-        self.workers.by_digest = unnamed_keys(settings.worker_api_keys) or self.workers.by_digest
-        self._admit(unnamed_keys(settings.client_api_keys) or self._unnamed, self.config)
-        return before != (self.workers.by_digest, self._unnamed)
+    def _apply(self) -> None:
+        clients = {
+            hashed: KeyRules(name_of_listed(hashed), cache_scope=hashed)
+            for hashed in self._client_list.content
+        }
+        workers = {
+            hashed: WorkerKey(name_of_listed(hashed)) for hashed in self._worker_list.content
+        }
+        self.clients.replace(clients | self.config.keys)
+        self.workers.replace(workers | self.config.workers)
 
-    async def _reload_config(self, path: Path) -> bool:
-        # A file is empty for a moment while an editor saves it.
-        config = await asyncio.to_thread(
-            read_config, path, may_be_empty=self.config == TeamConfig()
-        )
-        if config == self.config:
-            return False
-        if not (config.keys or self._unnamed or self.clients.is_open):
-            raise ConfigError(f"COORDINATOR_CONFIG_FILE: {path} has no key, which would admit all")
-        self._admit(self._unnamed, config)
-        return True
 
-    def _admit(self, unnamed: dict[str, KeyRules], config: TeamConfig) -> None:
-        self._unnamed, self.config = unnamed, config
-        self.clients.by_digest = unnamed | config.keys
+def _config_source(path: Path | None, min_length: int) -> _Source[TeamConfig]:
+    setting = "COORDINATOR_CONFIG_FILE"
+    if path is None:
+        return _Source(setting, TeamConfig(), None)
+    read = partial(read_config, path, min_length)
+    if not (config := read()):
+        raise ConfigError(f"Bad setting. {setting}: {path} is empty: it has no key and no model")
+    return _Source(setting, config, read)
+
+
+def _list_source(variable: str, listed: SecretStr | None, min_length: int) -> _Source[set[str]]:
+    """Its content is the keys' digests."""
+    path = secret_file(variable, read_variables()) if listed else None
+    setting = f"{variable}_FILE" if path else variable
+
+    def digests(text: str) -> set[str]:
+        keys = split_keys(text)
+        for number, key in enumerate(keys, 1):
+            if len(key) < min_length:
+                problem = f"key number {number} {too_short(min_length)}"
+                raise ConfigError(f"Bad setting. {setting}: {problem}")
+        return set(map(digest, keys))
+
+    read = (lambda: digests(read_secret_file(variable, path))) if path else None
+    return _Source(setting, digests(listed.get_secret_value() if listed else ""), read)

@@ -3,16 +3,19 @@
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
-from worker.coordinator.access.keys import KeyRules, digest
+from worker.coordinator.access.keys import KeyRules, WorkerKey, digest, too_short
 from worker.runtime.exits import ConfigError
 from worker.runtime.inputs import read_lines
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-_KEY_NAME = re.compile(r"[\w.@ -]{1,64}")
+_NAMES = {
+    "keys": (re.compile(r"[\w.@ -]{1,64}"), "letters, digits, spaces and ._@-"),
+    "workers": (re.compile(r"[\w.@-]{1,64}"), "letters, digits and ._@-"),
+}
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _PLAIN_WORD = re.compile(r"[A-Za-z_-]{1,16}")  # Anything else may be a key in the wrong place.
 _WORDING = {
@@ -26,21 +29,39 @@ class TeamConfig(NamedTuple):
     """What the file says, with every alias resolved."""
 
     keys: dict[str, KeyRules] = {}  # By digest.
+    workers: dict[str, WorkerKey] = {}  # By digest.
     models: frozenset[str] = frozenset()
     aliases: dict[str, str] = {}  # To the model's id.
+
+    def __bool__(self) -> bool:
+        return bool(self.keys or self.workers or self.models)
 
 
 class _Table(BaseModel, strict=True, extra="forbid"):
     pass
 
 
-class _KeyTable(_Table):
+class _SecretTable(_Table):
     key: _Text | None = None
     sha256: _Text | None = None
+    models: list[_Text] | None = None
+
+    def model_ids(self, aliases: dict[str, str]) -> frozenset[str] | None:
+        if self.models is None:
+            return None
+        return frozenset(aliases.get(model, model) for model in self.models)
+
+
+class _KeyTable(_SecretTable):
     priority: Literal["low", "normal", "high"] = "normal"
     max_running: Annotated[int, Field(gt=0, lt=2**31)] | None = None
-    models: list[_Text] | None = None
     admin: bool = False
+    cache_group: _Text | None = None
+
+    def rules(self, name: str, hashed: str, aliases: dict[str, str]) -> KeyRules:
+        scope = f"group:{self.cache_group}" if self.cache_group else hashed
+        models = self.model_ids(aliases)
+        return KeyRules(name, self.priority, self.max_running, models, self.admin, scope)
 
 
 class _ModelTable(_Table):
@@ -49,20 +70,31 @@ class _ModelTable(_Table):
 
 class _File(_Table):
     keys: dict[str, _KeyTable] = {}
+    workers: dict[str, _SecretTable] = {}
     models: dict[str, _ModelTable] = {}
 
 
-def read_config(path: Path, may_be_empty: bool = True) -> TeamConfig:
+_SecretTableT = TypeVar("_SecretTableT", bound=_SecretTable)
+
+
+def read_config(path: Path, min_key_length: int = 0) -> TeamConfig:
     """Raises ConfigError."""
     try:
-        text = "".join(read_lines(path))
-        if not (text.strip() or may_be_empty):
-            raise ValueError(f"{path} is empty")
-        file = _parse(text)
+        file = _parse("".join(read_lines(path)))
         aliases = _aliases(file.models)
-        return TeamConfig(_keys(file.keys, aliases), frozenset(file.models), aliases)
+        clients = _by_digest("keys", file.keys, min_key_length)
+        workers = _by_digest("workers", file.workers, min_key_length)
     except (ConfigError, ValueError) as error:
         raise ConfigError(f"Bad setting. COORDINATOR_CONFIG_FILE: {error}") from None
+    return TeamConfig(
+        {hashed: table.rules(name, hashed, aliases) for hashed, (name, table) in clients.items()},
+        {
+            hashed: WorkerKey(name, is_bound=True, models=table.model_ids(aliases))
+            for hashed, (name, table) in workers.items()
+        },
+        frozenset(file.models),
+        aliases,
+    )
 
 
 def _parse(text: str) -> _File:
@@ -112,24 +144,30 @@ def _aliases(models: dict[str, _ModelTable]) -> dict[str, str]:
     return dict(sorted(aliases.items()))
 
 
-def _keys(tables: dict[str, _KeyTable], aliases: dict[str, str]) -> dict[str, KeyRules]:
-    keys: dict[str, KeyRules] = {}
+def _by_digest(
+    section: str, tables: dict[str, _SecretTableT], min_length: int
+) -> dict[str, tuple[str, _SecretTableT]]:
+    """Each table with its name, by the digest of its key."""
+    found: dict[str, tuple[str, _SecretTableT]] = {}
+    pattern, allowed = _NAMES[section]
     for number, (name, table) in enumerate(tables.items(), 1):
-        place = f"keys.{_if_plain(name)}, which is key number {number},"
+        place = f"{section}.{_if_plain(name)}, which is key number {number},"
         if (table.key is None) == (table.sha256 is None):
             raise ValueError(f"{place} needs either `key` or `sha256`")
         if table.key and not table.key.isprintable():
             raise ValueError(f"{place} has an invisible character in its key")
         hashed = table.sha256.lower() if table.sha256 else digest(table.key or "")
         if hashed == digest(name):
-            raise ValueError(f"key number {number} is its own name, which logs and metrics show")
-        if not _KEY_NAME.fullmatch(name):
-            raise ValueError(f"{place} needs a name of up to 64 letters, digits, spaces and ._@-")
+            raise ValueError(f"key number {number} of [{section}] is its own name, which logs show")
+        if not pattern.fullmatch(name):
+            raise ValueError(f"{place} needs a name of up to 64 {allowed}")
+        if table.key and len(table.key) < min_length:
+            raise ValueError(f"{section}.{name}.key {too_short(min_length)}")
         if not _SHA256.fullmatch(hashed) or hashed == digest(""):
-            raise ValueError(f"keys.{name}.sha256 must be the 64 hex digits of a key's SHA-256")
-        if hashed in keys:
-            raise ValueError(f"keys.{name} has the same key as keys.{keys[hashed].name}")
-        models = frozenset(aliases.get(model, model) for model in table.models or [])
-        allowed = None if table.models is None else models
-        keys[hashed] = KeyRules(name, table.priority, table.max_running, allowed, table.admin)
-    return keys
+            raise ValueError(
+                f"{section}.{name}.sha256 must be the 64 hex digits of a key's SHA-256"
+            )
+        if hashed in found:
+            raise ValueError(f"{section}.{name} has the same key as {section}.{found[hashed][0]}")
+        found[hashed] = name, table
+    return found

@@ -1,11 +1,13 @@
-"""Which web pages may call the API, by the `Origin` header that their browser sends."""
+"""Where a request comes from, by the headers that browsers and proxies add."""
 
 import ipaddress
+from collections.abc import Iterable
 from urllib.parse import urlsplit
 
 EVERY_ORIGIN = "*"
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_PROXY_HEADERS = {"forwarded", "via", "x-real-ip", "cf-connecting-ip", "true-client-ip"}
 
 
 def parse_origin(text: str) -> str:
@@ -30,7 +32,20 @@ def is_foreign(origin: str) -> bool:
         url = urlsplit(origin)
         if url.scheme not in _DEFAULT_PORTS:  # Desktop apps and extensions have their own schemes.
             return origin == "null"
-        host = url.hostname or ""
-        return not (f".{host}".endswith(".localhost") or ipaddress.ip_address(host).is_loopback)
     except ValueError:
         return True
+    return not is_loopback_host(url.netloc)
+
+
+def is_loopback_host(host_and_port: str) -> bool:
+    """Whether only this machine can be meant. Any other name may be pointed at it by a stranger."""
+    try:
+        host = (urlsplit(f"//{host_and_port}").hostname or "").removesuffix(".")
+        return f".{host}".endswith(".localhost") or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def is_forwarded(header_names: Iterable[str]) -> bool:
+    names = map(str.lower, header_names)
+    return any(name in _PROXY_HEADERS or name.startswith("x-forwarded-") for name in names)

@@ -6,13 +6,15 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from worker.coordinator.access.keys import KeyRules, Keys
-from worker.coordinator.access.origins import is_allowed, is_foreign
+from worker.coordinator.access.access_policy import AccessPolicy
+from worker.coordinator.access.keys import KeyRules
+from worker.coordinator.access.origins import is_allowed, is_foreign, is_forwarded, is_loopback_host
 from worker.coordinator.http import cors
 from worker.coordinator.http.errors import RefusalError, error_response, problem_of
 from worker.coordinator.http.metrics import CoordinatorMetrics
 from worker.coordinator.http.record import RECORD, RequestRecord, request_id_of
 from worker.coordinator.service import Service
+from worker.protocol import to_worker
 from worker.runtime.logs import log_bug
 
 KeyedHandler = Callable[[web.Request, KeyRules], Awaitable[web.StreamResponse]]
@@ -22,11 +24,16 @@ class Gate:
     """Stands around every route, so that refusals and streams are treated like any response."""
 
     def __init__(
-        self, service: Service, metrics: CoordinatorMetrics, keys: Keys, origins: frozenset[str]
+        self,
+        service: Service,
+        metrics: CoordinatorMetrics,
+        policy: AccessPolicy,
+        origins: frozenset[str],
     ) -> None:
         self._service = service
         self._metrics = metrics
-        self._keys = keys
+        self._keys = policy.clients
+        self._worker_keys = policy.workers
         self._origins = origins
 
     def install(self, app: web.Application) -> None:
@@ -44,21 +51,42 @@ class Gate:
 
         return guarded
 
+    def key_of(self, request: web.Request) -> KeyRules | None:
+        """None if it is missing or wrong."""
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        key = self._keys.admit(bearer if scheme.lower() == "bearer" else "")
+        return key or self._keys.admit(request.headers.get("x-api-key", ""))
+
     def _admit(self, request: web.Request) -> KeyRules:
         # Without keys, any page that is open in the operator's browser could use the fleet.
         origin = request.headers.get("Origin", "")
         if self._keys.is_open and is_foreign(origin) and not is_allowed(origin, self._origins):
             raise cors.origin_refusal()
-        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-        key = self._keys.admit(bearer if scheme.lower() == "bearer" else "")
-        if key := key or self._keys.admit(request.headers.get("x-api-key", "")):
+        if key := self.key_of(request):
             return key
         raise RefusalError(401, "invalid_api_key", "The API key is missing or wrong.")
+
+    def _require_keys_from_afar(self, request: web.Request) -> None:
+        """A proxy, a tunnel or a rebound host name lets others reach even a loopback address."""
+        if request.path == to_worker.PATH:
+            is_open, setting = self._worker_keys.is_open, "WORKER_API_KEYS"
+        else:
+            is_open, setting = self._keys.is_open, "CLIENT_API_KEYS"
+        if not is_open:
+            return
+        host = request.headers.get("Host", "localhost")  # Every browser sends one.
+        if is_forwarded(request.headers) or not is_loopback_host(host):
+            message = (
+                "Without keys, the coordinator answers only direct requests to localhost or a "
+                f"loopback address. For a proxy or another host name, set {setting}."
+            )
+            raise RefusalError(403, "keys_required", message)
 
     @web.middleware
     async def _around(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         request[RECORD] = record = RequestRecord(request_id_of(request))
         try:
+            self._require_keys_from_afar(request)
             if cors.is_preflight(request):
                 return cors.answer_preflight(request, self._origins)
             if unrouted := request.match_info.http_exception:

@@ -1,11 +1,14 @@
 """What /metrics shows. A label holds a model's name only if the service knows that model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.exposition import generate_latest
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
 
+from worker.coordinator.access.keys import ANONYMOUS
 from worker.coordinator.http.record import OUTCOMES, RequestRecord
 from worker.coordinator.service import ModelStatus, Service
 
@@ -74,7 +77,7 @@ class CoordinatorMetrics:
             if record.workers:
                 self._series(self._key_tokens, key, model, kind).inc(max(count, 0))
 
-    def render(self) -> bytes:
+    def render(self, names_keys: bool = False) -> bytes:
         models = self._service.share()
         for gauge, read in self._gauges.items():
             gauge.clear()
@@ -84,4 +87,20 @@ class CoordinatorMetrics:
             self._first_token.labels(model.name)
             for outcome in OUTCOMES:
                 self._requests.labels(model.name, outcome)
-        return generate_latest(self._registry)
+        return generate_latest(self._registry if names_keys else _WithoutKeyNames(self._registry))
+
+
+class _WithoutKeyNames(Collector):
+    """Requests with a wrong key, or with none where none is needed, name nobody and so remain."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._registry = registry
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._registry.collect():
+            metric.samples = [
+                each
+                for each in metric.samples
+                if each.labels.get("key", "") in ("", ANONYMOUS.name)
+            ]
+            yield metric

@@ -39,7 +39,7 @@ def build_app(
 ) -> web.Application:
     """All that clients and operators call."""
     metrics = CoordinatorMetrics(service)
-    gate = Gate(service, metrics, policy.clients, settings.coordinator_allowed_origins)
+    gate = Gate(service, metrics, policy, settings.coordinator_allowed_origins)
     gate.install(app := web.Application())
     handler = RequestHandler(service, settings, policy)
     for endpoint in ENDPOINTS:
@@ -47,7 +47,7 @@ def build_app(
         app.add_routes(web.post(path, serve) for path in endpoint.paths)
     app.add_routes(_model_routes(service, policy, gate))
     app.add_routes(_fleet_routes(service, gate))
-    app.add_routes(_public_routes(service, metrics))
+    app.add_routes(_public_routes(service, metrics, gate))
     return app
 
 
@@ -94,14 +94,18 @@ def _fleet_routes(service: Service, gate: Gate) -> Iterator[web.RouteDef]:
     yield web.post("/admin/workers/{name:.+}/resume", gate.guard(partial(set_drained, False)))
 
 
-def _public_routes(service: Service, metrics: CoordinatorMetrics) -> Iterator[web.RouteDef]:
+def _public_routes(
+    service: Service, metrics: CoordinatorMetrics, gate: Gate
+) -> Iterator[web.RouteDef]:
     async def readiness(request: web.Request) -> web.Response:
         if await service.is_ready():
             return web.Response(text="ready\n")
         return web.Response(text="not ready\n", status=503)
 
     async def scrape(request: web.Request) -> web.Response:
-        return web.Response(body=metrics.render(), headers={"Content-Type": _METRICS_TYPE})
+        key = gate.key_of(request)
+        body = metrics.render(names_keys=bool(key and key.is_admin))
+        return web.Response(body=body, headers={"Content-Type": _METRICS_TYPE})
 
     yield web.get("/readyz", readiness)
     yield web.get("/metrics", scrape)

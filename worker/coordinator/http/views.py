@@ -1,9 +1,20 @@
 """The bodies of /status and the admin routes, and how much of the fleet a key may see."""
 
+from typing import TypeVar
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from worker.coordinator.access.keys import KeyRules
-from worker.coordinator.service import AbsentWorker, FailedRequest, FleetStatus, ModelStatus
+from worker.coordinator.service import (
+    AbsentWorker,
+    FailedRequest,
+    FleetStatus,
+    ModelStatus,
+    WorkerStatus,
+)
+
+WorkerT = TypeVar("WorkerT", WorkerStatus, AbsentWorker)
 
 
 class StatusView(Struct):
@@ -28,18 +39,27 @@ def status_for(key: KeyRules, fleet: FleetStatus) -> StatusView:
     def sees(model: str | None) -> bool:
         return key.is_admin or key.allows(model or "")
 
+    def shown(worker: WorkerT) -> WorkerT:
+        return worker if key.is_admin else replace(worker, key_name=None, address=None)
+
     return StatusView(
         fleet.ready,
         key.name,
         key.is_admin,
-        [model for model in fleet.models if sees(model.name)],
-        [worker for worker in fleet.absent_workers if sees(worker.model)],
+        [
+            replace(model, workers=list(map(shown, model.workers)))
+            for model in fleet.models
+            if sees(model.name)
+        ],
+        [shown(worker) for worker in fleet.absent_workers if sees(worker.model)],
         [failure for failure in fleet.failures if key.is_admin or failure.key_name == key.name],
     )
 
 
 _FIRST_TOKEN = "The median time to the first token of the latest answers, their wait included."
 _IS_DRAINED = "Whether an admin has drained it."
+_WORKERS_KEY = "The name of its key, unless that was wrong. Only for an admin."
+_ADDRESS = "Where it connected from. Only for an admin."
 _TIME = "When it happened, in Unix time."
 
 # For the OpenAPI document, by type and field.
@@ -68,13 +88,17 @@ DESCRIPTIONS = {
         "first_token_ms": _FIRST_TOKEN,
         "reason": "Why it is paused.",
         "is_drained": _IS_DRAINED,
+        "key_name": _WORKERS_KEY,
+        "address": _ADDRESS,
     },
     "AbsentWorker": {
         "time": _TIME,
-        "name": "Its name, or its address if it was refused before it gave one.",
+        "name": "Its name, or `unknown` if it was refused before it gave one.",
         "model": "The model that it offered, if it got that far.",
         "state": "Whether it had been admitted.",
         "reason": "Why it is not here.",
+        "key_name": _WORKERS_KEY,
+        "address": _ADDRESS,
     },
     "FailedRequest": {
         "time": _TIME,

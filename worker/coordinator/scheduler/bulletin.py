@@ -36,7 +36,7 @@ class Bulletin(Struct, omit_defaults=True):
             del self.drains[min(self.drains, key=self.drains.__getitem__)]
         for state, absences in news.absences.items():
             oldest_first = newest_first([absences, self.absences.get(state, [])])[::-1]
-            latest = {(each.name, each.model): each for each in oldest_first}
+            latest = {(each.name, each.model, each.address): each for each in oldest_first}
             self.absences[state] = newest_first([latest.values()])[:MAX_ENTRIES]
         for key_name, failures in news.failures.items():
             merged = newest_first([failures, self.failures.get(key_name, [])])

@@ -61,6 +61,8 @@ class ConnectedWorker:
     def __init__(self, info: WorkerInfo, send: Callable[[object], None]) -> None:
         self.id = uuid.uuid4().hex
         self.name = readable_name(info.name or "") or f"worker-{self.id[:8]}"
+        self.key_name: str | None = None
+        self.address: str | None = None
         self.attempts: dict[str, Attempt] = {}  # By request id.
         self.pace = Pace()
         self.slots = 0
@@ -100,6 +102,8 @@ class ConnectedWorker:
             first_token_ms=median_ms(self.pace.first_token_delays),
             reason=self._capacity.reason,
             is_drained=self._is_drained,
+            key_name=self.key_name,
+            address=self.address,
         )
 
     def start(self, handle: JobHandle) -> None:

@@ -4,12 +4,14 @@ import asyncio
 import time
 import uuid
 from contextlib import suppress
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
 from aiohttp import WSCloseCode, WSMsgType, web
 from loguru import logger
+from msgspec.structs import replace
 
-from worker.coordinator.access.keys import Keys
+from worker.coordinator.access.keys import WorkerKeys
 from worker.coordinator.service import AbsentWorker
 from worker.coordinator.workers.connected_worker import (
     MAX_REASON_LENGTH,
@@ -28,6 +30,23 @@ _KEY_HEADER = "X-API-Key"
 
 class BrokenLinkError(Exception):
     """Ends one link. The message is safe to log."""
+
+
+@dataclass
+class _Caller:
+    """Who is at the other end of a link, as far as it has said."""
+
+    key: str
+    address: str | None
+    key_name: str | None = None
+    name: str = "unknown"
+    model: str | None = None
+
+    def absence(
+        self, model: str | None, state: Literal["left", "refused"], reason: str
+    ) -> AbsentWorker:
+        now = time.time()
+        return AbsentWorker(now, self.name, model, state, reason, self.key_name, self.address)
 
 
 class WorkerPool(Protocol):
@@ -50,13 +69,13 @@ class Links:
     """Admits workers, and keeps each in the pool for as long as its link is sound."""
 
     def __init__(
-        self, pool: WorkerPool, keys: Keys, heartbeat_timeout: float, stall_timeout: float
+        self, pool: WorkerPool, keys: WorkerKeys, heartbeat_timeout: float, stall_timeout: float
     ) -> None:
         self._pool = pool
         self._keys = keys
         self._ping_after = heartbeat_timeout * 2 / 3  # aiohttp waits half as long for the pong.
         self._stall_timeout = stall_timeout
-        self._sockets: dict[web.WebSocketResponse, str] = {}  # With the key that each offered.
+        self._sockets: dict[web.WebSocketResponse, _Caller] = {}
         self._dismissed: dict[web.WebSocketResponse, str] = {}  # With the reason.
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
@@ -64,7 +83,7 @@ class Links:
             heartbeat=self._ping_after, max_msg_size=to_worker.MAX_FRAME_BYTES, compress=False
         )
         await socket.prepare(request)
-        self._sockets[socket] = request.headers.get(_KEY_HEADER, "")
+        self._sockets[socket] = _Caller(request.headers.get(_KEY_HEADER, ""), request.remote)
         unsent: asyncio.Queue[object] = asyncio.Queue()  # At most a job and a cancel per slot.
         try:
             if worker := await self._register(request, socket, unsent):
@@ -83,9 +102,14 @@ class Links:
         await self._dismiss(list(self._sockets), WSCloseCode.GOING_AWAY, "its coordinator stopped")
 
     async def close_revoked(self) -> None:
-        """End the links whose key is no longer valid. Their answers move to other workers."""
-        revoked = [socket for socket, key in self._sockets.items() if not self._keys.admit(key)]
+        """End the links that their key no longer allows. Their answers move to other workers."""
+        revoked = [socket for socket, caller in self._sockets.items() if self._objection(caller)]
         await self._dismiss(revoked, WSCloseCode.POLICY_VIOLATION, "its key was revoked")
+
+    def _objection(self, caller: _Caller) -> str | None:
+        if not (key := self._keys.admit(caller.key)):
+            return "wrong API key"
+        return self._keys.objection(key, caller.name, caller.model) if caller.model else None
 
     async def _dismiss(
         self, sockets: list[web.WebSocketResponse], code: WSCloseCode, reason: str
@@ -97,23 +121,34 @@ class Links:
         self, request: web.Request, socket: web.WebSocketResponse, unsent: asyncio.Queue[object]
     ) -> ConnectedWorker | None:
         """None if it is refused."""
-        frame_id, name = str(uuid.uuid4()), request.remote or ""
+        frame_id, caller = str(uuid.uuid4()), self._sockets[socket]
+        if key := self._keys.admit(caller.key):
+            caller.key_name = key.name
         refusal: to_worker.CoordinatorFrame | None = None
         if request.headers.get("X-Protocol-Version") != to_worker.VERSION:
             reason, refusal = "another protocol version", to_worker.UpgradeProtocol(frame_id)
-        elif not self._keys.admit(request.headers.get(_KEY_HEADER, "")):
+        elif key is None:
             reason, refusal = "wrong API key", to_worker.WrongApiKey(frame_id)
         else:
             info = await _receive_info(socket)
-            model, name = info.config.model_config.model_id, readable_name(info.name or name)
+            if key.is_bound and not info.name:  # Open-Assistant's workers give none.
+                info = replace(info, name=key.name)
+            caller.name = readable_name(info.name or caller.name)
+            caller.model = model = info.config.model_config.model_id
             if not (0 < len(model) <= MAX_MODEL_ID_LENGTH and model.isprintable()):
                 reason = f"a model's id must have 1 to {MAX_MODEL_ID_LENGTH} printable characters"
+            elif objection := self._objection(caller):
+                reason = objection
             elif not self._pool.make_room_for(model):
                 reason = "the coordinator serves too many models"
             else:
-                return ConnectedWorker(info, unsent.put_nowait)
-        logger.warning("Refused a worker at {}: {}", request.remote, reason)
-        self._pool.report_absence(AbsentWorker(time.time(), name, None, "refused", reason))
+                worker = ConnectedWorker(info, unsent.put_nowait)
+                worker.key_name, worker.address = caller.key_name, caller.address
+                caller.name = worker.name
+                return worker
+        logger.warning("Refused a worker at {}: {}", caller.address, reason)
+        # Without its model, or the status would take it for an admitted worker of the same name.
+        self._pool.report_absence(caller.absence(None, "refused", reason))
         await _send(socket, refusal or to_worker.Rejection(frame_id, reason))
         return None
 
@@ -137,7 +172,7 @@ class Links:
             reason = self._dismissed.get(socket, reason)
             logger.info("Worker {} left: {}", worker.name, reason)
             self._pool.leave(worker)
-            self._pool.report_absence(AbsentWorker(time.time(), worker.name, model, "left", reason))
+            self._pool.report_absence(self._sockets[socket].absence(model, "left", reason))
             was_silent = isinstance(socket.exception(), TimeoutError)  # No pong came.
             worker.disconnect(socket in self._dismissed, was_silent)
 

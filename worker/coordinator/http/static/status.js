@@ -16,6 +16,7 @@ const number = (value) => element("td", "number", whole(value));
 const row = (key, ...cells) => withData(element("tr", "", ...cells), { key });
 const badge = (state) => element("span", `badge ${state}`, state);
 const note = (text) => element("small", "quiet", text ?? "");
+const origin = (key_name, address) => (address ? note(key_name ? `${address}, key: ${key_name}` : address) : "");
 const clock = (time) => element("td", "time", new Date(1000 * time).toLocaleTimeString("en-GB"));
 
 function delay(ms) {
@@ -51,7 +52,7 @@ function workerRow(worker, model, isAdmin) {
   const state = element("div", "row", badge(worker.state), isAdmin ? drainButton(worker) : "");
   return row(
     `${model.name} ${worker.name}`,
-    element("td", "name", worker.name, note(worker.hardware)),
+    element("td", "name", worker.name, note(worker.hardware), origin(worker.key_name, worker.address)),
     element("td", "model", model.name),
     element("td", "state", state, note(worker.reason ?? (worker.is_drained ? "by an admin" : ""))),
     slots([worker]),
@@ -60,10 +61,10 @@ function workerRow(worker, model, isAdmin) {
   );
 }
 
-function absentRow({ time, name, model, state, reason }) {
+function absentRow({ time, name, model, state, reason, key_name, address }) {
   return row(
-    `${state} ${name}`,
-    element("td", "name", name),
+    `${state} ${name} ${address}`,
+    element("td", "name", name, origin(key_name, address)),
     clock(time),
     element("td", "model", model ?? "–"),
     element("td", "cause", badge(state), " ", reason),
