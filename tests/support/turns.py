@@ -2,6 +2,7 @@
 
 import json
 
+from worker.engine.schemas.checker import BoundedChecker
 from worker.protocol.to_coordinator import Token
 from worker.text.families.family import Family, Markers
 from worker.text.families.formats import CALL_FORMATS, harmony
@@ -90,7 +91,9 @@ def family_of(format_name):
 
 def new_answer(family, functions=(SAVE, NOW), prompt="", stops=None):
     parser = turn_parser(
-        family, family.open_thought(prompt), Toolbox(functions) if functions else None
+        family,
+        family.open_thought(prompt),
+        Toolbox(functions, BoundedChecker()) if functions else None,
     )
     return Answer("id", stops or {}, drops_leading_space=True, parser=parser)
 

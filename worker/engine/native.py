@@ -22,6 +22,7 @@ from worker.engine.failures import ServerError
 from worker.engine.lane import honoured_sampling
 from worker.engine.model.model import Model
 from worker.engine.replicas import ReplicaPool
+from worker.engine.schemas.checker import BoundedChecker
 from worker.engine.server import Server
 from worker.engine.threads import in_thread
 from worker.protocol import codec
@@ -116,7 +117,7 @@ class NativeGeneration:
         room = context.total - length
         self._max_tokens = min(job.sampling.max_new_tokens or room, room)
         require_plain_variables(job.template_kwargs)
-        self._expected = Expectations(job, tool_names(job))
+        self._expected = Expectations(job, tool_names(job), BoundedChecker())
         self._job = in_thread(lambda: _defused(job, model.defuser), size=size)
         self._stops: dict[str, FinishReason] = dict.fromkeys(
             [*job.stop, *model.stop_words], "stop_sequence"

@@ -82,7 +82,6 @@ def test_an_empty_answer_has_empty_logprobs(stack, chat):
     [
         ({"type": "json_object"}, {"type": "object"}),
         ({"type": "json_object", "schema": {"enum": [1]}}, {"enum": [1]}),
-        ({"type": "json_schema", "json_schema": {"name": "n"}}, {"type": "object"}),
         (
             {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": [1]}}},
             {"enum": [1]},

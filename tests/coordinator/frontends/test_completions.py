@@ -150,6 +150,11 @@ def test_a_long_wait_is_bridged_by_keep_alives_and_a_late_refusal_is_an_event():
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        *(
+            ({"response_format": {"type": kind, "json_schema": odd}}, "response_format.json_schema")
+            for kind in ("json_schema", "json_object", "text")
+            for odd in ({"name": "n"}, {"type": "object", "required": ["a"]})
+        ),
         ({"response_format": {"type": "text", "schema": {}}}, "response_format"),
         ({"response_format": {"type": "json_object", "regex": "a"}}, "response_format.regex"),
         ({"max_tokens": 1.5}, "max_tokens"),

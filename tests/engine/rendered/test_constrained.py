@@ -128,3 +128,31 @@ def test_a_forced_call_that_is_cut_between_two_arguments_is_no_call(rig):
     lane = rig(["<arg_key>text</arg_key><arg_value>a</arg_value>", LENGTH], output_format="glm")
     assert lane.run(**FORCED, tool_name="save")[2] == []
     assert lane.result.finish_reason == "length"
+
+
+@pytest.mark.parametrize(
+    "fields, text",
+    [
+        ({"json_schema": SCHEMA}, '{"a": "one"}'),
+        ({"json_schema": {"properties": {"a": {"format": "date"}}}}, '{"a": "long ago"}'),
+        ({"json_schema": {"type": "object"}}, "[1]"),
+        ({"json_schema": {"$ref": "#/nowhere"}}, "Hello"),
+        (FORCED | {"tool_name": "save"}, '{"text": 1}'),
+    ],
+)
+def test_a_grammar_is_not_taken_on_trust(rig, fields, text):
+    lane = rig([text])
+    with pytest.raises(JobError, match="did not enforce") as failed:
+        lane.run(**fields)
+    assert failed.value.code == "failed"
+    assert not any(getattr(frame, "finish_reason", None) for frame in lane.frames)
+
+
+def test_only_the_grammar_vouches_for_a_schema_that_cannot_be_checked(rig):
+    assert rig(['{"a": 1}']).run(json_schema={"$ref": "#/nowhere"})[1] == '{"a": 1}'
+
+
+def test_a_strict_schema_under_another_key_is_not_dropped(rig):
+    function = {"name": "f", "strict": True, "input_schema": SCHEMA}
+    with pytest.raises(JobError, match="input_schema in place of parameters"):
+        rig(["Hello"]).run(tools=[{"type": "function", "function": function}])

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from worker.engine.schemas.checker import BoundedChecker
 from worker.protocol.job import Job, JobError
 from worker.protocol.to_coordinator import Logprob
 from worker.text.output.chat_answer import ChatAnswer, Expectations
@@ -16,7 +17,7 @@ TOOLS = [
 
 
 def new_answer(stops=(), split_reasoning=True, **fields):
-    expected = Expectations(Job(tools=TOOLS, **fields), ["loose", "exact"])
+    expected = Expectations(Job(tools=TOOLS, **fields), ["loose", "exact"], BoundedChecker())
     return ChatAnswer("id", dict.fromkeys(stops, "stop_sequence"), expected, split_reasoning)
 
 
@@ -96,3 +97,18 @@ def test_reasoning_goes_into_the_text_for_a_client_with_no_other_place():
     for text, reasoning in [("", "H"), ("", "m."), ("Yes.", "")]:
         answer.add(text, reasoning, 1)
     assert answer.text == "<think>Hm.</think>Yes."
+
+
+def test_json_that_a_stop_cuts_is_refused():
+    answer = new_answer(stops=["}"], json_schema=SCHEMA)
+    with pytest.raises(JobError) as refused:
+        answer.add('{"n": 1}', "", 1)
+    assert (refused.value.code, refused.value.param) == ("invalid_request", "stop")
+
+
+def test_a_forced_call_is_held_to_its_schema_though_it_is_not_strict():
+    tools = [{"function": {"name": "f", "parameters": SCHEMA}}]
+    forced = Expectations(Job(tools=tools, tool_choice="required"), ["f"], BoundedChecker())
+    free = Expectations(Job(tools=tools), ["f"], BoundedChecker())
+    assert forced.call_problem("f", '{"n": "one"}') == "a call that does not fit its schema"
+    assert forced.call_problem("f", '{"n": 1}') is free.call_problem("f", '{"n": "one"}') is None

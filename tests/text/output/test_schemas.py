@@ -31,7 +31,7 @@ from worker.text.output.schemas import call_schema, typed_arguments, validator
 )
 def test_each_keyword(schema, good, bad):
     definitions = {"a/b": {"type": "null"}}
-    fits = validator({"type": "object", "properties": {"x": schema}, "$defs": definitions}, True)
+    fits = validator({"type": "object", "properties": {"x": schema}, "$defs": definitions})
     assert (fits({"x": good}), fits({"x": bad})) == (True, False)
 
 

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from tests.support.splits import made_of, split
 from tests.support.turns import family_of, parsed
+from worker.engine.schemas.checker import BoundedChecker
 from worker.text.families.formats import CALL_FORMATS
 from worker.text.output.tool_calls import ToolCallParser
 from worker.text.output.toolbox import Toolbox
@@ -19,7 +20,7 @@ def tagged(body):
 
 def run(pieces, format_name="hermes"):
     parser = ToolCallParser(
-        CALL_FORMATS[format_name], Toolbox([{"name": "weather"}, {"name": "now"}])
+        CALL_FORMATS[format_name], Toolbox([{"name": "weather"}, {"name": "now"}], BoundedChecker())
     )
     parts = [*map(parser.feed, pieces), parser.flush()]
     calls = [call for _, new in parts for call in new]

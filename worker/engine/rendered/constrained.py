@@ -144,7 +144,8 @@ class ConstrainedGeneration(RenderedGeneration):
         if answer.is_cut and answer.stop in self._job.stop:
             raise invalid("stop", f"ended the answer before it had the shape that {param} asks for")
         if self._is_by_grammar:
-            raise JobError("failed", f"the generation server did not enforce {param}")
+            problem = f"the generation server did not enforce {param}: the answer breaks its schema"
+            raise JobError("failed", problem)
         self._tries += 1
         if self._sampling.seed is not None:  # The same seed would go wrong the same way.
             self._sampling = replace(self._sampling, seed=(self._sampling.seed + 1) % 2**63)

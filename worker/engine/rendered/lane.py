@@ -4,15 +4,15 @@ from worker.engine.model.model import Model
 from worker.engine.rendered.constrained import ConstrainedGeneration
 from worker.engine.rendered.generation import RenderedGeneration, RenderedModel
 from worker.engine.replicas import ReplicaPool
+from worker.engine.schemas.checker import BoundedChecker
 from worker.engine.server import Server
-from worker.engine.threads import in_thread
 from worker.protocol.job import Job, decline, invalid
 from worker.text.output.constraints import Constraint, ForcedCall, JsonAnswer
+from worker.text.output.schemas import Checker
 from worker.text.output.toolbox import Toolbox
 from worker.text.prompt.tools import IGNORED_TOOLS, tool_names
 
 _TOOL_FEATURES = ("tools", "forced_call")
-_BYTES_PER_TOOL = 500
 
 
 class RenderedLane:
@@ -54,8 +54,9 @@ class RenderedLane:
     def prepare(self, request_id: str, job: Job) -> RenderedGeneration:
         for replica in self._pool.healthy:
             self._decline_values_that_it_lacks(job, replica.server)
-        toolbox = self._toolbox(job)
-        if constraint := self._constraint(job, toolbox):
+        checker = BoundedChecker()
+        toolbox = self._toolbox(job, checker)
+        if constraint := self._constraint(job, toolbox, checker):
             return ConstrainedGeneration(self._shared, request_id, job, toolbox, constraint)
         return RenderedGeneration(self._shared, request_id, job, toolbox)
 
@@ -71,21 +72,20 @@ class RenderedLane:
         if is_blind and set(job.stop) & set(self._renderer.stops.plus(job.stop).around_tokens):
             raise decline("stop", f"with a special token inside {problem}")
 
-    def _toolbox(self, job: Job) -> Toolbox | None:
+    def _toolbox(self, job: Job, checker: Checker) -> Toolbox | None:
         if not tool_names(job):
             return None
         functions = (tool["function"] for tool in job.tools)
-        toolbox = Toolbox(f for f in functions if job.tool_name in (None, f["name"]))
-        if job.tool_choice == "auto" and toolbox.has_strict_tools:
-            in_thread(toolbox.require_checkable_schemas, _BYTES_PER_TOOL * len(job.tools))
+        toolbox = Toolbox((f for f in functions if job.tool_name in (None, f["name"])), checker)
+        toolbox.require_checkable_schemas(is_forced=job.tool_choice == "required")
         return toolbox
 
-    def _constraint(self, job: Job, toolbox: Toolbox | None) -> Constraint | None:
+    def _constraint(self, job: Job, toolbox: Toolbox | None, checker: Checker) -> Constraint | None:
         family = self._shared.family_for(job)
         if toolbox and job.tool_choice == "required":
             if family.calls is None:
                 raise invalid("tools", IGNORED_TOOLS)
             return ForcedCall(toolbox, family, family.calls)
         if job.json_schema is not None:
-            return JsonAnswer(job.json_schema, family, has_tools=toolbox is not None)
+            return JsonAnswer(job.json_schema, checker, family, has_tools=toolbox is not None)
         return None

@@ -1,14 +1,13 @@
 """One answer from a server's chat route, which has told text, reasoning and calls apart itself."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from worker.protocol.job import FinishReason, Job, JobError
+from worker.protocol.job import FinishReason, Job, JobError, invalid
 from worker.protocol.to_coordinator import Logprob, Token, ToolCall
-from worker.text.output import schemas
+from worker.text.output.schemas import Checker
 from worker.text.output.stop_matcher import StopMatcher
 from worker.text.output.toolbox import Toolbox
 
@@ -18,34 +17,36 @@ _NOT_JSON = object()
 class Expectations:
     """What a job asks of its answer. A server may take a field and ignore it, so this checks."""
 
-    def __init__(self, job: Job, tool_names: Sequence[str]) -> None:
-        """Raises JobError for a strict tool that cannot be checked."""
+    def __init__(self, job: Job, tool_names: Sequence[str], checker: Checker) -> None:
+        """Raises JobError for a strict tool that cannot be checked, or too costly a schema."""
         self._names = [job.tool_name] if job.tool_name else tool_names
         self._needs_call = job.tool_choice == "required"
-        self._needs_json = job.json_schema is not None
-        self._toolbox = Toolbox(tool["function"] for tool in job.tools if tool_names)
-        self._toolbox.require_checkable_schemas()
-        self._fits_schema = None
-        with contextlib.suppress(ValueError):  # The server's grammar is then the only check.
-            self._fits_schema = schemas.validator(job.json_schema or {})
+        self._schema, self._checker = job.json_schema, checker
+        self._toolbox = Toolbox((tool["function"] for tool in job.tools if tool_names), checker)
+        self._toolbox.require_checkable_schemas(self._needs_call)
+        if self._schema is not None:
+            checker.problem(self._schema, "response_format")  # Too costly a one is refused now.
 
     def call_problem(self, name: str, arguments: str) -> str | None:
         if name not in self._names:
             return "a call of a tool that it may not use"
-        if not isinstance(value := _parsed(arguments), dict):
+        if not isinstance(_parsed(arguments), dict):
             return "a call whose arguments are not a JSON object"
-        if not self._toolbox.fits(name, value):
-            return "a call that does not fit its strict schema"
+        if not self._toolbox.fits(name, arguments, self._needs_call):
+            return "a call that does not fit its schema"
         return None
 
     def text_problem(self, text: str) -> str | None:
         """For a whole answer without calls."""
         if self._needs_call:
             return "no call, though tool_choice requires one"
-        if not self._needs_json:
+        if self._schema is None:
             return None
-        value = _parsed(text)
-        fits = value is not _NOT_JSON and (not self._fits_schema or self._fits_schema(value))
+        # Where the schema cannot be checked, the server's grammar is the only check.
+        fits = (
+            _parsed(text) is not _NOT_JSON
+            and self._checker.fits(self._schema, text, "response_format") is not False
+        )
         return None if fits else "an answer that does not fit response_format"
 
 
@@ -134,7 +135,9 @@ class ChatAnswer:
             elif is_whole:  # Otherwise the finish reason explains why it is missing.
                 raise _wrong(problem)
         text = self.text + self._waiting_text
-        if is_whole and not calls and (problem := self._expected.text_problem(text)):
+        if reason != "length" and not calls and (problem := self._expected.text_problem(text)):
+            if self.was_cut:
+                raise invalid("stop", f"ended the answer too soon, which left {problem}")
             raise _wrong(problem)
         self.finish_reason = reason
         return self._frame(reasoning, tuple(calls))

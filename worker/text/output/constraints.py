@@ -4,7 +4,6 @@ Each has a list of approaches. The first constrains the model as little as it ca
 that fights the model's habits makes it ramble. The last is a grammar around the whole answer.
 """
 
-import contextlib
 import functools
 import json
 from collections.abc import Sequence
@@ -50,7 +49,12 @@ class JsonAnswer:
     param = "response_format"
     is_streamed = True
 
-    def __init__(self, schema: dict[str, Any], family: Family, has_tools: bool) -> None:
+    def __init__(
+        self, schema: schemas.Schema, checker: schemas.Checker, family: Family, has_tools: bool
+    ) -> None:
+        """Raises JobError for a schema that is too costly."""
+        self._checker = checker
+        self._is_checkable = checker.problem(schema, self.param) is None
         self._schema, self._family, self._has_tools = schema, family, has_tools
 
     def approaches(self, prompt: str) -> Sequence[Approach]:
@@ -60,12 +64,11 @@ class JsonAnswer:
     def fulfil(self, output: Draft, approach: Approach, by_grammar: bool) -> Draft | None:
         if output.calls:
             return Draft("", output.calls)
-        with contextlib.suppress(ValueError):
-            value = schemas.load_json(output.text)
-            # A server's grammar may skip some keywords. That is as good as asking it directly.
-            if by_grammar or schemas.validator(self._schema)(value):
-                return output
-        return None
+        if self._is_checkable:
+            fits = self._checker.fits(self._schema, output.text, self.param)
+        else:  # Only the server's grammar can vouch for it.
+            fits = by_grammar and schemas.is_json(output.text)
+        return output if fits else None
 
 
 class ForcedCall:
@@ -106,9 +109,7 @@ class ForcedCall:
         if not calls:
             return None
         call = calls[0]  # A forced answer is exactly one call, with or without a grammar.
-        fits = self._toolbox.fits(
-            call.name, json.loads(call.arguments), as_if_strict=not by_grammar
-        )
+        fits = self._toolbox.fits(call.name, call.arguments, is_forced=True)
         return Draft("", (call,)) if fits else None
 
     def _from_json(self, text: str, approach: Approach) -> list[Call]:

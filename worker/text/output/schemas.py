@@ -1,16 +1,19 @@
-"""JSON schemas: whether a value fits one, and what type a value that was written as text has."""
+"""JSON schemas: whether a value fits one, and what type a value that was written as text has.
+
+Nothing bounds the cost of `validator` and `typed_arguments`, so answers use them through a Checker.
+"""
 
 import ast
-import functools
 import json
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 from urllib.parse import unquote
 
 import jsonschema_rs
 
+Schema = dict[str, Any]
 Fits = Callable[[Any], bool]
 
 # Only a pattern that looks around or back can backtrack. The others take linear time.
@@ -20,20 +23,28 @@ _TYPE_OF: dict[type, str] = {str: "string", bool: "boolean", int: "integer", flo
 _TYPE_OF |= {list: "array", dict: "object", type(None): "null"}
 
 
-def validator(schema: Mapping[str, Any], checks_formats: bool = False) -> Fits:
+class Checker(Protocol):
+    """One job's work on schemas. What is too costly raises JobError, which names `param`."""
+
+    def problem(self, schema: Schema, param: str) -> str | None:
+        """Why the schema cannot be checked."""
+
+    def fits(self, schema: Schema, text: str, param: str) -> bool | None:
+        """Whether this JSON fits. None if the schema cannot be checked."""
+
+    def typed(self, schema: Schema, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments, as `typed_arguments` gives them."""
+
+
+def validator(schema: Mapping[str, Any]) -> Fits:
     """Raises ValueError, saying why, if the schema cannot be checked."""
     own = {key: rule for key, rule in schema.items() if key != "$schema"}
     if "json-schema.org/draft" in str(schema.get("$schema")):
         own["$schema"] = schema["$schema"]
-    return _compile(json.dumps(own), checks_formats)
-
-
-@functools.lru_cache(maxsize=128)  # An agent sends the same tools with each request.
-def _compile(schema: str, checks_formats: bool) -> Fits:
     try:
         return jsonschema_rs.validator_for(
-            json.loads(schema),
-            validate_formats=checks_formats,
+            own,
+            validate_formats=True,
             retriever=_fetch_nothing,
             pattern_options=_PATTERNS,
         ).is_valid
@@ -53,17 +64,25 @@ def load_json(text: str) -> Any:
         raise ValueError("nested too deeply") from None
 
 
+def is_json(text: str) -> bool:
+    try:
+        load_json(text)
+    except ValueError:
+        return False
+    return True
+
+
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not JSON")
 
 
 def typed_arguments(arguments: Mapping[str, Any], parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Give each value that was written as text the type that the tool's schema asks for."""
-    objects = _alternatives(parameters, parameters)
+    objects = _alternatives([parameters], parameters)
     typed = {}
     for key, text in arguments.items():
         rules = [_rule_for(key, schema) for schema in objects]
-        options = [option for rule in rules for option in _alternatives(rule, parameters)]
+        options = _alternatives(rules, parameters)
         types = {name for option in options for name in _types(option)}
         typed[key] = _typed(text, types) if options and isinstance(text, str) else text
     return typed
@@ -91,10 +110,10 @@ def _rule_for(key: str, schema: Mapping[str, Any]) -> Any:
     return schema.get("additionalProperties")
 
 
-def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The schema, and all that it refers to or combines."""
+def _alternatives(schemas: list[Any], root: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The schemas, and all that they refer to or combine."""
     found: dict[int, dict[str, Any]] = {}
-    waiting = [schema]
+    waiting = list(schemas)
     while waiting:
         if isinstance(node := waiting.pop(), dict) and id(node) not in found:
             found[id(node)] = node

@@ -242,10 +242,11 @@ def _json_schema(wanted: ResponseFormat) -> Object | None:
     schemas = [schema for schema in places if isinstance(schema, dict)]
     if len(schemas) > (wanted.type != "text"):
         raise invalid("response_format", "takes one schema, and only with a JSON type")
+    if not schemas and (wanted.type == "json_schema" or wanted.json_schema):
+        problem = 'must hold the schema under the key "schema". For any JSON, use json_object'
+        raise invalid("response_format.json_schema", problem)
     if wanted.type == "text":
         return None
-    if wanted.type == "json_schema" and not (wanted.json_schema or schemas):
-        raise invalid("response_format.json_schema", "is required")
     return schemas[0] if schemas else {"type": "object"}
 
 

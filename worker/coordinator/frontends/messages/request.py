@@ -162,6 +162,8 @@ def parse_count(body: bytes, options: ParseOptions) -> ParsedRequest:
 def _job(request: CountRequest, options: ParseOptions) -> Job:
     job = request.base_job(options, request.max_tokens, request.stop_sequences)
     messages = conversation.turns(_pieces(request), joined_roles={"user", "assistant"})
+    if request.output_config.format and request.output_format:
+        raise invalid("output_format", "cannot be combined with output_config.format")
     thinking, wanted = request.thinking, request.output_config.format or request.output_format
     budget = thinking.budget_tokens
     if budget is not None and request.max_tokens and budget >= request.max_tokens - 1:
