@@ -3,9 +3,9 @@
 import json
 from types import SimpleNamespace
 
-import msgspec
 import pytest
 
+from worker.coordinator.frontends import lazy_json
 from worker.coordinator.frontends.endpoints import ENDPOINTS
 from worker.coordinator.frontends.frontend import ParseOptions
 from worker.protocol.job import JobError
@@ -45,4 +45,4 @@ class Route:
         writer = self.parse(**fields).writer
         stats = SimpleNamespace(is_finished=False, usage=usage)
         chunks = [chunk for event in events for chunk in writer.write(0, event, stats)]
-        return json.loads(msgspec.json.encode([chunks, writer.fold(chunks)]))
+        return json.loads(lazy_json.encode([chunks, writer.fold(chunks)]))

@@ -1,9 +1,12 @@
 import base64
+import contextlib
+import http.client
+import json
 import struct
 
 import pytest
 
-from tests.support.coordinator import CAPABILITIES, wait_until
+from tests.support.coordinator import CAPABILITIES, CLIENT_KEY, coordinator, wait_until
 from tests.support.frontends import Route
 from worker.coordinator.frontends.embeddings import JOB_INPUTS, MAX_INPUTS
 from worker.protocol.features import KNOWN
@@ -63,3 +66,33 @@ def test_each_form_of_input(given, inputs):
 )
 def test_bad_input_is_refused_by_name(given):
     assert EMBEDDINGS.refusal(input=given).param == "input"
+
+
+def test_long_vectors_hold_a_share_of_the_budget_until_their_client_leaves():
+    vector = base64.b64encode(struct.pack("<f", 0.1) * 25_000).decode()
+
+    def ask(model, inputs):
+        """Only its first job is answered."""
+        hub.model = model
+        worker = embedder(hub, model, 1)
+        client = http.client.HTTPConnection(hub.address, timeout=30)
+        body = json.dumps({"model": model, "input": ["a"] * inputs})
+        client.request("POST", "/v1/embeddings", body, {"Authorization": f"Bearer {CLIENT_KEY}"})
+        worker.take().start().finish(embeddings=[vector] * JOB_INPUTS)
+        worker.settle()
+        return contextlib.closing(client)
+
+    def has_ended(model, outcome):
+        return hub.metric("coordinator_requests_total", model=model, outcome=outcome)
+
+    with coordinator() as hub:
+        with ask("first", MAX_INPUTS), ask("second", MAX_INPUTS) as second:  # 196 MiB each.
+            refusal = second.getresponse()
+            assert (refusal.status, refusal.headers["Retry-After"]) == (429, "1")
+            assert b"large responses" in refusal.read()
+            with ask("small", JOB_INPUTS) as small, small.getresponse() as unread:
+                assert unread.status == 200
+        wait_until(lambda: has_ended("first", "cancelled") and has_ended("small", "cancelled"))
+        with ask("third", MAX_INPUTS):
+            assert not has_ended("third", "queue_full")
+        assert "ERROR" not in hub.log

@@ -8,14 +8,12 @@ import pytest
 
 from tests.support.coordinator import coordinator, wait_until
 from worker.coordinator.http.bodies import (
-    BUDGET_BYTES,
     MAX_BODY_BYTES,
     MAX_CONTAINERS,
     MAX_VALUES,
-    BodyBudget,
-    BodyShare,
     count_values,
 )
+from worker.coordinator.http.budget import BODY_BUDGET_BYTES, Share, body_budget
 from worker.coordinator.http.errors import RefusalError
 
 MIB = 2**20
@@ -43,22 +41,22 @@ def fill(budget, key_name, size):
     shares = []
     with pytest.raises(RefusalError, match="Try again"):
         while True:
-            (share := BodyShare(budget, key_name)).grow_to(size)
+            (share := Share(budget, key_name)).grow_to(size)
             shares.append(share)
     return shares
 
 
 @pytest.mark.parametrize("size", [15 * MIB, MIB, 50_000])
 def test_large_bodies_leave_room_for_small_ones_and_for_other_keys(size):
-    budget = BodyBudget()
+    budget = body_budget()
     shares = fill(budget, "flood", size)
-    assert BUDGET_BYTES / 2 < len(shares) * size < BUDGET_BYTES
+    assert BODY_BUDGET_BYTES / 2 < len(shares) * size < BODY_BUDGET_BYTES
     shares += (small := fill(budget, "flood", 5000))
     shares += (others := fill(budget, "other", MIB))
     assert small and others
     for share in shares:
-        share.release()
-    assert (budget.free, +budget.held) == (BUDGET_BYTES, {})
+        share.shrink_to(0)
+    assert (budget.free, +budget.held) == (BODY_BUDGET_BYTES, {})
 
 
 def test_only_marks_outside_strings_are_values():
@@ -98,7 +96,7 @@ def test_compressed_and_chunked_bodies_work_up_to_the_same_limit(hub):
 
 def test_what_could_never_fit_is_not_told_to_try_again():
     with pytest.raises(RefusalError) as error:
-        BodyShare(BodyBudget(), "key").grow_to(BUDGET_BYTES // 2 + 1)
+        Share(body_budget(), "key").grow_to(BODY_BUDGET_BYTES // 2 + 1)
     assert error.value.problem.status == 413
 
 

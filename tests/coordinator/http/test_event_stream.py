@@ -10,6 +10,7 @@ from aiohttp.test_utils import RawTestServer
 
 from worker.coordinator.frontends.frontend import Frontend
 from worker.coordinator.http import event_stream
+from worker.coordinator.http.budget import Budget, Share, response_budget
 from worker.coordinator.http.event_stream import MAX_UNSENT_EVENTS, EventStream
 from worker.coordinator.service import ServiceError
 
@@ -17,14 +18,14 @@ FRONTEND = Frontend(None, str.encode, b".", b"end", str, str)
 LARGE = "x" * 2**16
 
 
-def exchange(script, version="1.1"):
+def exchange(script, version="1.1", budget=None):
     """The body as it is framed. The client reads nothing until the script sets `may_read`."""
 
     async def run():
         loop, may_read, failures = asyncio.get_running_loop(), asyncio.Event(), []
 
         async def handle(request):
-            stream = EventStream(request, FRONTEND, keepalive_interval=60)
+            stream = EventStream(request, FRONTEND, 60, Share(budget or response_budget(), "key"))
             stream.start()
             try:
                 await script(stream, may_read)
@@ -115,6 +116,23 @@ def test_only_a_client_that_does_not_read_is_too_slow():
                 stream.send(["x"])
 
     assert exchange(script, "1.0").endswith(b"xend")
+
+
+def test_a_backlog_is_paid_for_until_it_is_read():
+    budget, sent = Budget(2**24, "too large", "exhausted"), []
+
+    async def script(stream, may_read):
+        with pytest.raises(ServiceError, match="too far behind"):
+            for number in range(1000):
+                stream.send([event := f"<{number}{3 * LARGE}>"])
+                sent.append(event)
+                await asyncio.sleep(0)
+        assert budget.size / 2 <= budget.free < budget.size / 2 + 4 * len(LARGE)
+        may_read.set()
+        while budget.free < budget.size:
+            await asyncio.sleep(0.01)
+
+    assert exchange(script, "1.0", budget) == "".join([*sent, "end"]).encode()
 
 
 def test_a_client_that_blocks_a_write_is_disconnected(monkeypatch):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Struct
 
-from worker.coordinator.frontends import fields
+from worker.coordinator.frontends import fields, lazy_json
 from worker.coordinator.frontends.common_fields import RequestFields
 from worker.coordinator.frontends.fields import Positive, Prompts, note
 from worker.coordinator.frontends.frontend import (
@@ -63,7 +63,7 @@ class EmbeddingWriter:
         if not isinstance(event, Finished):
             return []
         rows = [
-            EmbeddingRow(place, _floats(vector) if self._wants_floats else vector)
+            EmbeddingRow(place, vector)
             for place, vector in enumerate(event.embeddings or [], index * JOB_INPUTS)
         ]
         tokens = stats.usage.prompt_tokens if stats.usage else None
@@ -72,7 +72,11 @@ class EmbeddingWriter:
 
     def fold(self, chunks: list[EmbeddingList]) -> EmbeddingList:
         rows = sorted((row for chunk in chunks for row in chunk.data), key=lambda row: row.index)
-        return EmbeddingList(self._model, rows, chunks[-1].usage)
+        if self._wants_floats:  # As numbers, a vector takes eight times its bytes.
+            data = lazy_json.array(lambda: map(_with_floats, rows), len(rows))
+        else:
+            data = lazy_json.joined([rows])
+        return EmbeddingList(self._model, data, chunks[-1].usage)
 
 
 def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
@@ -95,5 +99,7 @@ def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
     )
 
 
-def _floats(vector: bytes) -> list[float]:
-    return list(struct.unpack(f"<{len(vector) // 4}f", vector))
+def _with_floats(row: EmbeddingRow) -> EmbeddingRow:
+    vector = row.embedding
+    assert isinstance(vector, bytes)
+    return EmbeddingRow(row.index, list(struct.unpack(f"<{len(vector) // 4}f", vector)))

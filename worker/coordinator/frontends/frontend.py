@@ -59,7 +59,10 @@ class ResponseWriter(Protocol[ChunkT]):
         """The last chunk of a stream that broke off."""
 
     def fold(self, chunks: list[ChunkT]) -> object:
-        """The whole response. It is made of the stream's chunks, so the two cannot differ."""
+        """The whole response. It is made of the stream's chunks, so the two cannot differ.
+
+        Its tokens were written as TokenLog replays them. It may hold arrays of lazy_json.py.
+        """
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 
 from msgspec import Struct, field
 
+from worker.coordinator.frontends import lazy_json
 from worker.coordinator.frontends.fields import note
 from worker.coordinator.frontends.frontend import Frontend, ParsedRequest, ParseOptions, Problem
 from worker.coordinator.service import ServedModel
-from worker.protocol import codec
 from worker.protocol.features import Task
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -74,7 +74,7 @@ def error_body(problem: Problem) -> ErrorResponse:
 def frontend(parse: Callable[[bytes, ParseOptions], ParsedRequest]) -> Frontend:
     return Frontend(
         parse,
-        encode_event=lambda chunk: b"data: %b\n\n" % codec.encode(chunk),
+        encode_event=lambda chunk: b"data: %b\n\n" % lazy_json.encode(chunk),
         keep_alive=b": keep-alive\n\n",
         end_of_stream=b"data: [DONE]\n\n",
         error_body=error_body,

@@ -1,19 +1,17 @@
-"""Reads request bodies, and bounds the memory that all of them take together."""
+"""Reads request bodies, within their limits and their share of the budget."""
 
 import asyncio
 import zlib
-from collections import Counter
 from collections.abc import AsyncIterator
 
 from aiohttp import web
 
+from worker.coordinator.http.budget import Share
 from worker.coordinator.http.errors import RefusalError
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_VALUES = 1_000_000  # And strings. A prompt of token ids has a value for each token.
 MAX_CONTAINERS = 200_000  # Objects and arrays, which cost far more to read than other values.
-# A body takes up to six times its size: one emoji makes Python keep four bytes for each character.
-BUDGET_BYTES = 128 * 2**20
 BODY_TIMEOUT = 60
 
 _VALUE_BYTES = 32  # What a value adds to its body's share.
@@ -25,48 +23,7 @@ _BARE = -zlib.MAX_WBITS
 _GZIP_FIRST_BYTE = 0x1F
 
 
-class BodyBudget:
-    """The bytes of all requests in flight, by the name of their key."""
-
-    def __init__(self) -> None:
-        self.free = BUDGET_BYTES
-        self.held: Counter[str] = Counter()
-
-
-class BodyShare:
-    """One request's part of the budget, from its first byte until its jobs have ended."""
-
-    def __init__(self, budget: BodyBudget, key_name: str) -> None:
-        self.size = 0
-        self._budget = budget
-        self._key_name = key_name
-
-    def grow_to(self, size: int) -> None:
-        """Raises RefusalError.
-
-        A request leaves as much free as it takes, so a smaller one still fits. A key leaves an
-        eighth of what it holds, so another key's request does too.
-        """
-        if size <= self.size:
-            return
-        if 2 * size > BUDGET_BYTES:
-            raise _too_large(f"The body times `n` is over {BUDGET_BYTES // 2**21} MiB.")
-        held_by_key = self._budget.held[self._key_name] - self.size
-        if 2 * size + held_by_key // 8 > self._budget.free + self.size:
-            message = "The coordinator holds too many large requests. Try again soon."
-            raise RefusalError(429, "queue_full", message)
-        self._resize(size)
-
-    def release(self) -> None:
-        self._resize(0)
-
-    def _resize(self, size: int) -> None:
-        self._budget.free -= size - self.size
-        self._budget.held[self._key_name] += size - self.size
-        self.size = size
-
-
-async def read_body(request: web.Request, share: BodyShare) -> bytes:
+async def read_body(request: web.Request, share: Share) -> bytes:
     """The body, decompressed. Raises RefusalError."""
 
     def reserve(size: int) -> None:

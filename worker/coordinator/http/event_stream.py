@@ -7,17 +7,19 @@ from collections import deque
 from aiohttp import HttpVersion11, web
 
 from worker.coordinator.frontends.frontend import Frontend
-from worker.coordinator.http.errors import HangUpError
+from worker.coordinator.http.budget import Share
+from worker.coordinator.http.errors import HangUpError, RefusalError
 from worker.coordinator.service import plain_error
 from worker.protocol import codec
 
 WRITE_TIMEOUT = 60
+WRITE_BYTES = 2**16  # Of a backlog, so that what a slow client has not read stays in the budget.
 MAX_UNSENT_EVENTS = 16_384
 # The first chunk waits this long for a token, so that a generation server's refusal can still be
 # an HTTP status.
 REFUSAL_WINDOW = 0.5
 
-_EVENTS_PER_WRITE = 256  # Of a backlog, so that a slow client need not read all of it in one go.
+_TOO_SLOW = "The client fell too far behind the answer."
 _HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -36,7 +38,10 @@ class EventStream:
     may have to wait takes a task: the headers, the end, and the backlog of a slow client.
     """
 
-    def __init__(self, request: web.Request, frontend: Frontend, keepalive_interval: float) -> None:
+    def __init__(
+        self, request: web.Request, frontend: Frontend, keepalive_interval: float, share: Share
+    ) -> None:
+        """`share` pays for a backlog, until `close`."""
         self.response = _LazyResponse(headers=_HEADERS)
         self.is_open = False
         self._request = request
@@ -47,6 +52,8 @@ class EventStream:
         self._loop = asyncio.get_running_loop()
         self._opening: list[object] = []  # Held back during the refusal window.
         self._unsent: deque[bytes] = deque()
+        self._unsent_bytes = 0
+        self._share = share
         self._sent_at = 0.0
         self._is_flowing = False
         self._is_ending = False
@@ -68,13 +75,16 @@ class EventStream:
         self._window = self._loop.call_later(REFUSAL_WINDOW, self._end_window)
 
     def send(self, chunks: list[object]) -> None:
-        """Raises ServiceError."""
+        """Raises ServiceError or RefusalError."""
         if self._window:
             self._end_window()
         if len(self._unsent) >= MAX_UNSENT_EVENTS and self._connection.writing_paused:
-            raise plain_error("client_too_slow", "The client fell too far behind the answer.")
+            raise plain_error("client_too_slow", _TOO_SLOW)
         if chunks:
-            self._put(b"".join(map(self._frontend.encode_event, chunks)))
+            data = b"".join(map(self._frontend.encode_event, chunks))
+            if (backlog := self._unsent_bytes + len(data)) > WRITE_BYTES:
+                self._pay_for(backlog)
+            self._put(data)
 
     def tell_placement(self, worker_name: str | None) -> None:
         self._put(b": worker %b\n\n" % codec.encode(worker_name))
@@ -87,12 +97,14 @@ class EventStream:
         """Returns when the connection has taken everything. Raises HangUpError."""
         self._stop()
         self.is_open = self._is_ending = True
-        self._unsent.append(last)
+        self._put(last)
         if not await (self._writer or self._write_patiently()):
             raise HangUpError
 
     def close(self) -> None:
         self._stop()
+        self._unsent.clear()
+        self._share.shrink_to(0)
         if self._writer:
             self._writer.cancel()
 
@@ -101,6 +113,14 @@ class EventStream:
         for timer in (self._window, self._keepalive):
             if timer:
                 timer.cancel()
+
+    def _pay_for(self, backlog: int) -> None:
+        try:
+            self._share.grow_to(backlog)
+        except RefusalError:
+            if self._connection.writing_paused:
+                raise plain_error("client_too_slow", _TOO_SLOW) from None
+            raise
 
     def _end_window(self) -> None:
         assert self._window
@@ -119,6 +139,7 @@ class EventStream:
     def _put(self, event: bytes) -> None:
         self._sent_at = time.monotonic()
         self._unsent.append(event)
+        self._unsent_bytes += len(event)
         if len(self._unsent) == 1 and self._is_flowing and not self._writer:
             self._write_soon()
 
@@ -126,15 +147,22 @@ class EventStream:
         if self.is_open and not self._connection.writing_paused:
             self._loop.call_soon(self._write_at_once)
         else:
-            self.is_open = True
-            self._writer = self._loop.create_task(self._write_patiently())
+            self._start_writer()
+
+    def _start_writer(self) -> None:
+        self.is_open = True
+        self._writer = self._loop.create_task(self._write_patiently())
 
     def _write_at_once(self) -> None:
         """aiohttp writes only from a coroutine, so this frames the chunk by itself."""
         transport = self._connection.transport
         if self._is_flowing and self._unsent and transport and not transport.is_closing():
+            if self._unsent_bytes > WRITE_BYTES:
+                self._start_writer()
+                return
             data = b"".join(self._unsent)
             self._unsent.clear()
+            self._unsent_bytes = 0
             transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
 
     async def _write_patiently(self) -> bool:
@@ -143,8 +171,7 @@ class EventStream:
         try:
             await self.response.prepare(self._request)
             while unsent and (self._is_flowing or self._is_ending):
-                count = min(len(unsent), _EVENTS_PER_WRITE)
-                data = b"".join([unsent.popleft() for _ in range(count)])
+                data = self._take_write()
                 async with asyncio.timeout(WRITE_TIMEOUT):
                     if self._is_ending and not unsent:
                         await self.response.write_eof(data)
@@ -157,3 +184,19 @@ class EventStream:
             return False
         self._writer = None
         return True
+
+    def _take_write(self) -> bytes:
+        pieces = []
+        room = WRITE_BYTES
+        while self._unsent and len(self._unsent[0]) <= room:
+            pieces.append(self._unsent.popleft())
+            room -= len(pieces[-1])
+        if pieces:
+            self._unsent_bytes -= WRITE_BYTES - room
+            self._share.shrink_to(self._unsent_bytes)
+            return b"".join(pieces)
+        # One long event, cut into copies so that each is freed as it leaves.
+        event = self._unsent.popleft()
+        starts = reversed(range(0, len(event), WRITE_BYTES))
+        self._unsent.extendleft(event[at : at + WRITE_BYTES] for at in starts)
+        return self._take_write()

@@ -1,8 +1,10 @@
 """One request of any client API, from its body to the last byte of its response."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -11,13 +13,16 @@ from aiohttp import web
 from worker.coordinator.access.access_policy import AccessPolicy
 from worker.coordinator.access.keys import KeyRules
 from worker.coordinator.frontends.frontend import Frontend, ParsedRequest, ParseOptions
-from worker.coordinator.http.bodies import BodyBudget, BodyShare, read_body
+from worker.coordinator.http.answer_meter import AnswerMeter
+from worker.coordinator.http.bodies import read_body
+from worker.coordinator.http.budget import Share, body_budget, response_budget
 from worker.coordinator.http.errors import HangUpError, RefusalError, problem_of
 from worker.coordinator.http.event_stream import EventStream
 from worker.coordinator.http.record import RECORD, RequestRecord
+from worker.coordinator.http.whole_response import send_whole
 from worker.coordinator.service import Begun, Event, JobOptions, Service, ServiceError, header_safe
 from worker.coordinator.settings import CoordinatorSettings
-from worker.protocol import codec
+from worker.coordinator.token_log import TokenLog
 from worker.protocol.to_coordinator import Token, Usage
 
 # A stream with this request header is told where its job is. Others are not, as the first byte
@@ -37,42 +42,42 @@ class RequestHandler:
         self._parse_options = ParseOptions(
             settings.coordinator_truncate, settings.coordinator_ignore_fields
         )
-        self._budget = BodyBudget()
+        self._bodies, self._responses = body_budget(), response_budget()
 
     async def serve(
         self, frontend: Frontend, request: web.Request, key: KeyRules
     ) -> web.StreamResponse:
         record = request[RECORD]
-        share = BodyShare(self._budget, key.name)
-        try:
+        with Share(self._bodies, key.name) as share, Share(self._responses, key.name) as answers:
             parsed = frontend.parse(await read_body(request, share), self._parse_options)
             record.stats.model = model = self._policy.resolve(parsed.model)
             if not key.allows(model):
                 message = f"The key {key.name!r} may not use this model."
                 raise RefusalError(403, "model_not_allowed", message, "model")
             share.grow_to(share.size * parsed.jobs_per_prompt)  # Each job is sent on its own.
+            meter = AnswerMeter(answers, parsed.jobs)
             if parsed.stream:
-                return await self._respond_streaming(frontend, request, parsed, key)
-            return await self._respond_whole(record, parsed, key)
-        finally:
-            share.release()
-
-    async def _respond_whole(
-        self, record: RequestRecord, parsed: ParsedRequest, key: KeyRules
-    ) -> web.Response:
-        with JobGroup(parsed, record) as jobs:
-            await jobs.start(self._service, key)
-            await jobs.wait()
-        body = codec.encode(parsed.writer.fold(jobs.chunks))
-        return web.json_response(body=body, headers=jobs.headers)
+                return await self._respond_streaming(frontend, request, parsed, key, meter)
+            with JobGroup(parsed, record, meter) as jobs:
+                await jobs.start(self._service, key)
+                await jobs.wait()
+                # Inside the block, so that a drain waits for the last byte.
+                return await send_whole(request, parsed.writer.fold(jobs.chunks), jobs.headers)
 
     async def _respond_streaming(
-        self, frontend: Frontend, request: web.Request, parsed: ParsedRequest, key: KeyRules
+        self,
+        frontend: Frontend,
+        request: web.Request,
+        parsed: ParsedRequest,
+        key: KeyRules,
+        meter: AnswerMeter,
     ) -> web.StreamResponse:
-        record = request[RECORD]
-        stream = EventStream(request, frontend, self._keepalive_interval)
+        record, backlog = request[RECORD], Share(self._responses, key.name)
+        stream = EventStream(request, frontend, self._keepalive_interval, backlog)
         try:
-            with JobGroup(parsed, record, stream, PLACEMENT_HEADER in request.headers) as jobs:
+            with JobGroup(
+                parsed, record, meter, stream, PLACEMENT_HEADER in request.headers
+            ) as jobs:
                 await jobs.start(self._service, key)
                 stream.start()
                 await jobs.wait()
@@ -100,6 +105,7 @@ class JobGroup:
         self,
         parsed: ParsedRequest,
         record: RequestRecord,
+        meter: AnswerMeter,
         stream: EventStream | None = None,
         shows_placement: bool = False,
     ) -> None:
@@ -107,7 +113,9 @@ class JobGroup:
         self.chunks: list[object] = []  # Without a stream, they gather here.
         self._parsed = parsed
         self._record = record
+        self._meter = meter
         self._stream = stream
+        self._logs: dict[int, TokenLog] = defaultdict(TokenLog)  # Without one, until a job ends.
         self._shows_placement = shows_placement
         self._withdrawals: list[Callable[[], None]] = []
         self._has_begun = False  # The first job has.
@@ -159,11 +167,13 @@ class JobGroup:
         try:
             if isinstance(event, ServiceError):
                 raise event
+            self._meter.count(index, event)
             if self._has_begun:
                 self._pass_on(index, event)
             elif index == 0:
                 self._begin(event)
             else:
+                self._meter.count_unpacked(event)
                 self._early.append((index, event))
         except Exception as error:
             self._error = error
@@ -210,7 +220,20 @@ class JobGroup:
                 if stats.usage:
                     record.prompt_tokens = stats.usage.prompt_tokens
                     record.completion_tokens = stats.usage.completion_tokens
-        return self._parsed.writer.write(index, event, stats)
+        if self._stream:
+            return self._parsed.writer.write(index, event, stats)
+        return self._gather(index, event)
+
+    def _gather(self, index: int, event: Event) -> list[object]:
+        """A chunk for each token would take a hundred times the answer's size."""
+        if isinstance(event, Token):
+            self._meter.add(self._logs[index].add(event))
+            return []
+        write, stats = partial(self._parsed.writer.write, index), self._record.stats
+        tokens = self._logs.pop(index, TokenLog()).replay()
+        unfinished = replace(stats, is_finished=False, usage=None)
+        chunks = [chunk for token in tokens for chunk in write(token, unfinished)]
+        return chunks + write(event, stats)
 
     def _opens_prompt(self, index: int) -> bool:
         """Of the jobs that share a prompt, only the first counts its tokens."""

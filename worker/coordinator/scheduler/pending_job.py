@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from worker.coordinator.service import Finished, JobListener, JobOptions, ServiceError, plain_error
+from worker.coordinator.token_log import HeldToken, TokenLog
 from worker.coordinator.workers.executor import Executor, Opening, Setback, WorkerKind
 from worker.protocol.features import needs_of
 from worker.protocol.job import MAX_DEATHS, Dispatch, FinishReason, Job, JobError, Resume
@@ -63,14 +64,16 @@ class OutputSoFar:
     def __init__(self) -> None:
         self.tokens = 0
         self.length = 0
-        self.held: list[Token] = []  # Not yet passed on to the client.
+        self.held = TokenLog()  # Not yet passed on to the client.
         self.is_seen = False  # By the client, so it cannot be taken back.
-        self._raw: list[str] = []
+        self._raw: bytearray | None = None  # Until a frame comes. Strings would take 60 bytes each.
         self._finish_reason: FinishReason | None = None
 
     def add(self, token: Token) -> None:
         raw = token.text if token.raw is None else token.raw
-        self._raw.append(raw)
+        if self._raw is None:
+            self._raw = bytearray()
+        self._raw += raw.encode()
         self.tokens += token.tokens
         self._finish_reason = token.finish_reason or self._finish_reason
         self.length += _ITEM_LENGTH + max(len(raw), len(token.text) + len(token.reasoning))
@@ -81,7 +84,9 @@ class OutputSoFar:
             self.length += sum(len(text) + 1 for text, _ in entry.top)
 
     def as_resume(self) -> Resume | None:
-        return Resume("".join(self._raw), self.tokens, self._finish_reason) if self._raw else None
+        if self._raw is None:
+            return None
+        return Resume(self._raw.decode(), self.tokens, self._finish_reason)
 
 
 class PendingJob:
@@ -186,9 +191,10 @@ class PendingJob:
             self._note_advance()
         if output.length > MAX_ANSWER_LENGTH:
             self.abort(plain_error("generation_failed", "The answer passed the size limit."))
-        elif self._is_holding:  # An empty token goes on, so that timings and counts stay true.
-            output.held.append(replace(token, tokens=0))
-            self._tell(Token(token.request_id, "", -1, None, tokens=token.tokens))
+        elif self._is_holding:
+            output.held.add(replace(token, tokens=0))
+            size = output.held.size
+            self._tell(HeldToken("", "", -1, None, tokens=token.tokens, held_bytes=size))
         else:
             if token.text or token.reasoning or token.tool_calls or token.logprobs:
                 output.is_seen = True
@@ -219,7 +225,7 @@ class PendingJob:
             outcome.worker_name = self._worker_name
         else:
             self.choices.note_answer()
-            for token in self._output.held:
+            for token in self._output.held.replay():
                 self._tell(token)
         self._tell(outcome)
         worker, self.worker = self.worker, None

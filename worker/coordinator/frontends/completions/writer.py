@@ -3,19 +3,22 @@
 import secrets
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
+from worker.coordinator.frontends import lazy_json
 from worker.coordinator.frontends.fields import note
 from worker.coordinator.frontends.frontend import RequestStats
 from worker.coordinator.frontends.openai_common import error_body
 from worker.coordinator.service import Begun, Event
 from worker.protocol.to_coordinator import FinishReason, Logprob, Token, ToolCall, Usage
 
+T = TypeVar("T")
 ChoiceT = TypeVar("ChoiceT")
 ChoiceFinishReason = Literal["stop", "length", "tool_calls", "function_call"]
 CallStyle = Literal["tools", "one_tool", "function"]
@@ -154,7 +157,7 @@ class ChatChoiceWriter:
         elif calls:
             delta.tool_calls = [_tool_call(call) for call in calls]
             self._normal_end = "tool_calls"
-        logprobs = ChatLogprobs([*map(_token_logprob, token.logprobs)]) if token.logprobs else None
+        logprobs = ChatLogprobs(_each(token.logprobs, _token_logprob)) if token.logprobs else None
         return ChatDelta(self._index, delta, logprobs)
 
     def close(self, reason: FinishReason) -> ChatDelta:
@@ -173,7 +176,7 @@ class ChatChoiceWriter:
             tool_calls=calls or None,
             function_call=function_call,
         )
-        entries = [entry for piece in pieces if piece.logprobs for entry in piece.logprobs.content]
+        entries = lazy_json.joined([piece.logprobs.content for piece in pieces if piece.logprobs])
         logprobs = ChatLogprobs(entries) if self._has_logprobs else None
         return ChatChoice(self._index, message, logprobs, pieces[-1].finish_reason)
 
@@ -193,23 +196,22 @@ class TextChoiceWriter:
     def add(self, token: Token) -> TextChoice | None:
         if not token.logprobs:
             return TextChoice(self._index, token.text) if token.text else None
-        logprobs = TextLogprobs()
-        for entry in token.logprobs:
-            logprobs.tokens.append(entry.token)
-            logprobs.token_logprobs.append(entry.logprob)
-            logprobs.top_logprobs.append(_top_by_text(entry))
-            logprobs.text_offset.append(self._offset)
-            self._offset += len(entry.token)
+        entries = token.logprobs
+        logprobs = TextLogprobs(
+            _each(entries, attrgetter("token")),
+            _each(entries, attrgetter("logprob")),
+            _each(entries, _top_by_text),
+            lazy_json.array(partial(_offsets, entries, self._offset), len(entries)),
+        )
+        self._offset += sum(len(entry.token) for entry in entries)
         return TextChoice(self._index, token.text, logprobs)
 
     def close(self, reason: FinishReason) -> TextChoice:
         return TextChoice(self._index, "", finish_reason="length" if reason == "length" else "stop")
 
     def fold(self, pieces: list[TextChoice]) -> TextChoice:
-        logprobs = TextLogprobs()
-        for part in (piece.logprobs for piece in pieces if piece.logprobs):
-            for column in TextLogprobs.__struct_fields__:
-                getattr(logprobs, column).extend(getattr(part, column))
+        parts = [astuple(piece.logprobs) for piece in pieces if piece.logprobs]
+        logprobs = TextLogprobs(*map(lazy_json.joined, zip(*parts, strict=True)))
         text = "".join(piece.text for piece in pieces)
         return replace(pieces[-1], text=text, logprobs=logprobs if self._has_logprobs else None)
 
@@ -289,6 +291,16 @@ class RenderWriter:
 def _tool_call(call: ToolCall) -> ChatToolCall:
     function = FunctionCall(call.name, call.arguments)
     return ChatToolCall(f"call_{secrets.token_hex(12)}", "function", function, call.index)
+
+
+def _each(entries: Sequence[Logprob], shape: Callable[[Logprob], T]) -> list[T]:
+    return lazy_json.array(partial(map, shape, entries), len(entries))
+
+
+def _offsets(entries: Sequence[Logprob], offset: int) -> Iterator[int]:
+    for entry in entries:
+        yield offset
+        offset += len(entry.token)
 
 
 def _token_logprob(entry: Logprob) -> TokenLogprob:

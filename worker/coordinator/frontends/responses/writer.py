@@ -26,7 +26,7 @@ class OutputWriter(BlockWriter[ResponseEvent]):
         self._numbers = count()
         self._items: list[shapes.OutputItem] = []  # Those that are done.
         self._item_id = ""
-        self._texts: list[str] = []  # Of the open item.
+        self._text = bytearray()  # Of the open item.
         self._reasoning_tokens = 0
 
     def write(self, index: int, event: Event, stats: RequestStats) -> list[ResponseEvent]:
@@ -55,7 +55,7 @@ class OutputWriter(BlockWriter[ResponseEvent]):
         return [shapes.ResponseCreated(self._response), shapes.ResponseInProgress(self._response)]
 
     def open(self, kind: BlockKind) -> list[ResponseEvent]:
-        self._item_id, self._texts = new_id("msg" if kind == "text" else "rs"), []
+        self._item_id, self._text = new_id("msg" if kind == "text" else "rs"), bytearray()
         part = shapes.OutputText("") if kind == "text" else shapes.ReasoningText("")
         return [
             shapes.ItemAdded(self.index, self._item(kind, "in_progress", [])),
@@ -63,12 +63,12 @@ class OutputWriter(BlockWriter[ResponseEvent]):
         ]
 
     def delta(self, kind: BlockKind, text: str) -> ResponseEvent:
-        self._texts.append(text)
+        self._text += text.encode()
         shape = shapes.OutputTextDelta if kind == "text" else shapes.ReasoningTextDelta
         return shape(self._item_id, self.index, text)
 
     def close(self, kind: BlockKind, is_cut: bool) -> list[ResponseEvent]:
-        text = "".join(self._texts)
+        text = self._text.decode()
         part = shapes.OutputText(text) if kind == "text" else shapes.ReasoningText(text)
         done = shapes.OutputTextDone if kind == "text" else shapes.ReasoningTextDone
         self._items.append(self._item(kind, "incomplete" if is_cut else "completed", [part]))
