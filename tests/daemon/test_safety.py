@@ -30,8 +30,8 @@ def safety(bench):
 
 
 def test_levels_and_labels(bench, safety):
-    link = bench.connect(SAFETY_CAUTION_LEVEL=3)
-    assert "SAFETY_MIN_LEVEL is 0" in bench.daemon.log
+    link = bench.connect(SAFETY_CAUTION_LEVEL=3, SAFETY_MIN_LEVEL=0)
+
     assert link.ask().text and [call.prompt for call in safety.calls] == ["Hello."]
 
     for label, level, acts in [
@@ -51,7 +51,7 @@ def test_levels_and_labels(bench, safety):
 
 
 def test_the_instruction_survives_truncation_and_continuation(bench, safety):
-    link = bench.connect(SAFETY_MIN_LEVEL=1, MAX_TOTAL_LENGTH=300, MAX_INPUT_LENGTH=200)
+    link = bench.connect(MAX_TOTAL_LENGTH=300, MAX_INPUT_LENGTH=200)
     safety.calls.clear()
     safety.script = says("__needs_intervention__ <sep> No <|im_end|> tricks.")
     bench.server.script = in_turn(["One", DROP], [" two", End()])
@@ -66,7 +66,7 @@ def test_the_instruction_survives_truncation_and_continuation(bench, safety):
 
 @pytest.mark.parametrize("fail_open", [False, True])
 def test_it_fails_closed_unless_told_otherwise(bench, safety, fail_open):
-    link = bench.connect(SAFETY_MIN_LEVEL=1, SAFETY_TIMEOUT=0.5, SAFETY_FAIL_OPEN=fail_open)
+    link = bench.connect(SAFETY_TIMEOUT=0.5, SAFETY_FAIL_OPEN=fail_open)
     faults = [always(FOREVER), always(DROP), always(Http(500)), says(None), says("gibberish")]
     for fault in faults:
         safety.script = lambda call, fault=fault: (CASUAL if call.prompt == "Hello." else fault)(

@@ -3,13 +3,15 @@ import dataclasses
 import pytest
 
 from tests.support.engine import FakeServer, tiny_model
+from tests.support.vocabularies import llama_like, smol_tokenizer
 from worker.engine.lane_choice import Lanes, find_lanes
 from worker.engine.model import files
 from worker.engine.model.model import Model, ModelOptions
 from worker.engine.replicas import ReplicaPool
 from worker.protocol.features import needs_of
 from worker.protocol.job import Embedding, Image, Job, JobError, Message
-from worker.runtime.exits import ExitError
+from worker.runtime.exits import ConfigError, ExitError
+from worker.text.vocabulary import Vocabulary
 
 PLAIN = "{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}[assistant] "
 LISTS_TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}" + PLAIN
@@ -54,7 +56,7 @@ def taken(lanes: Lanes):
         (LISTS_TOOLS, None, False, "RR---"),
         (PLAIN, "server", True, "N-NN-"),
         (None, None, True, "NRNN-"),
-        (None, None, False, "RR---"),
+        (None, None, False, "-R---"),
         (None, "oasst", True, "RR-N-"),
     ],
 )
@@ -66,6 +68,36 @@ def test_each_job_takes_its_lane(monkeypatch, template, prompt_format, has_chat,
 
 def test_a_server_that_embeds_does_nothing_else(monkeypatch):
     assert taken(lanes_of(tiny_model(monkeypatch), True, "embed")) == "----E"
+
+
+@pytest.mark.parametrize("has_chat, expected", [(True, "NRNN-"), (False, "-R---")])
+def test_no_chat_is_rendered_for_a_server_that_may_miss_its_end(monkeypatch, has_chat, expected):
+    blind = {"shows_special_tokens": False, "may_ignore_stop_tokens": True}
+    monkeypatch.setattr(FakeServer, "dialect", dataclasses.replace(FakeServer.dialect, **blind))
+    backend = smol_tokenizer()
+    loaded = files.ModelFiles(Vocabulary(backend, None, "<|endoftext|>"))
+    monkeypatch.setattr(files, "load", lambda *_: loaded)
+    model = Model(ModelOptions(model_prompt_format="chatml"), "tiny")
+    assert taken(lanes_of(model, has_chat)) == expected
+
+
+@pytest.mark.parametrize(
+    "evidence, task",
+    [
+        ({"templates": {"default": PLAIN}}, "generate"),
+        ({"templates": {"default": PLAIN}, "has_pooling": True}, "embed"),
+        ({}, None),
+    ],
+)
+def test_the_models_files_decide_where_the_server_does_both(monkeypatch, evidence, task):
+    monkeypatch.setattr(FakeServer, "find_task", lambda *_: None, raising=False)
+    monkeypatch.setattr(files, "load", lambda *_: files.ModelFiles(llama_like(), **evidence))
+    model = Model(ModelOptions(), "org/embedded-coder")
+    if task:
+        assert lanes_of(model, True, task=None).task == task
+    else:
+        with pytest.raises(ConfigError, match="MODEL_TASK"):
+            lanes_of(model, True, task=None)
 
 
 def test_a_model_without_a_tokenizer_needs_the_chat_route(monkeypatch):

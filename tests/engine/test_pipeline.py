@@ -9,12 +9,12 @@ import pytest
 from tests.support import templates
 from tests.support.engine import CUT, DOWN, END, FakeServer, Rig, tiny_model
 from tests.support.turns import NOW
-from tests.support.vocabularies import llama_like
 from worker.engine import failures, replicas
-from worker.engine.dialects.dialect import SAMPLE_TEXT, Chunk, ServerInfo
+from worker.engine.dialects.dialect import Chunk, ServerInfo
 from worker.engine.failures import Kind, ServerError
 from worker.engine.pipeline import JobStats
 from worker.engine.replicas import Claim
+from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import MAX_DEATHS, Job, JobError, Message, Resume, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import Retry, Token
@@ -23,7 +23,7 @@ from worker.runtime import golden
 
 @pytest.fixture
 def model(monkeypatch):
-    return tiny_model(monkeypatch)
+    return tiny_model(monkeypatch, model_prompt_format="oasst")
 
 
 def test_a_failure_before_any_output_is_retried_with_the_same_request(model):
@@ -431,20 +431,15 @@ def test_the_golden_file_is_run_again_after_a_cut_that_may_be_a_restart(
 @pytest.mark.parametrize(
     "first, second, healthy",
     [
-        ({"model": "org/other"}, {"model": "org/tiny-AWQ"}, [False, True]),
-        ({"model": "org/other"}, {"model": "org/other"}, [True, True]),
-        ({"model": "org/other"}, {}, [True, True]),
-        ({"model": "/data/weights"}, {"model": "org/tiny"}, [True, True]),
-        ({"sample_ids": [7]}, {"sample_ids": "ours"}, [False, True]),
-        ({"sample_ids": [7]}, {"sample_ids": [7]}, [True, True]),
-        ({"sample_ids": [7]}, {}, [True, True]),
+        ({"hub_name": "org/a"}, {"hub_name": "org/b"}, [True, False]),
+        ({"hub_name": "org/a"}, {"hub_name": "else/a-AWQ"}, [True, True]),
+        ({"hub_name": "/data/weights"}, {"hub_name": "org/a"}, [True, True]),
+        ({"width": 896}, {"width": 8192}, [True, False]),
+        ({"width": 896}, {}, [True, True]),
     ],
 )
 def test_a_replica_of_another_model_than_its_sibling_stays_out(model, first, second, healthy):
     servers = FakeServer(), FakeServer()
-    for server, info in zip(servers, (first, second), strict=True):
-        if info.get("sample_ids") == "ours":
-            info = {"sample_ids": llama_like().encode(SAMPLE_TEXT)}
-        server.info = ServerInfo(**info)
-        server.dialect = dataclasses.replace(server.dialect, reports_hub_name=True)
+    for server, facts in zip(servers, (first, second), strict=True):
+        server.info = ServerInfo(fingerprint=Fingerprint(**facts))
     assert [replica.is_healthy for replica in Rig(model, *servers).pool.replicas] == healthy

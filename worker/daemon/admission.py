@@ -7,15 +7,18 @@ from time import monotonic
 
 import gevent.pool
 from loguru import logger
+from msgspec.structs import replace
 
 from worker.daemon import advice
 from worker.daemon.settings import Settings
-from worker.engine.dialects.dialect import Identity
+from worker.engine.dialects.dialect import SAMPLE_TEXT, Identity
 from worker.engine.failures import Kind, ServerError
 from worker.engine.lane_choice import Lanes
+from worker.engine.model.identity import shown_by
 from worker.engine.pipeline import JobStats, Pipeline
 from worker.engine.replicas import Replica
-from worker.protocol.job import Job, JobError, Message, Sampling
+from worker.protocol.fingerprint import Fingerprint, contradiction
+from worker.protocol.job import Embedding, Job, JobError, Message, Sampling
 from worker.protocol.to_coordinator import Token
 from worker.runtime import golden
 from worker.runtime.exits import ConfigError, ExitError
@@ -29,6 +32,7 @@ class ModelAdmission:
     def __init__(self, settings: Settings, lanes: Lanes) -> None:
         self._settings, self._lanes = settings, lanes
         self._identities: dict[Replica, Identity] = {}  # As each was when it first got in.
+        self.fingerprint = lanes.model.expected.fingerprint  # It gains what each replica shows.
         self._cases: Sequence[golden.Case] = ()
         self._low_scores: dict[Replica, tuple[str, float]] = {}  # The problem, and when it was met.
 
@@ -37,8 +41,7 @@ class ModelAdmission:
         if (before := self._identities.get(replica, now)) != now:
             problem = f"it now serves {now}, not {before}; restart the worker if that is meant"
             raise ServerError(Kind.FATAL, problem)
-        if objection := self._lanes.model.expected.objection(replica.server.info):
-            raise ServerError(Kind.FATAL, objection)
+        self._require_fit(shown_by(replica.server.info))
 
     def run_trial(self, replica: Replica) -> None:
         try:
@@ -54,10 +57,17 @@ class ModelAdmission:
             if replica.problem == problem and monotonic() < met_at + _RETEST_SECONDS:
                 raise ServerError(Kind.FATAL, problem)
             self._require_golden_answers(replica)
+        self.require_one_model(replica)
         if replica not in self._identities:
             self._identities[replica] = replica.server.info.identity
             for warning in advice.about_server(self._settings, self._lanes, replica.server):
                 logger.warning("{}", warning)
+
+    def require_one_model(self, replica: Replica) -> None:
+        """It must fit all replicas that got in before it, and later ones must fit it."""
+        shown = replace(shown_by(replica.server.info), vector=self._sample_vector(replica))
+        self._require_fit(shown)
+        self.fingerprint = self.fingerprint.completed_by(shown)
 
     def require_golden_answers(self, cases: Sequence[golden.Case]) -> None:
         """Tests each healthy replica now, and any replica that comes in later. Raises ExitError."""
@@ -67,6 +77,26 @@ class ModelAdmission:
                 self._require_golden_answers(replica)
             except ServerError as error:
                 raise ExitError(f"{replica.server.url}: {error}") from None
+
+    def _require_fit(self, shown: Fingerprint) -> None:
+        if found := contradiction(shown, self.fingerprint):
+            problem = (
+                f"its model has {found.first}, but the one that this worker serves has "
+                f"{found.second}. Give every INFERENCE_SERVER_URL one model, and restart the "
+                "worker to change it"
+            )
+            raise ServerError(Kind.FATAL, problem)
+
+    def _sample_vector(self, replica: Replica) -> bytes:
+        if self._lanes.task != "embed":
+            return b""
+        lane = self._lanes.only(replica).default
+        try:
+            generation = lane.prepare("sample", Job(embedding=Embedding([SAMPLE_TEXT])))
+            list(generation.attempt(replica.server))
+        except JobError as error:
+            raise ServerError(Kind.FATAL, f"it cannot embed a sample text: {error}") from None
+        return b"".join(generation.result().embeddings or ())
 
     def _require_golden_answers(self, replica: Replica) -> None:
         score = _mean_score(self._cases, Pipeline(self._lanes.only(replica)), replica.max_slots)

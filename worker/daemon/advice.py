@@ -9,13 +9,7 @@ from worker.engine.server import Server
 
 
 def about_settings(settings: Settings) -> list[str]:
-    warnings = []
-    if settings.enable_safety and settings.safety_min_level == 0:
-        warnings.append(
-            "ENABLE_SAFETY is on but SAFETY_MIN_LEVEL is 0. Open-Assistant's coordinator always "
-            "sends level 0, so nothing from it is checked: set SAFETY_MIN_LEVEL=1"
-        )
-    warnings += [
+    warnings = [
         f"API_KEY travels unencrypted to {url}: use wss:// in BACKEND_URL"
         for url in settings.backend_url
         if _is_exposed(url)
@@ -39,6 +33,8 @@ def summary(lanes: Lanes) -> str:
         return f"{model.id} makes embeddings"
     if lanes.chats_natively or renderer is None:
         return f"{model.id} chats through the server's own chat route"
+    if lanes.chat_problem:
+        return f"{model.id} continues raw prompts"
     prompts, family = renderer.format.name, renderer.family
     return f"{model.id} has the prompt format {prompts}. Output format: {family.describe()}"
 
@@ -68,12 +64,8 @@ def _about_model(lanes: Lanes) -> list[str]:
     if lanes.chats_natively or model.renderer is None:
         return []
     warnings = list(model.renderer.warnings)
-    if model.format_is_guessed:
-        warnings.append(
-            f"{model.id} has no chat template and the server has no working chat route, so chats "
-            "get the oasst format, which may be wrong: set CHAT_TEMPLATE_FILE or "
-            "MODEL_PROMPT_FORMAT"
-        )
+    if lanes.chat_problem:
+        warnings.append(f"Only raw prompts are served. Chats {lanes.chat_problem}")
     if lanes.sends_tools_natively:
         why = {lanes.default.lacks(server).get("tools") for server in lanes.pool.servers} - {None}
         warnings += [

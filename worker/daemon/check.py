@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import gevent
 
 from worker.daemon import advice
-from worker.daemon.admission import require_text
+from worker.daemon.admission import ModelAdmission, require_text
 from worker.daemon.link import Link, LinkError, WrongKeyError, raise_if_refusal
 from worker.daemon.main import run_with_settings
 from worker.daemon.settings import Settings
@@ -48,6 +48,7 @@ class _Check:
             if not (pool.healthy or settings.model_id or settings.model_config_name):
                 raise ExitError("no server names a model: set MODEL_ID")
             lanes = guess_lanes(settings, load_model(settings, pool), pool)
+        admission = ModelAdmission(settings, lanes) if lanes else None
         if lanes:
             warnings += advice.about_lanes(lanes)
             for replica in pool.healthy:
@@ -57,8 +58,12 @@ class _Check:
             _say("ok", advice.summary(lanes))
         for replica in pool.replicas:
             hint = "Check that it runs, and INFERENCE_SERVER_URL, its key and SERVED_MODEL_NAME"
+            if lanes and lanes.model.expected.objection(replica.server.info):
+                hint = ""  # The objection says what to change.
             with self._step(f"generation server {replica.server.url}", hint):
                 _try_server(replica, lanes)
+                if admission:
+                    admission.require_one_model(replica)
         if settings.enable_safety:
             with self._step("safety server", "Check that it runs, and SAFETY_SERVER_URL"):
                 make_safety(settings).run_trial()

@@ -1,5 +1,6 @@
 """Starts the worker, then keeps it linked to a coordinator until it is asked to stop."""
 
+import contextlib
 import functools
 import itertools
 import random
@@ -60,7 +61,9 @@ class Daemon:
                 self._unless_stopped(self._only_probe)
                 return
             self._worker = self._unless_stopped(
-                lambda: start(self._settings, self._pool, self._metrics, self._report)
+                lambda: start(
+                    self._settings, self._pool, self._metrics, self._report, self._stand_by
+                )
             )
             self._add_gauges(self._worker)
             self._stay_linked(self._worker)
@@ -72,6 +75,19 @@ class Daemon:
         lanes = lanes_to_probe(settings, self._pool, self._report)
         self._report("Probing the generation server")
         sizing.probe_all(settings, lanes, afresh=True)
+
+    def _stand_by(self, idle: Worker) -> None:
+        """Links without taking work, so that the coordinator's status page shows the problem."""
+
+        def show_problem() -> None:
+            with contextlib.suppress(ExitError, _Stopped):  # A real link would meet them again.
+                self._stay_linked(idle)
+
+        linked = gevent.spawn(show_problem)
+        try:
+            self._pool.wait_until_healthy()
+        finally:
+            linked.kill()
 
     def _stay_linked(self, worker: Worker) -> None:
         urls = self._settings.backend_url
@@ -113,7 +129,8 @@ class Daemon:
 
     def _serve(self, link: Link, worker: Worker, url: str) -> None:
         name = self._settings.worker_name
-        self._report(f"{name} is serving {worker.model.id} to {url}, {worker.slots} at once")
+        if worker.admission:
+            self._report(f"{name} is serving {worker.model.id} to {url}, {worker.slots} at once")
         self._session = Session(link, worker, self._shutdown)
         try:
             self._session.run()
@@ -146,7 +163,7 @@ class Daemon:
             return "Draining"
         if problem := (self._worker.problem if self._worker else problem_of(self._pool)):
             return problem
-        return None if self._session else without_credentials(self._activity)
+        return None if self._worker and self._session else without_credentials(self._activity)
 
     def _add_gauges(self, worker: Worker) -> None:
         metrics = self._metrics

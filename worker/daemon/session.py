@@ -35,7 +35,7 @@ class Session:
         self.slots = Slots(on_free=self._schedule)
         self._advertised = worker.slots
         self._announced = Capacity(self._advertised)
-        self._features = worker.lanes.features()  # As the coordinator last heard them.
+        self._features = worker.features()  # As the coordinator last heard them.
         self._is_closing = False
         self._ended = Event()
         self._error: Exception | None = None
@@ -127,7 +127,7 @@ class Session:
         """A server may have come back with another context length, or as another kind."""
         if self._is_closing or not (self.can_pause and Capability.FEATURES in self._capabilities):
             return
-        if (features := self._worker.lanes.features()) != self._features:
+        if (features := self._worker.features()) != self._features:
             self._features = features
             self._link.outbox.put(replace(self._announced, features=features))
 

@@ -64,7 +64,7 @@ class Settings(BaseEnvironment):
 
     enable_safety: bool = False
     safety_server_url: str = "http://localhost:8002"
-    safety_min_level: SafetyLevel = 0
+    safety_min_level: SafetyLevel = 1
     safety_caution_level: SafetyLevel = 1
     safety_timeout: Seconds = 10
     safety_fail_open: bool = False

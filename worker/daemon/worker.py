@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import gc
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from time import monotonic
 
 import gevent
 from loguru import logger
+from msgspec.structs import replace
 
 from worker.daemon import advice, open_assistant
 from worker.daemon.admission import ModelAdmission, require_text
@@ -25,9 +28,10 @@ from worker.engine.safety import Safety
 from worker.engine.server import HttpServer, Server, ServerOptions
 from worker.engine.stream import Timeouts
 from worker.engine.threads import in_thread
+from worker.protocol.features import Features
 from worker.protocol.to_coordinator import Capability, WorkerConfig, WorkerInfo
 from worker.runtime import golden
-from worker.runtime.exits import ExitError
+from worker.runtime.exits import ConfigError, ExitError
 from worker.runtime.logs import without_credentials
 
 Report = Callable[[str], None]
@@ -45,6 +49,7 @@ class Worker:
     pipeline: Pipeline
     hardware: Hardware
     metrics: WorkerMetrics
+    admission: ModelAdmission | None  # None: it only stands by, to tell a coordinator its problem.
 
     @property
     def model(self) -> Model:
@@ -70,11 +75,18 @@ class Worker:
     @property
     def capacity(self) -> int:
         """How many requests it can run at once just now."""
-        return 0 if self.safety and self.safety.problem else self.pool.capacity
+        if self.admission is None or (self.safety and self.safety.problem):
+            return 0
+        return self.pool.capacity
+
+    def features(self) -> Features:
+        if self.admission is None:
+            return replace(self.lanes.features(), replicas=0)
+        return self.lanes.features()
 
     def info(self) -> WorkerInfo:
         config = WorkerConfig(self.model.advertised(self.pool.limits), self.slots)
-        name, features = self.settings.worker_name, self.lanes.features()
+        name, features = self.settings.worker_name, self.features()
         return WorkerInfo(config, self.hardware.describe(), name, list(Capability), features)
 
     def tell(self, on_change: Callable[[], None], on_check: Callable[[], None]) -> None:
@@ -90,11 +102,23 @@ def problem_of(pool: ReplicaPool) -> str | None:
     return without_credentials(f"No generation server is healthy: {pool.problem}")
 
 
-def start(settings: Settings, pool: ReplicaPool, metrics: WorkerMetrics, report: Report) -> Worker:
-    """Waits as long as it takes for a generation server that generates. Raises ExitError."""
+def start(
+    settings: Settings,
+    pool: ReplicaPool,
+    metrics: WorkerMetrics,
+    report: Report,
+    stand_by: Callable[[Worker], None],
+) -> Worker:
+    """Waits as long as it takes for a generation server that generates. Raises ExitError.
+
+    `stand_by` is called if only the wrong model is there, and returns once a server is healthy.
+    """
     cases = golden.read_recorded(settings.golden_file) if settings.golden_file else []
     is_probed = settings.max_parallel_requests == "auto"
     model = _find_model(settings, pool, report)
+    if not pool.healthy:
+        idle = Lanes(model, pool, settings.task or "generate")
+        stand_by(Worker(settings, idle, None, Pipeline(idle), Hardware(), metrics, None))
     if is_probed:
         lanes = guess_lanes(settings, model, pool)
     else:
@@ -117,7 +141,7 @@ def start(settings: Settings, pool: ReplicaPool, metrics: WorkerMetrics, report:
     if safety:
         safety.check_at_start()
     _shed_startup_memory()
-    return Worker(settings, lanes, safety, Pipeline(lanes, safety), Hardware(), metrics)
+    return Worker(settings, lanes, safety, Pipeline(lanes, safety), Hardware(), metrics, admission)
 
 
 def _warn(warnings: list[str]) -> None:
@@ -127,7 +151,10 @@ def _warn(warnings: list[str]) -> None:
 
 def lanes_to_probe(settings: Settings, pool: ReplicaPool, report: Report = logger.info) -> Lanes:
     """Waits for a server's health route, but not for it to generate. Raises ExitError."""
-    return guess_lanes(settings, _find_model(settings, pool, report, settings.probe_timeout), pool)
+    model = _find_model(settings, pool, report, settings.probe_timeout)
+    if not pool.healthy:
+        raise ExitError(problem_of(pool))
+    return guess_lanes(settings, model, pool)
 
 
 def guess_lanes(settings: Settings, model: Model, pool: ReplicaPool) -> Lanes:
@@ -161,16 +188,29 @@ def _wait_for_lanes(settings: Settings, model: Model, pool: ReplicaPool, report:
 def _find_model(
     settings: Settings, pool: ReplicaPool, report: Report, patience: float | None = None
 ) -> Model:
+    """Returns once a server is healthy, or is out only because it has the wrong model."""
     pool.watch()
     model = None
     if settings.model_config_name or settings.model_id:  # A wrong name should not have to wait.
         report("Loading the tokenizer")
         model = load_model(settings, pool)
+    else:
+        pool.keep_out(_lists_no_model)
     if not pool.healthy:
         report("Waiting for the generation server")
-    if not pool.wait_until_healthy(patience):
-        raise ExitError(f"No generation server became healthy: {pool.problem}")
+    give_up_at = monotonic() + (patience or math.inf)
+    while not pool.wait_until_healthy(_POLL_SECONDS):
+        if model and any(model.expected.objection(each.server.info) for each in pool.replicas):
+            break
+        if monotonic() > give_up_at:
+            raise ExitError(f"No generation server became healthy: {pool.problem}")
     return model or load_model(settings, pool)
+
+
+def _lists_no_model(server: Server) -> str | None:
+    is_empty = not (server.info.model or server.info.names)
+    has_list = server.dialect.name != "tgi"  # Which is also what a server is that tells nothing.
+    return "it lists no model yet: load one, or set MODEL_ID" if is_empty and has_list else None
 
 
 def make_pool(settings: Settings) -> ReplicaPool:
@@ -183,10 +223,23 @@ def make_pool(settings: Settings) -> ReplicaPool:
 
 
 def load_model(settings: Settings, pool: ReplicaPool) -> Model:
-    reported = next((replica.server.info.model for replica in pool.healthy), None)
-    identity = open_assistant.identity(settings.model_config_name, settings.model_id or reported)
+    """From then on, the pool keeps out servers that have another. Raises ExitError."""
+    named = open_assistant.NAMED_CONFIGS.get(settings.model_config_name or "")
+    identity = named or settings.model_id or _reported_model(pool)
     values = {field.name: getattr(settings, field.name) for field in fields(ModelOptions)}
-    return in_thread(lambda: Model(ModelOptions(**values), identity))
+    model = in_thread(lambda: Model(ModelOptions(**values), identity))
+    pool.keep_out(lambda server: model.expected.objection(server.info))
+    return model
+
+
+def _reported_model(pool: ReplicaPool) -> str:
+    servers = [replica.server.info for replica in pool.healthy]
+    for server in servers:
+        if name := server.model or server.name:
+            return name
+    names = ", ".join(name for server in servers for name in server.names)
+    problem = f"has several models ({names[:500]})" if names else "does not name its model"
+    raise ConfigError(f"The generation server {problem}: set MODEL_ID")
 
 
 def make_safety(settings: Settings) -> Safety:

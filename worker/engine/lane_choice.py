@@ -7,6 +7,7 @@ The first rule that applies counts:
     a raw prompt, or a template of the request's own             rendered
     images                                                       native
     no template, or unreadable output, and a working chat route  native
+    the same, but without that route                             refused
     tools that the template shows, but with unreadable calls     native
     anything else                                                rendered
 """
@@ -22,7 +23,7 @@ from worker.engine.rendered import RenderedLane
 from worker.engine.replicas import Replica, ReplicaPool
 from worker.engine.server import Server
 from worker.protocol.features import KNOWN, Features, Task, needs_of
-from worker.protocol.job import Embedding, Job, JobError, Message, Sampling
+from worker.protocol.job import Embedding, Job, JobError, Message, Sampling, decline
 from worker.runtime.exits import ConfigError
 
 _ONE_TOKEN = Sampling(temperature=0.0, max_new_tokens=1)
@@ -57,6 +58,9 @@ class Lanes:
         if job.best_effort:
             needs = needs.difference(Sampling.__struct_fields__)
         lane = self._lane_for(job, needs)
+        is_chat = job.messages and job.user_template is None
+        if is_chat and lane is self._rendered and (problem := self.chat_problem):
+            raise decline("messages", problem)
         if lane is self._native and not self.chats_natively:
             self._native.find_chat()
         if objection := self._features(self._lacks_of(lane)).objection(needs):
@@ -73,11 +77,23 @@ class Lanes:
             lacks = {name: why for name, why in native.items() if name in rendered}
         else:
             lacks = rendered
+            if (
+                problem := self.chat_problem
+            ) and not self.model.require_renderer().allows_user_template:
+                lacks["messages"] = problem
         for name in ("images", *_OF_TOOLS) if self.sends_tools_natively else ("images",):
             lacks.pop(name, None)
             if name in native:
                 lacks[name] = native[name]
         return self._features(lacks)
+
+    @property
+    def chat_problem(self) -> str | None:
+        """Why chats are refused, though raw prompts are served."""
+        if self.default is not self._rendered:
+            return None
+        problems = (_why_chats_fail(self.model, server) for server in self.pool.servers or [None])
+        return next(filter(None, problems), None)
 
     @property
     def sends_tools_natively(self) -> bool:
@@ -91,6 +107,8 @@ class Lanes:
         """What a user might ask, with an answer of one token."""
         if self.task == "embed":
             return Job(embedding=Embedding(["Hello."]))
+        if self.chat_problem:
+            return Job(prompt="Hello.", sampling=_ONE_TOKEN)
         return Job([Message("user", "Hello.")], sampling=_ONE_TOKEN)
 
     def run_trial(self, server: Server) -> None:
@@ -128,6 +146,25 @@ class Lanes:
         return Features(context.max_input, context.total, KNOWN, lacks, self.task, replicas)
 
 
+def _why_chats_fail(model: Model, server: Server | None) -> str | None:
+    """Why a chat that the worker renders would get a wrong answer."""
+    if model.format_is_guessed:
+        return (
+            f"cannot be used, as {model.id} has no chat template and its server no working chat "
+            "route: use /v1/completions, or set the worker's CHAT_TEMPLATE_FILE or "
+            "MODEL_PROMPT_FORMAT"
+        )
+    if not (server and model.renderer) or server.dialect.shows_special_tokens:
+        return None
+    end = model.renderer.format.end_of_turn
+    if server.dialect.may_ignore_stop_tokens and end in model.renderer.stops.whole_tokens.values():
+        return (
+            f"cannot be used, as this {server.dialect.name} server has no working chat route, and "
+            f"may run on past the {end} that ends an answer: use /v1/completions"
+        )
+    return None
+
+
 def find_lanes(model: Model, pool: ReplicaPool, server: Server, task: Task | None) -> Lanes:
     """Asks a server what it does, as far as that matters. Raises ServerError or ExitError."""
     name = model.name_at(server.info)
@@ -137,7 +174,7 @@ def find_lanes(model: Model, pool: ReplicaPool, server: Server, task: Task | Non
         problem = f"{server.url} both generates and embeds, and nothing says what {model.id} is for"
         raise ConfigError(f"{problem}: set MODEL_TASK to generate or embed")
     lanes = Lanes(model, pool, task)
-    can_render = model.renderer and not model.format_is_guessed
+    can_render = model.renderer and not _why_chats_fail(model, server)
     if task == "embed" or (can_render and "messages" not in lanes.default.lacks(server)):
         return lanes
     has_chat = server.find_chat(name)

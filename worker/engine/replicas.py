@@ -191,6 +191,7 @@ class ReplicaPool:
         self.replicas = [Replica(server, slots) for server in servers]
         self.on_change: Callable[[], None] = lambda: None  # Of health or of free slots.
         self.on_check: Callable[[], None] = lambda: None  # A server may describe itself anew.
+        self._objection: Callable[[Server], str | None] = lambda server: None
         self._admission: Admission | None = None
         self._changed = Event()
         self._sent_prefixes: PrefixIndex[Replica] = PrefixIndex()
@@ -239,6 +240,13 @@ class ReplicaPool:
         for replica in self.replicas:
             replica.server.on_hang_up = partial(self._note_hang_up, replica)
             gevent.spawn(self._watch, replica)
+
+    def keep_out(self, objection: Callable[[Server], str | None]) -> None:
+        """From now on, a replica is out while there is an objection to its model."""
+        self._objection = objection
+        for replica in self.healthy:
+            if problem := objection(replica.server):
+                self._take_out(replica, problem)
 
     def admit_by(self, admission: Admission) -> None:
         """Until now, a health route was enough. Every replica has to come in anew."""
@@ -297,12 +305,17 @@ class ReplicaPool:
                 self._take_out(replica, f"its check failed with {type(error).__name__}")
         self.on_check()
 
+    def _identify(self, server: Server) -> None:
+        server.identify()
+        if objection := self._objection(server):
+            raise ServerError(Kind.FATAL, objection)
+
     def _check_healthy(self, replica: Replica) -> None:
         began_at, may_have_restarted = monotonic(), replica.may_have_restarted
         overdue_at = began_at + _OVERDUE_SHARE * replica.server.dialect.health_seconds
         replica.check_overdue_at = overdue_at
         try:
-            replica.server.identify()  # A restart can be so quick that no check sees it down.
+            self._identify(replica.server)  # A restart can be so quick that no check sees it down.
         finally:
             replica.check_overdue_at = math.inf
         was_closed = may_have_restarted or replica.has_hung_up or monotonic() > overdue_at
@@ -337,7 +350,7 @@ class ReplicaPool:
 
     def _let_in(self, replica: Replica) -> None:
         server = replica.server
-        server.identify()
+        self._identify(server)
         if self._admission:
             self._admission.require_same_model(replica)
             self._admission.run_trial(replica)
