@@ -26,7 +26,8 @@ class Speaker:
     frame = staticmethod(event)
     takes = {}  # What it calls each optional sampling field that it has.
     seed = -2  # 2**64 - 2, in its range.
-    neutral = {}  # What has to be sent, because its own default is not neutral.
+    needed = {}  # What has to be sent beside a temperature.
+    neutral = {}  # What Open-Assistant's frames need, because its own default is not neutral.
     has_logprobs = True
     has_echo = False
     takes_ids = True
@@ -82,7 +83,7 @@ class Tgi(Speaker):
     route = "/generate_stream"
     embedding_route = None
     takes = same("top_k", "typical_p", "repetition_penalty")
-    seed, neutral = 2**64 - 2, {"do_sample": True}
+    seed, needed = 2**64 - 2, {"do_sample": True}
     takes_ids = False
 
     @staticmethod
@@ -136,7 +137,7 @@ class LlamaCpp(Speaker):
 class OpenAi(Speaker):
     pages = {"/v1/models": {"data": [{"id": "served-name", "owned_by": "somebody"}]}}
     takes = same("presence_penalty", "frequency_penalty", "logit_bias")
-    neutral = {"model": "served-name"}
+    needed = {"model": "served-name"}
     reports_cache = True
     last_words = (b"data: [DONE]\n\n",)
 
@@ -168,7 +169,7 @@ class Vllm(OpenAi):
         "/v1/models": {"data": [{"id": "served-name", "owned_by": "vllm", "max_model_len": 4096}]}
     }
     takes = OpenAi.takes | same("top_k", "repetition_penalty", "min_p", "min_tokens", "ignore_eos")
-    neutral = {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "model": "served-name"}
+    neutral = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
     has_echo = True
 
     def token(self, token_id, text):
@@ -198,6 +199,7 @@ class Sglang(Vllm):
             "data": [{"id": "served-name", "owned_by": "sglang", "max_model_len": 4096}]
         },
         "/model_info": {"model_path": "served-name"},
+        "/server_info": {"enable_deterministic_inference": True},
     }
 
     def label(self, token_id, text):
@@ -212,12 +214,15 @@ class Transformers(OpenAi):
     embedding_route = None
     takes = same("top_k", "typical_p", "repetition_penalty", "min_p")
     takes |= {"min_tokens": "min_new_tokens", "ignore_eos": "min_new_tokens"}
-    seed, neutral = 2**64 - 2, {"do_sample": True, "top_k": 0, "model": "served-name"}
+    seed, needed = 2**64 - 2, {"do_sample": True, "model": "served-name"}
+    neutral = {"top_k": 0}
     has_logprobs = takes_ids = reports_cache = False
     last_words = ()
 
     def stops_at(self, token_id, text):
-        return token_id in json.loads(self.body["generation_config"]).get("eos_token_id", ())
+        return token_id in json.loads(self.body.get("generation_config", "{}")).get(
+            "eos_token_id", ()
+        )
 
 
 class Ollama(Speaker):
@@ -235,8 +240,9 @@ class Ollama(Speaker):
     takes = same("top_k", "typical_p", "presence_penalty", "frequency_penalty", "min_p")
     takes |= {"repetition_penalty": "repeat_penalty"}
     seed = 2**32 - 2
-    neutral = {"top_k": 0, "min_p": 0, "repeat_penalty": 1, "stop": [], "num_ctx": 4096}
-    neutral |= {"raw": True, "truncate": False, "shift": False, "think": False}
+    neutral = {"top_k": 0, "min_p": 0, "repeat_penalty": 1}
+    needed = {"stop": [], "num_ctx": 4096}
+    needed |= {"raw": True, "truncate": False, "shift": False, "think": False}
     takes_ids = False
 
     @staticmethod

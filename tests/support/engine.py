@@ -52,6 +52,7 @@ class FakeServer:
     dialect = dataclasses.replace(llamacpp.DIALECT, name="fake")
     info = ServerInfo(name="tiny", weights="tiny.gguf")
     has_chat = False
+    has_hidden_output = False
     health_error = None
 
     def __init__(self, *scripts):
@@ -61,6 +62,9 @@ class FakeServer:
     def identify(self):
         if self.health_error:
             raise self.health_error
+
+    def try_out(self, trial, model):
+        return trial()
 
     def drop_idle_connections(self):
         pass

@@ -105,6 +105,13 @@ def transformers_server(*extra_args):
         yield server
 
 
+@contextlib.contextmanager
+def mlx_server(model):
+    """Run mlx-lm's server until the block ends."""
+    with _serving_by_flags([require("mlx_lm.server"), "--model", model]) as server:
+        yield server
+
+
 def _serving_by_flags(command, **variables):
     port = free_port()
     flags = ["--host", HOST, "--port", str(port)]

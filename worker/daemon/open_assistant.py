@@ -13,7 +13,7 @@ from worker.daemon.shutdown import Shutdown
 from worker.engine.dialects.lorem import LOREM
 from worker.engine.pipeline import Frames
 from worker.protocol.codec import storable
-from worker.protocol.job import Job, Message, Sampling
+from worker.protocol.job import NEUTRAL_SAMPLING, Job, Message, Sampling
 from worker.protocol.to_coordinator import GeneratedText, ModelConfig, Started, Token
 from worker.protocol.to_worker import Work, WorkParameters
 
@@ -126,9 +126,10 @@ def _system_text(parameters: WorkParameters) -> str:
 
 
 def _sampling(parameters: WorkParameters) -> Sampling:
+    """In this protocol, a parameter that is left out is off."""
     given = structs.asdict(parameters.sampling_parameters)
     values = {name: value for name, value in given.items() if value is not None}
-    sampling = Sampling(seed=parameters.seed, **values)
+    sampling = structs.replace(NEUTRAL_SAMPLING, seed=parameters.seed, **values)
     sampling.validate()  # Before do_sample hides an impossible temperature.
     return sampling if parameters.do_sample else structs.replace(sampling, temperature=0.0)
 

@@ -30,7 +30,7 @@ _ENGINE_DIED = re.compile(  # Ollama's words. It starts a new runner, and never 
 _REFUSAL_TYPES = re.compile(r"validation|invalid_request|bad_?request|exceed_context", re.I)
 _TOO_LONG = re.compile(
     r"context (size|length)|max-model-len|must have less than|too large to process"
-    r"|longer than the model's context|maximum model length",
+    r"|longer than the model's context|maximum (model|allowed) length",
     re.IGNORECASE,
 )
 

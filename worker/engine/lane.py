@@ -12,7 +12,7 @@ from worker.engine.server import Server
 from worker.protocol.job import Job, Sampling, decline
 from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Token
 
-_NEUTRAL = Sampling()
+_UNSET = Sampling()
 _MAX_TOP_K = 2**31 - 1
 _warn_once = functools.cache(logger.warning)
 
@@ -60,16 +60,20 @@ class Lane(Protocol):
 
 def honoured_sampling(job: Job, dialects: list[Dialect]) -> Sampling:
     """The job's sampling, as all of these servers take it. Raises JobError."""
-    sampling = replace(job.sampling, top_k=min(job.sampling.top_k, _MAX_TOP_K))
+    sampling = job.sampling
+    if sampling.top_k:
+        sampling = replace(sampling, top_k=min(sampling.top_k, _MAX_TOP_K))
     if sampling.is_greedy:
         # Greedy, said one way: any of these would turn TGI's sampling back on.
-        sampling = replace(sampling, temperature=0.0, top_k=0, top_p=1.0, typical_p=1.0)
+        sampling = replace(
+            sampling, temperature=0.0, top_k=None, top_p=None, typical_p=None, min_p=None
+        )
+    effective = sampling.effective
     for dialect in dialects:
         for name in dialect.lacks.intersection(Sampling.__struct_fields__):
-            if getattr(sampling, name) == getattr(_NEUTRAL, name):
-                continue
-            if not job.best_effort:
-                raise decline(name, f"is not supported by this {dialect.name} server")
-            _warn_once(f"Leaving out {name}, which {dialect.name} servers do not take")
-            sampling = replace(sampling, **{name: getattr(_NEUTRAL, name)})
+            if name in effective:
+                if not job.best_effort:
+                    raise decline(name, f"is not supported by this {dialect.name} server")
+                _warn_once(f"Leaving out {name}, which {dialect.name} servers do not take")
+            sampling = replace(sampling, **{name: getattr(_UNSET, name)})
     return sampling

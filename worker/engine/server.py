@@ -5,10 +5,11 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import gevent
 import requests
+from loguru import logger
 
 from worker.engine import dialects, failures, stream
 from worker.engine.dialects.dialect import (
@@ -25,6 +26,8 @@ from worker.protocol import codec
 from worker.protocol.features import Task
 from worker.protocol.job import Embedding, Job, Message, Sampling, decline
 from worker.runtime import network
+
+T = TypeVar("T")
 
 _CONNECT_SECONDS = 5
 _INQUIRY_SECONDS = 10
@@ -59,10 +62,14 @@ class Server(Protocol):
     dialect: Dialect
     info: ServerInfo
     has_chat: bool | None  # Whether its chat route works. None: nothing has needed it yet.
+    has_hidden_output: bool  # It has counted output of a completion that it did not show.
     on_hang_up: Callable[[], None]  # Hears that its process may have ended. It must not wait.
 
     def identify(self) -> None:
         """Set `dialect` and `info`, if the server is healthy."""
+
+    def try_out(self, trial: Callable[[], T], model: str) -> T:
+        """Run a trial. If it fails, the server may only look like its kind: try it as plain."""
 
     def check_health(self) -> None: ...
 
@@ -91,6 +98,10 @@ class HttpServer:
         self._dialects = dialects.by_name(options.tgi_route)
         self.dialect, self.info = self._dialects[dialects.FALLBACK], ServerInfo()
         self.has_chat: bool | None = None
+        self.has_hidden_output = False
+        self._looks_like = self.dialect  # By its pages. Only a trial shows whether it is.
+        self._is_plain = self._has_passed_trial = False
+        self._found_lacks: frozenset[str] = frozenset()
         self._ask_for_chat_at = 0.0
         self._first_name: str | None = None
         self._health_route = self.dialect.health_routes[0]
@@ -112,6 +123,17 @@ class HttpServer:
             raise failures.broken("it describes itself in an unknown way") from None
         self._find_health_route(inquiry, [dialect])
         ids = dialect.tokenize(inquiry, info) if dialect.tokenize else None
+        if (dialect.name, info.version) != (self._looks_like.name, self.info.version):
+            self._is_plain = self._has_passed_trial = self.has_hidden_output = False
+            self._found_lacks = frozenset()
+        self._looks_like = dialect
+        if self._is_plain:
+            dialect = self._dialects[dialects.GENERIC]
+            listed = dialect.describe(inquiry) or info
+            info = dataclasses.replace(info, names=listed.names)
+        if info.hides_special_tokens:
+            dialect = dataclasses.replace(dialect, shows_special_tokens=False)
+        info = dataclasses.replace(info, lacks=info.lacks | self._found_lacks)
         self.info = dataclasses.replace(info, sample_ids=ids if isinstance(ids, list) else None)
         may_have_gained_chat = not self.has_chat and monotonic() > self._ask_for_chat_at
         if may_have_gained_chat or dialect.name != self.dialect.name:
@@ -119,6 +141,20 @@ class HttpServer:
         self.dialect = dataclasses.replace(dialect, lacks=dialect.lacks | info.lacks)
         self._first_name = self._first_name or info.name
         self._health_seconds = dialect.health_seconds
+
+    def try_out(self, trial: Callable[[], T], model: str) -> T:
+        try:
+            result = trial()
+        except ServerError as error:
+            if not self._may_be_plain(error):
+                raise
+            result = self._try_as_plain(trial, error)
+        self._has_passed_trial = True
+        if find_lacks := self.dialect.find_lacks:
+            inquiry = _HttpInquiry(self._ask, self._options, self._first_name, self.info)
+            self._found_lacks = find_lacks(inquiry, model)
+            self.identify()
+        return result
 
     def check_health(self) -> None:
         response = self._ask(self._health_route, None, self._health_seconds)
@@ -161,6 +197,7 @@ class HttpServer:
         post = self._post(route.path, route.body(job, model, self.info.with_vision(has_vision)))
         parse = route.parse
         chunks = stream.read(post, self.dialect, lambda e: parse(e, job), self._options.timeouts)
+        chunks = stream.require_shown(chunks)
         with contextlib.closing(chunks):
             first = next(chunks)
             self.has_chat = True
@@ -179,6 +216,36 @@ class HttpServer:
         except (ValueError, OverflowError):
             raise failures.broken("unreadable embeddings") from None
 
+    def _may_be_plain(self, error: ServerError) -> bool:
+        is_settled = self._has_passed_trial or self._options.api != "auto"
+        if is_settled or error.kind in _NOT_NOW or self.dialect.may_hide_output:
+            return False  # The last are plain already.
+        has_no_such_route = error.summary in ("HTTP 404", "HTTP 405", "HTTP 501")
+        return has_no_such_route or not self.dialect.alters_plain_requests
+
+    def _try_as_plain(self, trial: Callable[[], T], failure: ServerError) -> T:
+        try:
+            self._speak(plainly=True)
+            result = trial()
+        except ServerError:
+            raise failure from None
+        finally:
+            self._speak(plainly=False)
+        with contextlib.suppress(ServerError):  # Its trouble may just have passed.
+            return trial()
+        logger.warning(
+            "{} looks like {}, but failed its trial ({}). It works as a plain OpenAI server",
+            self.url,
+            self.dialect.name,
+            failure.summary,
+        )
+        self._speak(plainly=True)
+        return result
+
+    def _speak(self, plainly: bool) -> None:
+        self._is_plain = plainly
+        self.identify()
+
     def _complete_one_token(self, model: str) -> None:
         _read_one(self.stream(CompletionRequest("Hi", None, _ONE_TOKEN), model))
 
@@ -190,8 +257,8 @@ class HttpServer:
     def _candidates(self) -> list[Dialect]:
         """The last dialect found goes first, so that a health check asks no foreign routes."""
         known = self._dialects
-        is_special = self.info != ServerInfo() and self.dialect.name != dialects.GENERIC
-        return [known[self.dialect.name], *known.values()] if is_special else [*known.values()]
+        is_special = self.info != ServerInfo() and self._looks_like.name != dialects.GENERIC
+        return [self._looks_like, *known.values()] if is_special else [*known.values()]
 
     def _detect(self, inquiry: "_HttpInquiry") -> tuple[Dialect, ServerInfo]:
         known = self._dialects

@@ -21,6 +21,7 @@ Chunks = Generator[Chunk, None, None]
 _MAX_EVENT_BYTES = 32 * 2**20
 _READS_PER_TURN = 64  # A stream that never blocks would otherwise starve the others.
 _WIND_DOWN_SECONDS = 0.2
+_UNSEEN_TOKENS = 8  # An answer may hold a few that have no text, such as its end.
 
 
 class Timeouts(NamedTuple):
@@ -30,6 +31,11 @@ class Timeouts(NamedTuple):
 
 class Expired(BaseException):
     """Not an Exception, so that no library between the socket and us takes it for its own."""
+
+
+class HiddenOutput(failures.ServerError):
+    def __init__(self) -> None:
+        super().__init__(failures.Kind.TRANSIENT, "it counted output that it did not show")
 
 
 class _Deadline:
@@ -134,6 +140,34 @@ def split_echo(chunks: Chunks, request: CompletionRequest) -> Chunks:
             first.text = own_text if first.text.endswith(own_text) else ""
         yield first
         yield from chunks
+
+
+def require_shown(chunks: Chunks, count: Callable[[str], int] | None = None) -> Chunks:
+    """Raises HiddenOutput in place of the end, if the server has kept a part of the answer back.
+
+    Without `count`, which gives a text's tokens, only a lost call or a wholly lost answer shows.
+    """
+    texts, has_call, counted = [], False, 0
+    with contextlib.closing(chunks):
+        for chunk in chunks:
+            if text := chunk.text + chunk.reasoning:
+                texts.append(text)
+            has_call = has_call or bool(chunk.calls)
+            counted += chunk.tokens
+            if not chunk.finish:
+                yield chunk
+                continue
+            counts = last_counts(chunks)
+            surplus = counted + counts.tokens - _UNSEEN_TOKENS
+            if count:  # The margin is for a model that splits a text otherwise than its tokenizer.
+                is_hidden = surplus > len(texts) and surplus > 1.25 * count("".join(texts))
+            else:
+                is_hidden = surplus > 0 and not texts and chunk.finish == "eos_token"
+            if (is_hidden or chunk.ends_in_call) and not has_call:
+                raise HiddenOutput()
+            yield chunk
+            yield counts
+            return
 
 
 def last_counts(chunks: Chunks) -> Chunk:

@@ -14,7 +14,7 @@ Task = Literal["generate", "embed"]
 # A feature is a field of `Job` or `Sampling` that is set, or one of these combinations.
 _COMBINATIONS = ("images", "forced_call", "schema_beside_tools")
 _FIELDS = (*Job.__struct_fields__, *Sampling.__struct_fields__)
-_NEUTRAL_VALUES = astuple(Job()) + astuple(Sampling())
+_DEFAULTS = astuple(Job())
 _NO_FEATURES = {"sampling", "dispatch"}
 
 KNOWN = frozenset([*_FIELDS, *_COMBINATIONS]) - _NO_FEATURES
@@ -53,10 +53,9 @@ def param_of(feature: str) -> str:
 
 def needs_of(job: Job) -> frozenset[str]:
     """The features without which a worker would refuse the job, or answer it wrongly."""
-    is_set = map(operator.ne, astuple(job) + astuple(job.sampling), _NEUTRAL_VALUES)
-    needs = set(itertools.compress(_FIELDS, is_set)) - _NO_FEATURES
-    if job.sampling.is_greedy:
-        needs -= {"top_k", "top_p", "typical_p"}  # They cannot change the likeliest token.
+    is_set = map(operator.ne, astuple(job), _DEFAULTS)
+    needs = set(itertools.compress(Job.__struct_fields__, is_set)) - _NO_FEATURES
+    needs |= job.sampling.effective
     if job.tool_choice == "none":
         needs.discard("tools")
     if job.tool_choice == "required":

@@ -88,25 +88,40 @@ class Message(_Strict, frozen=True):
 
 
 class Sampling(_Strict, frozen=True):
-    """Every default is neutral, whatever a generation server's own defaults are."""
+    """What the client asked for. None is left to the generation server's own default."""
 
-    temperature: float = 1.0  # 0 is greedy.
-    top_k: int = 0
-    top_p: float = 1.0
-    typical_p: float = 1.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    temperature: float | None = None  # 0 is greedy.
+    top_k: int | None = None
+    top_p: float | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     seed: int | None = None
     max_new_tokens: int = 0  # 0 is all that the context leaves.
-    min_p: float = 0.0
+    min_p: float | None = None
     min_tokens: int = 0
     ignore_eos: bool = False
     logit_bias: dict[int, float] = {}  # By token id.
 
     @property
     def is_greedy(self) -> bool:
-        return self.temperature < 1e-5 or self.top_p < 1e-7
+        is_cold = self.temperature is not None and self.temperature < 1e-5
+        return is_cold or (self.top_p is not None and self.top_p < 1e-7)
+
+    @property
+    def effective(self) -> frozenset[str]:
+        """The fields whose values can change the answer, so that no server may ignore them."""
+        names = {
+            name
+            for name in self.__struct_fields__
+            if getattr(self, name) not in (None, getattr(NEUTRAL_SAMPLING, name))
+        }
+        if self.is_greedy:
+            names -= {"top_k", "top_p", "typical_p", "min_p"}
+        if self.is_greedy or self.top_k == 1:
+            names.discard("seed")
+        return frozenset(names)
 
     def validate(self) -> None:
         """Raise JobError naming the first impossible value."""
@@ -122,6 +137,18 @@ class Sampling(_Strict, frozen=True):
             if value is not None and not is_possible(value):
                 raise invalid(name, f"must be {expected}, not {value}")
 
+
+# The model's own probabilities, whatever a server's defaults are.
+NEUTRAL_SAMPLING = Sampling(
+    temperature=1.0,
+    top_k=0,
+    top_p=1.0,
+    typical_p=1.0,
+    repetition_penalty=1.0,
+    presence_penalty=0.0,
+    frequency_penalty=0.0,
+    min_p=0.0,
+)
 
 _SAMPLING_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "temperature": (lambda value: 0 <= value < math.inf, "0 or more"),

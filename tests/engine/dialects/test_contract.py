@@ -9,7 +9,8 @@ from tests.support.coordinator import wait_until
 from tests.support.daemon import bench, job
 from tests.support.scripted_server import DROP, FOREVER, GREETING, End, Http, always, in_turn
 from tests.support.vocabularies import llama_like_tokenizer, save_model
-from worker.engine.dialects import NAMES
+from worker.engine.dialects import NAMES, lookalikes
+from worker.engine.dialects.dialect import Dialect
 
 SAMPLING = {"temperature": 0.7, "top_p": 0.9, "seed": 2**64 - 2, "max_new_tokens": 33}
 OPTIONAL_SAMPLING = {"top_k": 7, "typical_p": 0.5, "repetition_penalty": 1.25, "min_p": 0.125}
@@ -47,7 +48,8 @@ def sent_parameters(server):
 
 
 def test_every_dialect_has_a_scripted_stream():
-    assert sorted(NAMES) == sorted(dialects.ALL)
+    plain = {each.name for each in vars(lookalikes).values() if isinstance(each, Dialect)}
+    assert set(NAMES) - plain <= set(dialects.ALL) <= set(NAMES)
 
 
 def test_it_is_detected(dialect_bench):
@@ -82,9 +84,27 @@ def test_a_special_token_stops_the_answer_and_any_other_is_hidden(server, link):
 def test_sampling_and_seed(server, link):
     assert link.send(job(sampling=SAMPLING)).text == GREETING
     expected = {"temperature": 0.7, "top_p": 0.9, "seed": server.dialect.seed}
-    expected |= server.dialect.neutral
+    expected |= server.dialect.needed
     assert expected.items() <= sent_parameters(server).items()
     assert server.calls[0].max_tokens == 33
+
+
+def test_unset_sampling_is_not_sent(server, link):
+    assert link.send(job()).text == GREETING
+    sampling = {*SAMPLING, *OPTIONAL_SAMPLING, *server.dialect.takes.values()} - {"max_new_tokens"}
+    assert not sent_parameters(server).keys() & {*sampling, "samplers", "repeat_last_n"}
+
+
+def test_open_assistant_gets_none_of_the_servers_defaults(server, link):
+    assert link.ask().text == GREETING
+    sent = sent_parameters(server)
+    assert {name: sent.get(name) for name in server.dialect.neutral} == server.dialect.neutral
+    assert sent["temperature"] == 1
+
+
+def test_a_neutral_value_is_never_refused(link):
+    neutral = {"top_k": 0, "typical_p": 1, "min_p": 0, "presence_penalty": 0}
+    assert link.send(job(sampling=neutral)).text == GREETING
 
 
 def test_no_seed_is_mistaken_for_a_random_one(server, link):

@@ -109,16 +109,57 @@ def test_ollama_is_always_sent_one_context_length(wanted, length):
         server.identify()
         list(server.stream(request(), server.info.name))
         options = peer.calls[0].body["options"]
-        assert (server.info.limit.total, options["num_ctx"], options["repeat_last_n"]) == (
-            length,
-        ) * 3
+        assert (server.info.limit.total, options["num_ctx"]) == (length, length)
 
 
-def test_ollamas_own_engine_lacks_penalties():
+@pytest.mark.parametrize("dialect", ["llamacpp", "ollama"])
+def test_a_penalty_covers_the_context_by_its_length(dialect):
+    with scripted(dialect) as peer:
+        penalized = Sampling(max_new_tokens=9, presence_penalty=1)
+        list(identified(peer).stream(CompletionRequest("Hi", None, penalized), "name"))
+        body = peer.calls[0].body
+        assert body.get("options", body)["repeat_last_n"] == 4096
+
+
+@pytest.mark.parametrize(
+    "version, architecture, lacks, shows_special_tokens",
+    [
+        ("0.24.0", "llama", set(), True),
+        ("0.24.0", "qwen3moe", {"repetition_penalty", "typical_p"}, True),
+        ("0.30.0-rc1", "qwen3moe", set(), False),
+        ("0.34.1", "llama", {"typical_p"}, False),
+        ("0.0.0", "qwen3moe", {"typical_p"}, False),
+    ],
+)
+def test_what_ollama_honours_goes_by_its_release(
+    version, architecture, lacks, shows_special_tokens
+):
     with scripted("ollama") as peer:
-        assert "repetition_penalty" not in identified(peer).dialect.lacks
-        peer.pages["/api/show"] = Http(200, {"model_info": {"general.architecture": "qwen3moe"}})
-        assert "repetition_penalty" in identified(peer).dialect.lacks
+        peer.pages["/api/version"] = Http(200, {"version": version})
+        peer.pages["/api/show"] = Http(200, {"model_info": {"general.architecture": architecture}})
+        dialect = identified(peer).dialect
+        assert dialect.lacks & {"repetition_penalty", "typical_p"} == lacks
+        assert dialect.shows_special_tokens == shows_special_tokens
+
+
+def test_sglangs_real_limits_and_its_ignored_seed_are_read():
+    state = {"max_req_input_len": 900}
+    state["internal_states"] = [{"effective_max_running_requests_per_dp": 6}] * 2
+    with scripted("sglang") as peer:
+        assert "seed" not in identified(peer).dialect.lacks
+        peer.pages["/server_info"] = Http(200, state)
+        server = identified(peer)
+        assert (server.info.limit.total, server.info.slots) == (900, 12)
+        assert "seed" in server.dialect.lacks
+
+
+@pytest.mark.parametrize("name, sent", [("base", "base"), ("poet", "base:poet")])
+def test_sglang_is_asked_for_an_adapter_by_its_base(name, sent):
+    listed = [{"id": id_, "owned_by": "sglang"} for id_ in ("base", "poet")]
+    with scripted("sglang") as peer:
+        peer.pages["/v1/models"] = Http(200, {"data": listed})
+        list(identified(peer, served_model_name=name).stream(request(), name))
+        assert peer.calls[0].body["model"] == sent
 
 
 def test_ollamas_lines_may_be_split_anywhere():

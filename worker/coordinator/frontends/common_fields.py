@@ -59,15 +59,16 @@ class GenerationFields(RequestFields, kw_only=True):
     """What every request for generated text takes, whichever API it came through."""
 
     stream: Annotated[bool, note("Answer with server-sent events.")] = False
-    temperature: Annotated[float, note("Higher is more random. 0 is greedy.")] = 1.0
-    top_k: Annotated[int, note("Sample from so many likeliest tokens. 0 or -1 is off.")] = 0
-    top_p: Annotated[float, note("Sample from the likeliest tokens that add up to this.")] = 1.0
-    min_p: Annotated[float, note("Skip tokens below this share of the likeliest's chance.")] = 0.0
-    typical_p: Annotated[float, note("Sample from the typical tokens that add up to this.")] = 1.0
+    # Sampling that is left unset is the generation server's own default.
+    temperature: Annotated[float | None, note("Higher is more random. 0 is greedy.")] = None
+    top_k: Annotated[int | None, note("Sample from so many tokens. 0 or -1 is off.")] = None
+    top_p: Annotated[float | None, note("Sample from the likeliest tokens, up to this sum.")] = None
+    min_p: Annotated[float | None, note("Skip tokens below this share of the top chance.")] = None
+    typical_p: Annotated[float | None, note("Sample from typical tokens, up to this sum.")] = None
     repetition_penalty: Annotated[float | None, note("Above 1 discourages repeats.")] = None
-    repeat_penalty: Annotated[float, note("llama.cpp's name for `repetition_penalty`.")] = 1.0
-    presence_penalty: Annotated[float, note("From -2 to 2, for tokens that have appeared.")] = 0.0
-    frequency_penalty: Annotated[float, note("From -2 to 2, for each appearance.")] = 0.0
+    repeat_penalty: Annotated[float | None, note("llama.cpp's `repetition_penalty`.")] = None
+    presence_penalty: Annotated[float | None, note("From -2 to 2, for any appearance.")] = None
+    frequency_penalty: Annotated[float | None, note("From -2 to 2, for each appearance.")] = None
     logit_bias: Annotated[
         dict[int, float], Meta(max_length=MAX_LOGIT_BIASES), note("By token id, from -100 to 100.")
     ] = {}

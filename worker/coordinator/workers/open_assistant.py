@@ -37,7 +37,7 @@ def _inexpressible(job: Job, config: ModelConfig) -> str | None:
     """Name the first parameter whose meaning a `work` frame would lose."""
     lost = [
         *_changed(job, Job(), besides=_JOB_FIELDS),
-        *_changed(job.sampling, Sampling(), besides=(*_SAMPLING_FIELDS, "seed", "max_new_tokens")),
+        *sorted(job.sampling.effective - {*_SAMPLING_FIELDS, "seed", "max_new_tokens"}),
     ]
     if lost:
         return param_of(lost[0])
@@ -88,10 +88,10 @@ def _parameters(sampling: Sampling, config: ModelConfig) -> dict[str, Any]:
     # Such workers pass these straight to TGI, which refuses neutral values and zeros.
     chosen = {
         name: getattr(sampling, name) or None
-        for name in _changed(sampling, Sampling())
-        if name in _SAMPLING_FIELDS
+        for name in _SAMPLING_FIELDS
+        if name in sampling.effective
     }
-    is_greedy = sampling.temperature == 0 or sampling.top_p == 0
+    is_greedy = sampling.is_greedy
     if is_greedy:
         chosen = {"repetition_penalty": chosen.get("repetition_penalty")}
     length = min(sampling.max_new_tokens or config.max_total_length, config.max_total_length)

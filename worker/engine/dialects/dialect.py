@@ -18,6 +18,7 @@ from worker.protocol.to_coordinator import FinishReason, Logprob
 Json = dict[str, Any]
 Events = Callable[[Iterator[bytes]], Iterator[str]]
 
+PENALTIES = frozenset({"repetition_penalty", "presence_penalty", "frequency_penalty"})
 SAMPLE_TEXT = "Which tokenizer counts 1234 naïve words?"
 
 
@@ -63,6 +64,7 @@ class Chunk(Struct):
     prompt_logprobs: tuple[Logprob, ...] = ()  # With `echo`: in the first chunk, which has no text.
     reasoning: str = ""  # Only a chat route tells reasoning and calls from text.
     calls: Sequence[CallDelta] = ()
+    ends_in_call: bool = False  # So says the server, whether or not it has shown the call.
 
 
 class Vectors(NamedTuple):
@@ -102,6 +104,7 @@ class ServerInfo:
     has_vision: bool | None = None  # None, here and below: it does not say.
     embeds: bool | None = None
     thinks: bool | None = None
+    hides_special_tokens: bool = False  # In this release, though its dialect shows them.
     lacks: frozenset[str] = frozenset()  # With this model, beyond what its dialect always lacks.
     chat_lacks: frozenset[str] = frozenset()  # The same, on its chat route alone.
 
@@ -183,6 +186,8 @@ class Dialect:
     health_seconds: float = 10
     # SAMPLE_TEXT's ids, where the server can be asked.
     tokenize: Callable[[Inquiry, ServerInfo], object] | None = None
+    # Features that only a trial shows it to lack. The str is the model's name.
+    find_lacks: Callable[[Inquiry, str], frozenset[str]] | None = None
     # Why it cannot enforce this JSON schema.
     schema_problem: Callable[[Json], str | None] = lambda schema: None
     # Mends an error that it labels wrongly. The bool says whether the answer had begun.
@@ -191,6 +196,8 @@ class Dialect:
     )
     grammar_restarts_after: int | None = None  # Tokens of one request.
     may_ignore_stop_tokens: bool = False
+    may_hide_output: bool = False  # It may take calls and reasoning out of a completion's text.
+    alters_plain_requests: bool = False  # Its OpenAI routes answer, but wrongly.
     always_batches: bool = False
     decodes_tokens_alone: bool = False
     drops_first_space: bool = False  # Of a SentencePiece answer, even where the space matters.
@@ -227,16 +234,20 @@ def unsigned(seed: int | None) -> int | None:
     return None if seed is None else seed % 2**64
 
 
-def seed_of_32_bits(seed: int | None) -> int:
-    """The highest value asks for a random seed."""
-    random = 2**32 - 1
-    return random if seed is None else seed % 2**32 % random
+def seed_of_32_bits(seed: int | None) -> int | None:
+    """The highest value would ask for a random seed."""
+    return None if seed is None else seed % 2**32 % (2**32 - 1)
+
+
+def penalty_window(sampling: Sampling, info: ServerInfo) -> int | None:
+    """A penalty that was asked for covers the whole context, not only the last few tokens."""
+    return info.limit.total if info.limit and sampling.effective & PENALTIES else None
 
 
 def without_none(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def unless(value: float, neutral: float) -> float | None:
+def unless(value: float | None, neutral: float) -> float | None:
     """None for a value that is neutral once the server has rounded it to 32 bits."""
-    return None if abs(value - neutral) < 1e-7 else value
+    return None if value is None or abs(value - neutral) < 1e-7 else value

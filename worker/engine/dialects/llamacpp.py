@@ -18,6 +18,7 @@ from worker.engine.dialects.dialect import (
     Json,
     ServerInfo,
     first_positive,
+    penalty_window,
     refusals_matching,
     seed_of_32_bits,
     without_none,
@@ -125,29 +126,31 @@ def tokenize(server: Inquiry, info: ServerInfo) -> object:
     return server.post("/tokenize", question).get("tokens")
 
 
-def _sampling_fields(sampling: Sampling, model: str) -> Json:
+def _sampling_fields(sampling: Sampling, model: str, info: ServerInfo) -> Json:
+    # Only a request that leaves nothing to the server, as Open-Assistant's do, gets our order.
+    chosen = (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+    leaves_nothing = None not in (*chosen, sampling.typical_p)
     return without_none(
         model=model,  # Only a router reads it.
         stream=True,
-        samplers=_SAMPLERS,
+        samplers=_SAMPLERS if leaves_nothing else None,
         temperature=sampling.temperature,
         top_k=sampling.top_k,
         top_p=sampling.top_p,
         min_p=sampling.min_p,
         typical_p=sampling.typical_p,
         repeat_penalty=sampling.repetition_penalty,
-        repeat_last_n=-1,
+        repeat_last_n=penalty_window(sampling, info),
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
         logit_bias=list(sampling.logit_bias.items()) or None,
         seed=seed_of_32_bits(sampling.seed),
         ignore_eos=sampling.ignore_eos or None,
-        cache_prompt=True,
     )
 
 
 def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
-    return _sampling_fields(request.sampling, model) | without_none(
+    return _sampling_fields(request.sampling, model, info) | without_none(
         prompt=request.ids or request.text,
         n_predict=request.sampling.max_new_tokens,
         n_probs=None if request.top_logprobs is None else max(1, request.top_logprobs),
@@ -174,7 +177,7 @@ def parse(data: str, request: CompletionRequest) -> Chunk:
 
 
 def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
-    fields = openai.common_fields(job.sampling, model) | _sampling_fields(job.sampling, model)
+    fields = openai.common_fields(job.sampling, model) | _sampling_fields(job.sampling, model, info)
     fields |= openai.conversation(job) | openai.template_variables(job)
     if job.tool_name:  # It takes a named choice for "auto".
         named = [tool for tool in job.tools if tool["function"]["name"] == job.tool_name]

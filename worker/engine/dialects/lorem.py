@@ -4,12 +4,15 @@ import dataclasses
 import random
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from worker.engine.dialects import tgi
 from worker.engine.dialects.dialect import Chunk, CompletionRequest, ServerInfo, Vectors
 from worker.engine.stream import Chunks
 from worker.protocol.features import Task
 from worker.protocol.job import Embedding, Job, decline
+
+T = TypeVar("T")
 
 LOREM = "_lorem"
 _WORDS = ("lorem", "ipsum", "dolor", "sit", "amet", "elit", "sed", "tempor", "magna", "aliqua")
@@ -19,6 +22,7 @@ _SECONDS_PER_WORD = 0.01
 class LoremServer:
     url = LOREM
     has_chat: bool | None = False
+    has_hidden_output = False
     info = ServerInfo(model=LOREM)
     dialect = dataclasses.replace(
         tgi.DIALECT,
@@ -35,6 +39,9 @@ class LoremServer:
 
     def identify(self) -> None:
         """There is nothing to find out."""
+
+    def try_out(self, trial: Callable[[], T], model: str) -> T:
+        return trial()
 
     def check_health(self) -> None:
         """It cannot fail."""
@@ -55,7 +62,7 @@ class LoremServer:
         raise decline("model", "makes no embeddings")
 
     def stream(self, request: CompletionRequest, model: str) -> Chunks:
-        choices = random.Random(request.sampling.seed if request.sampling.temperature else 0)
+        choices = random.Random(0 if request.sampling.is_greedy else request.sampling.seed)
         length = choices.randint(20, 60)
         allowed = request.sampling.max_new_tokens
         for index in range(min(length, allowed)):

@@ -11,6 +11,7 @@ from msgspec import Struct
 from worker.engine import failures
 from worker.engine.dialects import openai
 from worker.engine.dialects.dialect import (
+    PENALTIES,
     CallDelta,
     ChatRoute,
     Chunk,
@@ -22,8 +23,10 @@ from worker.engine.dialects.dialect import (
     ServerInfo,
     Vectors,
     first_positive,
+    penalty_window,
     refusals_matching,
     seed_of_32_bits,
+    unless,
     without_none,
 )
 from worker.protocol import codec
@@ -38,12 +41,13 @@ _FINISH_REASONS: dict[str | None, FinishReason] = {"stop": "eos_token", "length"
 # It answers these with 500, though they are the request's fault.
 _REFUSALS = "invalid JSON schema|invalid format|exceeds the context|image: unknown"
 _IMAGE_SLOTS = Defuser(["[img-", "[img]"])  # With a vision model, these stand for images.
-# These architectures run on Ollama's own engine, whose sampler knows no penalties.
+_RUNS_LLAMA_SERVER = (0, 30)  # Since this release, every GGUF runs on llama.cpp's server.
+_REFUSES_TYPICAL_P = (0, 34, 1)
+# Before that, these architectures ran on Ollama's own engine, whose sampler knows no penalties.
 _OWN_ENGINE = re.compile(
     r"bert|deepseek(2|ocr)|gemma[34]|gpt-?oss|llama4|mistral3|mllama|nemotron_h|nomic-bert|olmo3"
     r"|qwen25vl|qwen3|glm4moelite|glmocr|lfm2|laguna"
 )
-_PENALTIES = frozenset({"repetition_penalty", "presence_penalty", "frequency_penalty", "typical_p"})
 
 
 class _Message(Struct):
@@ -75,13 +79,16 @@ _EMBEDDED = msgspec.json.Decoder(_Embedded)
 def describe(server: Inquiry) -> ServerInfo | None:
     if not (version := server.get("/api/version").get("version")):
         return None
-    listed = server.get("/api/tags").get("models") or openai.models(server)
+    tags = server.get("/api/tags")
+    listed = tags.get("models") or openai.models(server)
     names = [model.get("name") or model["id"] for model in listed]
     name = server.choose(names)
     known, digest = server.known, _entry(listed, name or "").get("digest")
     if digest and (name, digest, version) == (known.name, known.weights, known.version):
         return dataclasses.replace(known, names=names)  # /api/show would read the model's file.
     if not name or not (shown := server.post("/api/show", {"model": name})):
+        if "models" not in tags:  # Other servers have a version too.
+            return None
         raise failures.broken(f"it has no model {name}: set SERVED_MODEL_NAME to one of {names}")
     about, can = shown.get("model_info") or {}, shown.get("capabilities") or ["completion"]
     architecture = about.get("general.architecture", "")
@@ -89,6 +96,7 @@ def describe(server: Inquiry) -> ServerInfo | None:
     trained = first_positive(about.get(f"{architecture}.context_length"))
     length = server.wanted_length or (known.name == name and known.limit and known.limit.total)
     length = length or _loaded_length(server, name, embeds) or _DEFAULT_CONTEXT
+    release = _release(str(version))
     return ServerInfo(
         model=name,
         names=names,
@@ -99,7 +107,8 @@ def describe(server: Inquiry) -> ServerInfo | None:
         fingerprint=_fingerprint(about, architecture),
         has_vision="vision" in can,
         embeds=embeds,
-        lacks=_PENALTIES if _OWN_ENGINE.match(architecture) else frozenset(),
+        hides_special_tokens=release >= _RUNS_LLAMA_SERVER,
+        lacks=_ignored_sampling(release, architecture),
         chat_lacks=frozenset(() if "tools" in can else {"tools"}),
         thinks="thinking" in can,
     )
@@ -115,6 +124,18 @@ def _fingerprint(about: Json, architecture: str) -> Fingerprint:
         vocabulary_size=first_positive(about.get(f"{architecture}.vocab_size")) or 0,
         end_ids=(end,) if isinstance(end, int) else (),
     )
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """A build from source calls itself 0.0.0, and is taken for the newest."""
+    numbers = tuple(map(int, re.findall(r"[0-9]+", version)[:3]))
+    return numbers if any(numbers) else _REFUSES_TYPICAL_P
+
+
+def _ignored_sampling(release: tuple[int, ...], architecture: str) -> frozenset[str]:
+    if release < _RUNS_LLAMA_SERVER and _OWN_ENGINE.match(architecture):
+        return PENALTIES | {"typical_p"}
+    return frozenset({"typical_p"} if release >= _REFUSES_TYPICAL_P else ())
 
 
 def _loaded_length(server: Inquiry, name: str, embeds: bool) -> int | None:
@@ -140,9 +161,9 @@ def _common_fields(request: CompletionRequest | Job, model: str, info: ServerInf
         "top_k": sampling.top_k,
         "top_p": sampling.top_p,
         "min_p": sampling.min_p,
-        "typical_p": sampling.typical_p,
+        "typical_p": unless(sampling.typical_p, 1),
         "repeat_penalty": sampling.repetition_penalty,
-        "repeat_last_n": length,
+        "repeat_last_n": penalty_window(sampling, info),
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
         "seed": seed_of_32_bits(sampling.seed),
@@ -152,7 +173,7 @@ def _common_fields(request: CompletionRequest | Job, model: str, info: ServerInf
         stream=True,
         truncate=False,
         shift=False,
-        options=options,
+        options=without_none(**options),
         format=request.json_schema,
         logprobs=request.top_logprobs is not None or None,
         top_logprobs=request.top_logprobs,
@@ -261,6 +282,7 @@ DIALECT = Dialect(
     chat=ChatRoute("/api/chat", chat_body, parse, _CHAT_LACKS),
     embeddings=EmbeddingRoute("/api/embed", embedding_body, parse_embeddings),
     events=json_lines,
+    alters_plain_requests=True,
     health_routes=("/api/version",),
     correct_error=refusals_matching(_REFUSALS),
     # It loses a slot for good if we hang up while its next line is on the way. The last line

@@ -1,6 +1,7 @@
 """Any server with OpenAI's routes. Most other dialects build on this."""
 
 import base64
+import dataclasses
 import struct
 from typing import Any
 
@@ -19,7 +20,6 @@ from worker.engine.dialects.dialect import (
     Json,
     ServerInfo,
     Vectors,
-    unless,
     without_none,
 )
 from worker.protocol import codec
@@ -182,17 +182,17 @@ def common_fields(sampling: Sampling, model: str) -> Json:
     )
 
 
-def _standard_fields(sampling: Sampling, model: str) -> Json:
+def standard_fields(sampling: Sampling, model: str) -> Json:
     return common_fields(sampling, model) | without_none(
         seed=signed(sampling.seed),
-        presence_penalty=unless(sampling.presence_penalty, 0),
-        frequency_penalty=unless(sampling.frequency_penalty, 0),
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
         logit_bias=biases(sampling),
     )
 
 
 def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
-    return _standard_fields(request.sampling, model) | without_none(
+    return standard_fields(request.sampling, model) | without_none(
         prompt=request.ids if request.is_from_ids else request.text,
         logprobs=None if request.top_logprobs is None else max(1, request.top_logprobs),
         stop=list(request.stop_tokens.values())[:_MAX_STOPS] or None,
@@ -219,6 +219,7 @@ def parse(data: str, request: CompletionRequest | Job) -> Chunk:
         raise failures.ServerError(failures.Kind.REFUSAL, "its content filter ended the answer")
     if choice.finish_reason:
         chunk.finish = _FINISH_REASONS.get(choice.finish_reason)
+        chunk.ends_in_call = choice.finish_reason == "tool_calls"
         if chunk.finish is None:
             raise failures.broken("the server broke off the answer", choice.finish_reason)
     if delta := choice.delta or choice.message:
@@ -273,7 +274,7 @@ def _message(message: Message) -> Json:
 
 def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
     effort = without_none(reasoning_effort=job.reasoning_effort)
-    return _standard_fields(job.sampling, model) | conversation(job) | effort
+    return standard_fields(job.sampling, model) | conversation(job) | effort
 
 
 def embedding_body(embedding: Embedding, model: str, info: ServerInfo) -> Json:
@@ -316,4 +317,6 @@ DIALECT = Dialect(
     chat=ChatRoute(CHAT_ROUTE, chat_body, parse, lacks=_NOT_STANDARD | {"template_kwargs"}),
     embeddings=EMBEDDINGS,
     may_ignore_stop_tokens=True,
+    may_hide_output=True,
 )
+CHAT_ONLY = dataclasses.replace(DIALECT, lacks=DIALECT.lacks | {"messages", "prompt", "prompt_ids"})

@@ -1,5 +1,7 @@
 """SGLang, which takes the requests that vLLM does."""
 
+import dataclasses
+
 from worker.engine import failures
 from worker.engine.dialects import openai, vllm
 from worker.engine.dialects.dialect import (
@@ -13,6 +15,7 @@ from worker.engine.dialects.dialect import (
     tokens_left,
 )
 from worker.protocol.fingerprint import Fingerprint
+from worker.protocol.job import Embedding, Job
 from worker.protocol.limits import Limit
 
 _DRAFT_TOKENS = 64  # Speculative decoding reserves a few, which count as input.
@@ -24,7 +27,12 @@ def describe(server: Inquiry) -> ServerInfo | None:
         return None
     names = [model["id"] for model in models]
     about = server.get("/model_info") or server.get("/get_model_info")
-    total = first_positive(models[0].get("max_model_len"))
+    state = server.get("/server_info") or server.get("/get_server_info")
+    # Its cache may hold less than the model's context. That bounds prompt and answer together.
+    lengths = (models[0].get("max_model_len"), state.get("max_req_input_len"))
+    total = min(filter(None, map(first_positive, lengths)), default=None)
+    ranks = state.get("internal_states") or ()
+    slots = sum(rank.get("effective_max_running_requests_per_dp") or 0 for rank in ranks)
     path = about.get("model_path") or names[0]
     return ServerInfo(
         model=path,
@@ -33,19 +41,34 @@ def describe(server: Inquiry) -> ServerInfo | None:
         weights=path,
         fingerprint=Fingerprint(hub_name=about.get("model_path") or ""),
         limit=Limit(total) if total else None,
+        slots=slots or None,
+        lacks=frozenset(() if state.get("enable_deterministic_inference") else {"seed"}),
         has_vision=about.get("has_image_understanding"),
         embeds=not about["is_generation"] if "is_generation" in about else None,
     )
 
 
+def _addressed(model: str, info: ServerInfo) -> str:
+    """It lists adapters after their base, but answers an adapter's bare name with the base."""
+    return f"{info.names[0]}:{model}" if model in info.names[1:] else model
+
+
 def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
     max_tokens = tokens_left(request, info, _DRAFT_TOKENS)
-    fields = vllm.completion_fields(request, model) | {"max_tokens": max_tokens}
+    fields = vllm.completion_fields(request, _addressed(model, info)) | {"max_tokens": max_tokens}
     if "min_tokens" in fields:
         fields["min_tokens"] = min(fields["min_tokens"], max_tokens)
     if request.echo and not request.top_logprobs:  # With 0, it leaves the prompt's out.
         fields["logprobs"] = 1
     return fields
+
+
+def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
+    return vllm.chat_body(job, _addressed(model, info), info)
+
+
+def embedding_body(embedding: Embedding, model: str, info: ServerInfo) -> Json:
+    return openai.embedding_body(embedding, _addressed(model, info), info)
 
 
 def correct_error(error: failures.ServerError, has_begun: bool) -> failures.ServerError:
@@ -66,8 +89,8 @@ DIALECT = Dialect(
     lacks=_LACKS,
     streams_ids=False,  # Only its latest releases do.
     shows_special_tokens=True,
-    chat=ChatRoute(openai.CHAT_ROUTE, vllm.chat_body, openai.parse, _LACKS),
-    embeddings=vllm.EMBEDDINGS,
+    chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, _LACKS),
+    embeddings=dataclasses.replace(vllm.EMBEDDINGS, body=embedding_body),
     health_seconds=25,  # Its health route waits up to 20 s for a token.
     tokenize=vllm.tokenize,
     correct_error=correct_error,

@@ -85,7 +85,7 @@ def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
     added_tokens = (len(text) - len(request.text)) * _TOKENS_PER_BROKEN_LINK
     parameters = without_none(
         max_new_tokens=tokens_left(request, info, added_tokens),
-        do_sample=sampling.temperature > 0,
+        do_sample=not sampling.is_greedy,  # Its chat route's default. This route's is greedy.
         temperature=sampling.temperature or None,
         top_k=sampling.top_k or None,
         top_p=unless(sampling.top_p, 1),

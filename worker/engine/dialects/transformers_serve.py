@@ -35,18 +35,27 @@ def _is_its_entry(model: Json) -> bool:
 
 
 def _fields(sampling: Sampling, model: str, **more_config: object) -> Json:
-    config = without_none(
-        do_sample=sampling.temperature > 0,
+    cut_offs = without_none(
+        top_k=sampling.top_k, typical_p=sampling.typical_p, min_p=sampling.min_p
+    )
+    config = cut_offs | without_none(
         repetition_penalty=sampling.repetition_penalty,
         min_new_tokens=sampling.min_tokens or None,
     )
-    if sampling.temperature > 0:
-        config |= {"top_k": sampling.top_k, "typical_p": sampling.typical_p}
-        config |= {"min_p": sampling.min_p or None}
+    if cut_offs or sampling.temperature is not None or sampling.top_p is not None:
+        config["do_sample"] = not sampling.is_greedy  # Or a model that is greedy would ignore them.
     config |= without_none(**more_config)
     return openai.common_fields(sampling, model) | without_none(
-        seed=unsigned(sampling.seed), generation_config=json.dumps(config)
+        seed=unsigned(sampling.seed), generation_config=json.dumps(config) if config else None
     )
+
+
+def find_lacks(server: Inquiry, model: str) -> frozenset[str]:
+    """No page shows continuous batching. But only under it does an impossible penalty pass."""
+    config = json.dumps({"repetition_penalty": -1.0})
+    question = {"model": model, "prompt": "Hello.", "max_tokens": 1, "generation_config": config}
+    answer = server.post(openai.ROUTE, question, loads_model=True)
+    return _LOST_IN_BATCHES if answer.get("choices") else frozenset()
 
 
 def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
@@ -66,6 +75,9 @@ def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
     return _fields(job.sampling, model) | openai.conversation(job) | openai.template_variables(job)
 
 
+_LOST_IN_BATCHES = frozenset(
+    {"seed", "typical_p", "min_p", "repetition_penalty", "min_tokens", "ignore_eos"}
+)
 # It takes frequency_penalty, but applies it as a repetition penalty.
 _LACKS = frozenset(
     {"presence_penalty", "frequency_penalty", "logit_bias", "top_logprobs"}
@@ -88,6 +100,7 @@ DIALECT = Dialect(
         _LACKS | {"ignore_eos"},
         uses_models_template=True,
     ),
+    find_lacks=find_lacks,
     drops_first_space=True,
     queues=True,
 )

@@ -46,9 +46,8 @@ def describe(server: Inquiry) -> ServerInfo | None:
 
 
 def sampling_fields(sampling: Sampling, model: str) -> Json:
-    # Neutral values are sent too: vLLM fills gaps from the model's generation_config.json.
     return openai.common_fields(sampling, model) | without_none(
-        top_k=sampling.top_k or -1,
+        top_k=-1 if sampling.top_k == 0 else sampling.top_k,
         min_p=sampling.min_p,
         repetition_penalty=sampling.repetition_penalty,
         presence_penalty=sampling.presence_penalty,
@@ -69,7 +68,6 @@ def completion_fields(request: CompletionRequest, model: str) -> Json:
         response_format=openai.response_format(request.json_schema),
         return_token_ids=True,
         skip_special_tokens=False,
-        spaces_between_special_tokens=False,
         ignore_eos=request.ignore_eos or None,
     )
 
@@ -78,7 +76,7 @@ def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
     # Alternatives are keyed by their text, so those that are parts of a character would collide.
     by_id = bool(request.top_logprobs and request.ids and request.decode)
     return completion_fields(request, model) | without_none(
-        return_tokens_as_token_ids=by_id or None
+        spaces_between_special_tokens=False, return_tokens_as_token_ids=by_id or None
     )
 
 

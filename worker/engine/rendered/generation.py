@@ -110,6 +110,8 @@ class RenderedGeneration:
             yield frame
         if request := self._next_request(server):
             chunks = server.stream(request, self._model.name_at(server.info))
+            if server.dialect.may_hide_output:
+                chunks = self._wholly_shown(chunks, server)
             with contextlib.closing(chunks):
                 if request.echo:
                     yield self._echo(next(chunks).prompt_logprobs)
@@ -237,6 +239,15 @@ class RenderedGeneration:
         cached = chunk.cached_tokens if counts.cached_tokens is None else counts.cached_tokens
         if cached is not None:
             self._cached_tokens = min(cached, self._prompt_tokens)
+
+    def _wholly_shown(self, chunks: stream.Chunks, server: Server) -> stream.Chunks:
+        """Going on would hide the gap, so the job ends. Later chats go to the chat route."""
+        encode = self._renderer.vocabulary.encode
+        try:
+            yield from stream.require_shown(chunks, lambda text: len(encode(text)))
+        except stream.HiddenOutput as error:
+            server.has_hidden_output = True
+            raise JobError("unavailable", f"the generation server failed: {error}") from None
 
     def _is_progress_due(self) -> bool:
         if (now := monotonic()) < self._progress_due:

@@ -22,9 +22,17 @@ class RenderedLane:
         self._family = family = self._renderer.family
         # A block can be read without its markers only if the model leaves them out anyway.
         calls = family.calls.markers if family.calls and family.calls.bare != "usually" else ()
+        added = self._renderer.vocabulary.added.values()
+        # A GGUF file makes a control token of any that looks like one.
+        special = self._shared.special_markers + [
+            t for t in added if t.startswith(("<|", "<\uff5c"))
+        ]
         self._calls_need_special_tokens = any(
-            token in marker for marker in calls for token in self._shared.special_markers
+            token in marker for marker in calls for token in special
         )
+        thoughts = "\0".join(marker for pair in family.thoughts for marker in pair)
+        self.has_thought_tokens = any(token.strip() and token in thoughts for token in added)
+        self.has_special_thought_tokens = any(token in thoughts for token in special)
 
     def lacks(self, server: Server) -> dict[str, str]:
         dialect = server.dialect
@@ -71,6 +79,9 @@ class RenderedLane:
         is_blind = job.stop and not dialect.shows_special_tokens
         if is_blind and set(job.stop) & set(self._renderer.stops.plus(job.stop).around_tokens):
             raise decline("stop", f"with a special token inside {problem}")
+        special_stops = self._shared.spellings.intersection(job.stop) - self._shared.turn_ends
+        if special_stops and server.info.hides_special_tokens:
+            raise decline("stop", f"at a special token {problem}")
 
     def _toolbox(self, job: Job, checker: Checker) -> Toolbox | None:
         if not tool_names(job):

@@ -89,8 +89,8 @@ class ResponseBody(Struct, kw_only=True):
     max_output_tokens: int | None
     metadata: Object
     parallel_tool_calls: bool
-    temperature: float
-    top_p: float
+    temperature: Annotated[float | None, note("null if it was left to the server.")]
+    top_p: Annotated[float | None, note("null if it was left to the server.")]
     tool_choice: Any
     tools: list[Any]
     truncation: Literal["auto", "disabled"]

@@ -1,0 +1,136 @@
+"""Servers that have some of another's routes, but work only by OpenAI's.
+
+Each is the plain dialect, with what is known of that server added.
+"""
+
+from dataclasses import replace
+
+from worker.engine.dialects import openai
+from worker.engine.dialects.dialect import (
+    PENALTIES,
+    ChatRoute,
+    CompletionRequest,
+    Inquiry,
+    Json,
+    ServerInfo,
+    first_positive,
+    unsigned,
+    without_none,
+)
+from worker.protocol.job import Job, Sampling
+from worker.protocol.limits import Limit
+
+_PLAIN = openai.DIALECT
+_LOCALAI_AS_OLLAMA = "0.9.0"
+_ANY_LENGTH = 2**24
+
+
+def _owners(server: Inquiry) -> set[str | None]:
+    return {model.get("owned_by") for model in openai.models(server)}
+
+
+def _describe_llama_swap(server: Inquiry) -> ServerInfo | None:
+    """Any question about a model would load it, so none is asked."""
+    return openai.describe(server) if "llama-swap" in _owners(server) else None
+
+
+def _describe_tabbyapi(server: Inquiry) -> ServerInfo | None:
+    if "tabbyAPI" not in _owners(server) or not (info := openai.describe(server)):
+        return None
+    if loaded := server.get("/v1/model").get("id"):  # It lists more, but answers with this one.
+        info = ServerInfo(loaded, [loaded], server.choose([loaded]))
+    props = server.get("/props")
+    total = first_positive((props.get("default_generation_settings") or {}).get("n_ctx"))
+    return replace(
+        info,
+        limit=Limit(total) if total else None,
+        slots=first_positive(props.get("total_slots")),
+        lacks=frozenset({"seed", "prompt_ids"}),
+    )
+
+
+def _describe_localai(server: Inquiry) -> ServerInfo | None:
+    version = server.get("/api/version").get("version")
+    if version == _LOCALAI_AS_OLLAMA and _owners(server) == {None}:  # Ollama names an owner.
+        return openai.describe(server)
+    if version and server.get("/.well-known/localai.json"):
+        return openai.describe(server)
+    return None
+
+
+def _describe_lm_studio(server: Inquiry) -> ServerInfo | None:
+    cards = server.get("/api/v1/models").get("models")
+    if not cards or not (info := openai.describe(server)):
+        return None
+    card: Json = next((card for card in cards if card.get("key") == info.name), {})
+    # A request loads the model, perhaps with less than its longest context.
+    loaded = [each.get("config", {}) for each in card.get("loaded_instances") or ()]
+    before = server.known.limit.total if server.known.limit else None
+    lengths = (config.get("context_length") for config in loaded)
+    total = first_positive(*lengths, before, card.get("max_context_length"))
+    return replace(
+        info,
+        limit=Limit(total) if total else None,
+        has_vision=(card.get("capabilities") or {}).get("vision"),
+        embeds=card["type"].startswith("embedding") if "type" in card else None,
+    )
+
+
+def _describe_mlx(server: Inquiry) -> ServerInfo | None:
+    """It alone answers with a list when it is asked for one model, even one that it lacks."""
+    if _owners(server) - {None} or server.get("/v1/models/no/model").get("data") != []:
+        return None
+    # It lists the hub's cache, loaded or not, and then its model's folder if it was given one.
+    folders = [model["id"] for model in openai.models(server) if model["id"].startswith("/")]
+    name = server.choose(folders)
+    return ServerInfo(name, [name] if name else [], name, embeds=False)
+
+
+def _mlx_fields(sampling: Sampling) -> Json:
+    # Its own limits are 512 tokens for an answer, and the last 20 for a penalty.
+    windows = {
+        name.replace("penalty", "context_size"): _ANY_LENGTH
+        for name in sampling.effective & PENALTIES
+    }
+    return windows | without_none(
+        max_tokens=sampling.max_new_tokens or _ANY_LENGTH,
+        top_k=sampling.top_k,
+        min_p=sampling.min_p,
+        repetition_penalty=sampling.repetition_penalty,
+        seed=unsigned(sampling.seed),
+    )
+
+
+def _mlx_body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
+    return openai.body(request, model, info) | _mlx_fields(request.sampling)
+
+
+def _mlx_chat_body(job: Job, model: str, info: ServerInfo) -> Json:
+    fields = openai.standard_fields(job.sampling, model) | _mlx_fields(job.sampling)
+    return fields | openai.conversation(job) | openai.template_variables(job)
+
+
+# It has no grammar, and leaves log probabilities out of a stream.
+_MLX_LACKS = frozenset(
+    {"typical_p", "min_tokens", "ignore_eos", "top_logprobs", "json_schema", "forced_call"}
+)
+
+LLAMA_SWAP = replace(_PLAIN, name="llama-swap", describe=_describe_llama_swap)
+TABBYAPI = replace(_PLAIN, name="tabbyapi", describe=_describe_tabbyapi)
+LM_STUDIO = replace(_PLAIN, name="lmstudio", describe=_describe_lm_studio)
+# Its completions wrap a prompt in a template of their own, and call every end `stop`.
+LOCALAI = replace(openai.CHAT_ONLY, name="localai", describe=_describe_localai)
+MLX = replace(
+    _PLAIN,
+    name="mlx-lm",
+    describe=_describe_mlx,
+    body=_mlx_body,
+    lacks=_MLX_LACKS | {"prompt_ids", "echo"},
+    chat=ChatRoute(
+        openai.CHAT_ROUTE, _mlx_chat_body, openai.parse, _MLX_LACKS, uses_models_template=True
+    ),
+    embeddings=None,
+    may_ignore_stop_tokens=False,
+    keeps_connections=False,
+    queues=True,
+)
