@@ -1,13 +1,16 @@
 import functools
+import random
 import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from tests.support.splits import made_of
 from tests.support.vocabularies import Counting, llama_like_tokenizer, smol_tokenizer
+from worker.protocol.job import JobError
+from worker.text import windows
 from worker.text.vocabulary import Vocabulary, any_of, max_characters
 
 # Tokens that take whitespace, need a word's edge, are normalized, overlap or hold one another.
@@ -118,3 +121,83 @@ def test_no_kind_of_text_is_read_far_past_what_could_fit(piece):
 def test_any_of_matches_the_longest_string(strings, text):
     match = re.match(any_of(strings), text)
     assert (match and match[0]) == max(filter(text.startswith, strings), key=len, default=None)
+
+
+def long_text(seed):
+    """Several windows of words, with runs that are longer than an overlap."""
+    rng = random.Random(seed)
+    words = ["one", " two", "\n", "'s", "12", "e\u0301", "漢", "🙂", "  ", "<s>", "<|l|>", "<|r|>"]
+    parts = []
+    for _ in range(24):
+        parts += rng.choices(words, k=rng.randrange(1500))
+        parts.append(rng.choice(" a7-\n漢") * rng.randrange(6000))
+    return "".join(parts)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_a_text_of_many_windows_has_the_tokens_of_the_whole(kind, seed):
+    (tokenizer, vocabulary), text = awkward(kind), long_text(seed)
+    whole = tokenizer.encode(text, add_special_tokens=False)
+    assert len(text) > 3 * windows.WINDOW_CHARACTERS
+    assert vocabulary.encode(text) == whole.ids
+    most = len(whole) - 5
+    assert vocabulary.head(text, most) == text[: whole.offsets[most][0]]
+    assert vocabulary.tail(text, most) == text[whole.offsets[4][1] :]
+
+
+class Longest(Counting):
+    """Notes the most characters in one call, which is what a tokenizer's memory depends on."""
+
+    most = 0
+
+    def __setattr__(self, name, value):
+        if name == "characters" and value:
+            self.most = max(self.most, value - self.characters)
+        super().__setattr__(name, value)
+
+
+@pytest.mark.parametrize("piece", ["漢", " ", "word ", "<|im_start|>{n} word"])
+def test_the_tokenizer_never_gets_more_than_a_window(piece):
+    backend = Longest(smol_tokenizer())
+    vocabulary = Vocabulary(backend, None, "<|im_end|>")
+    text = "".join(piece.format(n=n) for n in range(100_000 // len(piece)))
+    assert vocabulary.prompt(text).ids == smol_tokenizer().encode(text).ids
+    assert vocabulary.tail(text, 2**19) == text
+    assert 0 < backend.most <= windows.WINDOW_CHARACTERS
+
+
+def test_dense_text_is_counted_no_further_than_the_cap():
+    backend = Counting(smol_tokenizer())
+    assert Vocabulary(backend, None, "<|im_end|>").count("龘" * 200_000, 30_000) == 30_000
+    assert backend.characters < 30_000
+
+
+def test_a_run_that_no_window_can_hold_is_refused():
+    tokenizer = Tokenizer(models.WordPiece({"[UNK]": 0, "a": 1}, unk_token="[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    vocabulary = Vocabulary(tokenizer, None, None)
+    assert vocabulary.encode(f"a {'b' * 90_000} a") == [1, 0, 1]
+    with pytest.raises(JobError, match="without a break"):
+        vocabulary.encode("b" * 200_000)
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "legacy sentencepiece"])
+def test_a_long_text_is_normalized_across_its_pieces(kind):
+    tokenizer, vocabulary = awkward(kind)
+    text = "x" * (windows.WINDOW_CHARACTERS - 1) + "＜s ＞" * 3
+    assert vocabulary.normalize(text) == tokenizer.normalizer.normalize_str(text).lstrip("▁")
+
+
+def test_old_sections_make_room_for_new_ones(monkeypatch):
+    monkeypatch.setattr("worker.text.vocabulary._CACHE_BYTES", 20_000)
+    backend = Counting(smol_tokenizer())
+    vocabulary = Vocabulary(backend, None, "<|im_end|>")
+    texts = [f"{number} {'word ' * 100}" for number in range(50)]
+    for text in [*texts, "word " * 5000]:
+        vocabulary.prompt(text)
+    backend.characters = 0
+    vocabulary.prompt(texts[-1])
+    assert backend.characters == 0
+    vocabulary.prompt(texts[0])
+    assert backend.characters == len(texts[0])

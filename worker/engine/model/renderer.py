@@ -1,12 +1,15 @@
 """What it takes to write a model's prompts and to read its output."""
 
 import functools
+import hashlib
 import sys
 import time
+from _thread import RLock  # Unlike `threading`'s, gevent leaves it a lock for real threads.
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from worker.engine.model import templates
@@ -15,7 +18,6 @@ from worker.engine.model.stops import Stops
 from worker.engine.threads import Check, without_stalling
 from worker.protocol.job import Dispatch, FinishReason, Job, JobError, Sampling
 from worker.runtime.exits import ConfigError
-from worker.text.cache import SizedCache
 from worker.text.families import Family, find_family
 from worker.text.families.family import THINK
 from worker.text.prompt import formats
@@ -24,12 +26,15 @@ from worker.text.prompt.builder import Opening, PromptBuilder
 from worker.text.prompt.chat_template import TemplateFormat
 from worker.text.vocabulary import Prompt
 
+_Key = tuple[bytes, int, str, int]
+
 _NOT_IN_THE_PROMPT: dict[str, Any] = {
     "sampling": Sampling(),
     "dispatch": Dispatch(),
     "resume": None,
 }
 _CACHE_BYTES = 2**25
+_ENTRY_BYTES = 1000
 _SLOW_SECONDS = 0.02
 # Work that does not depend on the length of a text, as the bytes of text that take as long.
 _BYTES_PER_MESSAGE = 50
@@ -51,6 +56,7 @@ class _Built(NamedTuple):
     outcome: Fit | JobError
     rendered: str
     opening: str
+    size: int  # In bytes.
 
 
 class Renderer:
@@ -77,7 +83,8 @@ class Renderer:
             self._render_user_template if options.allows_user_template else None,
         )
         self.defuser = self._prompts.defuser
-        self._slow_builds: SizedCache[_Built] = SizedCache(_CACHE_BYTES)
+        self._slow_builds: LRUCache[_Key, _Built] = LRUCache(_CACHE_BYTES, lambda each: each.size)
+        self._lock = RLock()
 
     @property
     def warnings(self) -> list[str]:
@@ -99,13 +106,13 @@ class Renderer:
         self, job: Job, tokens: int, instruction: str = "", opening: Opening = lambda _: ""
     ) -> Fit:
         """The job's prompt in at most `tokens`, without stalling other streams. Raises JobError."""
-        request = msgspec.json.encode(replace(job, **_NOT_IN_THE_PROMPT))
-        size = len(request) + _BYTES_PER_MESSAGE * len(job.messages)
+        digest, size = _digest_and_size(replace(job, **_NOT_IN_THE_PROMPT))
+        size += _BYTES_PER_MESSAGE * len(job.messages)
         if job.user_template is not None:
             size = max(size, _BYTES_PER_USER_TEMPLATE)
         build = functools.partial(self._prompts.build, job, tokens, instruction)
-        key = request, tokens, instruction, int(time.time()) // 60  # A template may tell the time.
-        return without_stalling(lambda check: self._once(key, build, opening, check), size)
+        key = digest, tokens, instruction, int(time.time()) // 60  # A template may tell the time.
+        return without_stalling(lambda check: self._once(key, size, build, opening, check), size)
 
     def tokenize(self, text: str) -> Prompt:
         """A prompt of this very text, without stalling other streams."""
@@ -115,13 +122,15 @@ class Renderer:
 
     def _once(
         self,
-        key: tuple[bytes, int, str, int],
+        key: _Key,
+        request_bytes: int,
         build: Callable[[Opening, Check], Fit],
         opening: Opening,
         check: Check,
     ) -> Fit:
         """Remembers slow builds: a request's choices are jobs that differ only in their seeds."""
-        known = self._slow_builds.get(key)
+        with self._lock:
+            known = self._slow_builds.get(key)
         if known and opening(known.rendered) == known.opening:
             if isinstance(known.outcome, JobError):
                 raise _copy_of(known.outcome)
@@ -134,10 +143,17 @@ class Renderer:
             return opening(rendered := text)
 
         def remember(outcome: Fit | JobError) -> None:
-            if time.monotonic() - began > _SLOW_SECONDS:
-                ids = outcome.prompt.ids if isinstance(outcome, Fit) else ()
-                size = 2 * (len(key[0]) + sys.getsizeof(rendered)) + sys.getsizeof(ids)
-                self._slow_builds.put(key, _Built(outcome, rendered, opening(rendered)), size)
+            if time.monotonic() - began <= _SLOW_SECONDS:
+                return
+            size = _ENTRY_BYTES + sys.getsizeof(rendered)
+            if isinstance(outcome, Fit):
+                texts = (outcome.prompt.text, *(message.content for message in outcome.messages))
+                size += sum(map(sys.getsizeof, texts)) + sys.getsizeof(outcome.prompt.ids)
+                size += request_bytes  # For the messages' other fields.
+            if size <= _CACHE_BYTES // 2:
+                built = _Built(outcome, rendered, opening(rendered), size)
+                with self._lock:
+                    self._slow_builds[key] = built
 
         try:
             fit = build(noted, check)
@@ -188,6 +204,11 @@ class Renderer:
         return templates.render_untrusted(
             source, chat, {**self._files.template_tokens, **variables}
         )
+
+
+def _digest_and_size(job: Job) -> tuple[bytes, int]:
+    request = msgspec.json.encode(job)
+    return hashlib.sha256(request).digest(), len(request)
 
 
 def _copy_of(error: JobError) -> JobError:

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import warnings
+from _thread import RLock  # Unlike `threading`'s, gevent leaves it a lock for real threads.
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +14,9 @@ from worker.text.prompt.formats import Chat
 _MAX_SOURCE_CHARACTERS = 2**16
 _MAX_PROMPT_CHARACTERS = 2**24
 _CPU_SECONDS = 2
-_MEMORY_BYTES = 2**29
+_MEMORY_BYTES = 2**27
 _WAIT_SECONDS = 20
+_ONE_CHILD = RLock()  # Several at once would not fit the worker's memory.
 
 
 def render(
@@ -37,13 +39,14 @@ def render_untrusted(source: str, chat: Chat, variables: Mapping[str, Any]) -> s
     if len(source) > _MAX_SOURCE_CHARACTERS:
         raise invalid("user_template", f"is longer than {_MAX_SOURCE_CHARACTERS} characters")
     try:
-        child = subprocess.run(
-            [sys.executable, "-m", __name__],
-            input=json.dumps([source, chat, variables]).encode(),
-            capture_output=True,
-            timeout=_WAIT_SECONDS,
-            env={"PYTHONPATH": ":".join(sys.path), "OPENBLAS_NUM_THREADS": "1"},  # No secrets.
-        )
+        with _ONE_CHILD:
+            child = subprocess.run(
+                [sys.executable, "-m", __name__],
+                input=json.dumps([source, chat, variables]).encode(),
+                capture_output=True,
+                timeout=_WAIT_SECONDS,
+                env={"PYTHONPATH": ":".join(sys.path), "OPENBLAS_NUM_THREADS": "1"},  # No secrets.
+            )
     except subprocess.TimeoutExpired:
         child = None
     if child is None or child.returncode < 0:

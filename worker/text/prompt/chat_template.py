@@ -2,11 +2,13 @@
 
 import contextlib
 import re
+from _thread import RLock  # Unlike `threading`'s, gevent leaves it a lock for real threads.
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+from cachetools import LRUCache, cached
 
 from worker.protocol.job import JobError, invalid
-from worker.text.cache import SizedCache
 from worker.text.prompt import quirks, repairs, samples
 from worker.text.prompt.boundaries import Boundaries
 from worker.text.prompt.formats import Chat
@@ -16,7 +18,12 @@ from worker.text.prompt.repairs import Repair
 Apply = Callable[[Chat, Mapping[str, Any], bool], str]
 
 _SHAPE_CACHE_BYTES = 2**21
-_MESSAGE_SHAPE_BYTES = 100
+_ENTRY_BYTES, _MESSAGE_SHAPE_BYTES = 500, 100
+
+
+class _Verdict(NamedTuple):
+    repairs: Collection[Repair] | None  # None if the template loses text whatever is done.
+    size: int  # The bytes of the shape that it is for.
 
 
 class TemplateFormat:
@@ -32,7 +39,8 @@ class TemplateFormat:
         """Raises JobError if the template cannot even show a single question."""
         self._apply = apply
         self._quirks = quirks.Quirks(source, lambda *given: _or_empty(apply, *given))
-        self._repairs_by_shape: SizedCache[Collection[Repair]] = SizedCache(_SHAPE_CACHE_BYTES)
+        verdicts: LRUCache[Any, _Verdict] = LRUCache(_SHAPE_CACHE_BYTES, lambda each: each.size)
+        self._verdict_on = cached(verdicts, lock=RLock())(self._judge)
         self.render(samples.ASKED, {})
         self.shows_earlier_turns = self._shows(
             samples.PLAIN, {}, [samples.QUESTION, samples.ANSWER]
@@ -52,7 +60,7 @@ class TemplateFormat:
     def render(self, chat: Chat, variables: Mapping[str, Any]) -> str:
         if "tools" in variables and self._tools_need_system and chat[0]["role"] != "system":
             chat = [{"role": "system", "content": repairs.BLANK}, *chat]
-        needed = self._repairs_for(chat, "tools" in variables)
+        needed = self._verdict_on(samples.shape_of(chat), "tools" in variables).repairs
         chat = _repaired(chat, needed or ())
         try:
             prompt = self._render_with_any_tools(chat, variables)
@@ -79,13 +87,9 @@ class TemplateFormat:
             variables = {**variables, "tools": [*map(quirks.with_descriptions, variables["tools"])]}
         return self.render_as_given(chat, variables)
 
-    def _repairs_for(self, chat: Chat, has_tools: bool) -> Collection[Repair] | None:
-        """None if the template loses text whatever is done."""
-        key = shape, _ = samples.shape_of(chat), has_tools
-        needed = self._repairs_by_shape.get(key)
-        if needed is None and (needed := self._find_repairs(shape, has_tools)) is not None:
-            self._repairs_by_shape.put(key, needed, _MESSAGE_SHAPE_BYTES * len(shape))
-        return needed
+    def _judge(self, shape: tuple[samples.MessageShape, ...], has_tools: bool) -> _Verdict:
+        size = _ENTRY_BYTES + _MESSAGE_SHAPE_BYTES * len(shape)
+        return _Verdict(self._find_repairs(shape, has_tools), size)
 
     def _find_repairs(
         self, shape: tuple[samples.MessageShape, ...], has_tools: bool

@@ -2,11 +2,13 @@
 
 import re
 import sys
+from _thread import RLock  # Unlike `threading`'s, gevent leaves it a lock for real threads.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from worker.text.cache import SizedCache
+from cachetools import LRUCache
+
 from worker.text.vocabulary import any_of
 
 ZERO_WIDTH_SPACE = "\u200b"
@@ -64,15 +66,19 @@ class Defuser:
         if deleted:
             halves = {each[:n] for each in (*markers, *deleted) for n in range(1, len(each))}
             self._half_marker = re.compile(f"(?:{any_of(halves)})(?={any_of(deleted)})")
-        self._harmless: SizedCache[bool] = SizedCache(_CACHE_BYTES)
+        self._harmless: LRUCache[str, str] = LRUCache(_CACHE_BYTES, sys.getsizeof)
+        self._lock = RLock()
 
     def text(self, text: str) -> str:
         if len(text) < _WORTH_CACHING_CHARACTERS:
             return self._defused(text)
-        if self._harmless.get(text):
-            return text
-        if (defused := self._defused(text)) == text:
-            self._harmless.put(text, True, sys.getsizeof(text))
+        with self._lock:
+            if self._harmless.get(text):
+                return text
+        defused = self._defused(text)
+        if defused == text and sys.getsizeof(text) <= _CACHE_BYTES // 2:
+            with self._lock:
+                self._harmless.setdefault(text, text)
         return defused
 
     def tree(self, value: Any, limit: int = sys.maxsize) -> Any:
