@@ -73,6 +73,8 @@ def test_it_is_read_however_it_was_saved(tmp_path, encoding, newline):
         ('[keys.a]\nkey = "KEY"\nmax-running = 2', "keys.a.max-running is not a known field"),
         ('[keys.a]\nkey = "KEY\u200b"', "an invisible character"),
         ('[models.""]', "needs an id"),
+        ('[workers.a]\nkey =\u00a0"KEY"', "column 6), where it has a no-break space"),
+        ("[workers.a]\nkey = \u201cKEY\u201d", "a left double quotation mark"),
         ('[workers.a]\nmodels = ["KEY"]', "workers.a, which is key number 1, needs either"),
         ('[workers.gpu.lan]\nkey = "KEY"', "A name with a dot needs quotes"),
         ('[workers."a b"]\nkey = "KEY"', "needs a name of up to 64 letters, digits and"),

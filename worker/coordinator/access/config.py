@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -18,10 +19,12 @@ _NAMES = {
 }
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _PLAIN_WORD = re.compile(r"[A-Za-z_-]{1,16}")  # Anything else may be a key in the wrong place.
+_PASTED_CATEGORIES = ("Zs", "Cf", "Pi", "Pf", "Sk")  # Spaces, invisibles, quotes and backticks.
 _WORDING = {
     "extra_forbidden": "is not a known field",
     "model_type": "must be a table",
     "dict_type": "must be a table",
+    "string_too_short": "must not be empty",
 }
 
 
@@ -103,7 +106,7 @@ def _parse(text: str) -> _File:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         # Without the names that some messages quote from the file.
         problem = re.sub(r""" \(['"].*\)(?=.*\(at )| ['"].{2,}['"](?= \(at )""", "", str(error))
-        raise ValueError(f"it is not valid TOML: {problem}") from None
+        raise ValueError(f"it is not valid TOML: {problem}{_culprit(text, problem)}") from None
     try:
         return _File.model_validate(tables)
     except ValidationError as error:
@@ -112,6 +115,16 @@ def _parse(text: str) -> _File:
         if len(first["loc"]) > 2 and isinstance(first["input"], dict):  # As in [models.llama3.1].
             wording += ". A name with a dot needs quotes"
         raise ValueError(f"{_place(tables, first['loc'])} {wording}") from None
+
+
+def _culprit(text: str, problem: str) -> str:
+    """Names a character that came with pasting, such as a curly quote or a no-break space."""
+    if place := re.search(r"at line (\d+), column (\d+)", problem):
+        line, column = map(int, place.groups())
+        for character in text.split("\n")[line - 1][column - 1 : column]:
+            if character != " " and unicodedata.category(character) in _PASTED_CATEGORIES:
+                return f", where it has a {unicodedata.name(character).lower()}"
+    return ""
 
 
 def _place(tables: Any, path: tuple[int | str, ...]) -> str:
