@@ -36,6 +36,8 @@ class WrongKeyError(LinkError):
 def raise_if_refusal(frame: to_worker.Command) -> None:
     """For the frames with which a coordinator turns a worker away."""
     match frame:
+        case to_worker.Rejection(is_safe_to_log=True):
+            raise LinkError(f"the coordinator refused this worker: {frame.error}")
         case to_worker.Rejection():
             logger.debug("The coordinator's error: {}", frame.error)
             raise LinkError("the coordinator reported an error")

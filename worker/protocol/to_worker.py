@@ -37,6 +37,7 @@ class Rejection(CoordinatorFrame, tag="error"):
     """The coordinator will not keep this link."""
 
     error: str = ""
+    is_safe_to_log: bool = False  # Otherwise it may quote a conversation.
 
 
 class ThreadMessage(Struct):

@@ -149,7 +149,7 @@ class Links:
         logger.warning("Refused a worker at {}: {}", caller.address, reason)
         # Without its model, or the status would take it for an admitted worker of the same name.
         self._pool.report_absence(caller.absence(None, "refused", reason))
-        await _send(socket, refusal or to_worker.Rejection(frame_id, reason))
+        await _send(socket, refusal or to_worker.Rejection(frame_id, reason, is_safe_to_log=True))
         return None
 
     async def _run(
