@@ -103,6 +103,10 @@ class Lanes:
             return self.chats_natively
         return renderer.format.renders_tools and "tools" in self._lacks_of(self._rendered)
 
+    @property
+    def salts_cache(self) -> bool:
+        return all(server.dialect.takes_cache_salt for server in self.pool.servers)
+
     def smallest_job(self) -> Job:
         """What a user might ask, with an answer of one token."""
         if self.task == "embed":
@@ -143,7 +147,15 @@ class Lanes:
     def _features(self, lacks: dict[str, str]) -> Features:
         context = self.model.context(self.pool.limits)
         replicas = len(self.pool.replicas)
-        return Features(context.max_input, context.total, KNOWN, lacks, self.task, replicas)
+        return Features(
+            context.max_input,
+            context.total,
+            KNOWN,
+            lacks,
+            self.task,
+            replicas,
+            salts_cache=self.salts_cache,
+        )
 
 
 def _why_chats_fail(model: Model, server: Server | None) -> str | None:

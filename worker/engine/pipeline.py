@@ -11,16 +11,18 @@ does, so that it has the count even if the link breaks.
 """
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
+from worker.engine.cache_ledger import CacheLedger, Trace
 from worker.engine.failures import Clock, Kind, Retries, ServerError
 from worker.engine.lane import Generation
 from worker.engine.lane_choice import Lanes
+from worker.engine.rendered.generation import RenderedGeneration
 from worker.engine.replicas import Claim, Lease, Replica, ReplicaPool
 from worker.engine.safety import Safety
 from worker.protocol.job import MAX_DEATHS, Job, JobError, invalid
-from worker.protocol.prefixes import prefixes_of
+from worker.protocol.prefixes import prefixes_of, salted
 from worker.protocol.to_coordinator import (
     GeneratedText,
     Progress,
@@ -28,6 +30,7 @@ from worker.protocol.to_coordinator import (
     SafePrompt,
     Started,
     Token,
+    Usage,
 )
 from worker.protocol.to_worker import SafetyParameters
 
@@ -55,6 +58,7 @@ class Pipeline:
         self._lanes = lanes
         self._safety = safety
         self._clock = clock
+        self._ledger = CacheLedger()
 
     def run(self, request_id: str, job: Job, stats: JobStats, can_move: bool = False) -> Frames:
         """Ends with GeneratedText, or raises JobError. Closing it aborts the generation.
@@ -73,7 +77,9 @@ class Pipeline:
             stats.safety_label = safe_prompt.safety_label
             yield safe_prompt
         pool, resumed_tokens = self._lanes.pool, generation.tokens
-        claim = Claim(fits, prefixes_of(job) if len(pool.replicas) > 1 else [])
+        salt = job.dispatch.cache_salt if self._lanes.salts_cache else None
+        claim = Claim(fits, salted(prefixes_of(job), salt) if len(pool.replicas) > 1 else [])
+        hide_others_hits = self._cache_filter(job, generation)
         attempts = _Attempts(request_id, generation, pool, claim, stats, can_move, self._clock)
         try:
             if not job.render_only:
@@ -83,7 +89,18 @@ class Pipeline:
         result = generation.result()
         if result.usage:  # Where the server renders the prompt, only it can count the tokens.
             stats.prompt_tokens = result.usage.prompt_tokens
+            result.usage = hide_others_hits(result.usage)
         yield result
+
+    def _cache_filter(self, job: Job, generation: Generation) -> Callable[[Usage], Usage]:
+        salt = job.dispatch.cache_salt
+        dialects = [server.dialect for server in self._lanes.pool.servers]
+        is_isolated = all(d.takes_cache_salt and not d.may_ignore_cache_salt for d in dialects)
+        if not salt or is_isolated or job.embedding or job.render_only:
+            return lambda usage: usage
+        if isinstance(generation, RenderedGeneration):
+            return self._ledger.watch(salt, Trace.of_ids(generation.prompt_ids))
+        return self._ledger.watch(salt, Trace.of_conversation(job))
 
     def _make_safe(self, request_id: str, job: Job, generation: Generation) -> SafePrompt | None:
         level = self._safety.level(job.safety_level) if self._safety and not job.embedding else 0

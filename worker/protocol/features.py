@@ -76,6 +76,7 @@ class Features(Struct, frozen=True, omit_defaults=True):
     lacks: dict[str, str] = {}  # Why its model or server has no such feature: "is not ...".
     task: Task = "generate"
     replicas: int = 1  # The generation servers among which it spreads its jobs.
+    salts_cache: bool = False  # Its servers keep a prefix cache for each `cache_salt`.
 
     def objection(self, needs: frozenset[str]) -> JobError | None:
         """Why this worker cannot do such a job. Only counting its tokens shows whether it fits."""

@@ -36,6 +36,14 @@ def prefixes_of(job: Job) -> list[int]:
     return prefixes
 
 
+def salted(prefixes: list[int], salt: str | None) -> list[int]:
+    """The same prefixes, as a server that keeps a cache for each salt tells them apart."""
+    if not salt:
+        return prefixes
+    mask = zlib.crc32(salt.encode())
+    return [prefix ^ mask for prefix in prefixes]
+
+
 class PrefixIndex(Generic[HolderT]):
     """Remembers which workers, or replicas, were lately sent each prefix."""
 

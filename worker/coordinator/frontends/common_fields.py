@@ -77,6 +77,7 @@ class GenerationFields(RequestFields, kw_only=True):
     ignore_eos: Annotated[bool, note("Go on past the model's end of turn.")] = False
     chat_id: Annotated[str | None, note("Requests with one id prefer one worker.")] = None
     prompt_cache_key: Annotated[str | None, note("The same as `chat_id`.")] = None
+    cache_salt: Annotated[str | None, note("Divides the key's prefix cache further.")] = None
 
     def base_job(self, options: ParseOptions, max_tokens: int | None, stops: list[str]) -> Job:
         penalty = self.repetition_penalty
@@ -112,7 +113,14 @@ class GenerationFields(RequestFields, kw_only=True):
         opening, has_history = _opening(jobs[0])
         affinity = affinity_key(name or opening, is_under_way=bool(name) or has_history)
         return ParsedRequest(
-            self.model, jobs, affinity, writer, self.stream, jobs_per_prompt, self.is_low_priority
+            self.model,
+            jobs,
+            affinity,
+            writer,
+            self.stream,
+            jobs_per_prompt,
+            self.is_low_priority,
+            self.cache_salt,
         )
 
 

@@ -76,6 +76,7 @@ class ParsedRequest:
     stream: bool = False
     jobs_per_prompt: int = 1  # So many jobs in a row share a prompt, which usage counts once.
     is_low_priority: bool = False  # Otherwise the request has its key's priority.
+    cache_salt: str | None = None  # The client's own.
 
     def render_only(self, writer: ResponseWriter[Any]) -> "ParsedRequest":
         """The same request as one job, which ends when its prompt is built."""

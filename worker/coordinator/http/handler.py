@@ -140,6 +140,7 @@ class JobGroup:
             key_name=key.name,
             priority="low" if self._parsed.is_low_priority else key.priority,
             max_running=key.max_running,
+            cache_salt=key.cache_salt(self._parsed.cache_salt),
             is_streamed=self._parsed.stream,
             on_placed=self._note_placement,
         )

@@ -247,7 +247,7 @@ class ModelQueue:
         pending.deferred_refusal = None
         pending.start_on(worker, may_decline)
         self.refresh(worker)
-        placement = Placement(worker.id, options.affinity.key, pending.prefixes)
+        placement = Placement.of(pending, worker)
         self.router.remember(placement)
         self._peers.notice_placement(self.model, placement)
         if options.on_placed:

@@ -158,7 +158,14 @@ class PendingJob:
         self._adopt_deaths()
         stamp = self.opening.prompt if self.opening and self.job.resume else None
         request_id = self.options.request_id
-        self.dispatch = Dispatch(request_id, may_decline, self.deaths, stamp, self._furthest)
+        self.dispatch = Dispatch(
+            request_id,
+            may_decline,
+            self.deaths,
+            stamp,
+            self._furthest,
+            cache_salt=self.options.cache_salt,
+        )
         asks_first = self.deaths > 0 and Capability.FEATURES in worker.kind.capabilities
         self._last_word, self._has_begun = LastWord(self.deaths, not asks_first), False
         self.worker, self._worker_name = worker, worker.name

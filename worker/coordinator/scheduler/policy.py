@@ -17,7 +17,7 @@ from worker.coordinator.scheduler.pending_job import Choices, PendingJob
 from worker.coordinator.scheduler.roster import Roster
 from worker.coordinator.service import Priority
 from worker.coordinator.workers.executor import Executor, WorkerKind
-from worker.protocol.prefixes import PrefixIndex
+from worker.protocol.prefixes import PrefixIndex, salted
 
 SECOND_OFFER_DELAY = 0.5  # Before a worker is offered a job that it gave up.
 MAX_AFFINITY_KEYS = 65_536
@@ -56,6 +56,16 @@ class Placement(Struct, frozen=True, array_like=True):
     worker_id: str
     affinity_key: str
     prefixes: list[int]
+
+    @classmethod
+    def of(cls, pending: PendingJob, worker: Executor) -> "Placement":
+        salt = pending.options.cache_salt if worker.kind.features.salts_cache else None
+        return cls(worker.id, _affinity_key(pending), salted(pending.prefixes, salt))
+
+
+def _affinity_key(pending: PendingJob) -> str:
+    """Two keys never share a conversation, whatever they call it."""
+    return pending.options.affinity.key + (pending.options.cache_salt or "")
 
 
 def place_of(pending: PendingJob) -> Place:
@@ -211,9 +221,11 @@ class Router:
             return shortlist[0] if shortlist else None
 
         savings = self._prefixes.savings(pending.prefixes, roster.workers)
+        if salt := pending.options.cache_salt:  # Workers that salt their caches are filed under it.
+            savings |= self._prefixes.savings(salted(pending.prefixes, salt), roster.workers)
         bonuses = {id: _PREFIX_BONUS * saving for id, saving in savings.items()}
         affinity = pending.options.affinity
-        if familiar := self._last_workers.get(affinity.key):
+        if familiar := self._last_workers.get(_affinity_key(pending)):
             bonus = _CONVERSATION_BONUS if affinity.is_under_way else _TIE_BREAK
             bonuses[familiar] = bonuses.get(familiar, 0) + bonus
         shortlist += filter(is_free, (roster.workers[id] for id in bonuses if id in roster.workers))

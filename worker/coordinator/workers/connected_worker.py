@@ -185,6 +185,7 @@ class ConnectedWorker:
             },
             features.task,
             _count(features.replicas),
+            salts_cache=features.salts_cache,
         )
         return WorkerKind.of(config, bounded, self._capabilities)
 

@@ -39,6 +39,7 @@ class CompletionRequest:
     is_from_ids: bool = False  # The client sent `ids`, so `text` must not stand in for them.
     decode: Callable[[Sequence[int]], str] | None = None  # For servers that name tokens by id.
     has_vision: bool | None = None  # By the model's config.json, if it has one.
+    cache_salt: str | None = None
 
 
 class CallDelta(Struct, frozen=True):
@@ -198,6 +199,8 @@ class Dialect:
     may_ignore_stop_tokens: bool = False
     may_hide_output: bool = False  # It may take calls and reasoning out of a completion's text.
     alters_plain_requests: bool = False  # Its OpenAI routes answer, but wrongly.
+    takes_cache_salt: bool = False
+    may_ignore_cache_salt: bool = False
     always_batches: bool = False
     decodes_tokens_alone: bool = False
     drops_first_space: bool = False  # Of a SentencePiece answer, even where the space matters.

@@ -94,6 +94,8 @@ DIALECT = Dialect(
     health_seconds=25,  # Its health route waits up to 20 s for a token.
     tokenize=vllm.tokenize,
     correct_error=correct_error,
+    takes_cache_salt=True,
+    may_ignore_cache_salt=True,  # Some releases accept it, and never hand it to their cache.
     always_batches=True,
     queues=True,
 )

@@ -65,6 +65,7 @@ def completion_fields(request: CompletionRequest, model: str) -> Json:
         max_tokens=request.sampling.max_new_tokens,
         logprobs=request.top_logprobs,
         echo=request.echo or None,
+        cache_salt=request.cache_salt,
         response_format=openai.response_format(request.json_schema),
         return_token_ids=True,
         skip_special_tokens=False,
@@ -104,6 +105,7 @@ def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
     # With usage in every event, an answer that the worker cuts short still has its counts.
     usage = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     fields = sampling_fields(job.sampling, model) | usage
+    fields |= without_none(cache_salt=job.dispatch.cache_salt)
     return fields | openai.conversation(job) | openai.template_variables(job)
 
 
@@ -127,6 +129,7 @@ DIALECT = Dialect(
     chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, _LACKS, refuses_unseen_images=True),
     embeddings=EMBEDDINGS,
     tokenize=tokenize,
+    takes_cache_salt=True,
     always_batches=True,
     queues=True,
 )

@@ -83,6 +83,10 @@ class RenderedGeneration:
         return self._prompt.text
 
     @property
+    def prompt_ids(self) -> list[int]:
+        return self._prompt.ids
+
+    @property
     def tokens(self) -> int:
         return self._answer.tokens
 
@@ -307,6 +311,7 @@ class RenderedGeneration:
             echo=self._has_echo_to_send,
             is_from_ids=job.prompt_ids is not None,
             decode=vocabulary.decode,
+            cache_salt=job.dispatch.cache_salt,
             has_vision=self._model.has_vision,
         )
 
