@@ -17,7 +17,7 @@ from msgspec.structs import astuple
 Name = Annotated[str, Meta(max_length=256)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 
-MIN_COSINE = 0.95
+MIN_COSINE = 0.9  # MiniLM has 0.96 or more with its quantizations, and 0.74 with a sibling.
 _COMPARED_IDS = 6  # The last ones, as converters disagree about a space before the first word.
 _PACKAGING = re.compile(
     r"[-_.:@](gguf|awq|gptq|bnb|hf|ud|mlx|exl\d|onnx|qat|quantized|unsloth|autoround|main|i?q\d"
