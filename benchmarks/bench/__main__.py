@@ -14,6 +14,7 @@ from benchmarks.bench import (
     growing_chat,
     idle,
     llama,
+    memory,
     prefix_cache,
     prompt,
     relay,
@@ -36,6 +37,7 @@ BENCHMARKS = {
     "replicas": scale_out,
     "capacity": capacity,
     "idle": idle,
+    "memory": memory,
 }
 
 
