@@ -50,7 +50,8 @@ class Attempt:
     is_suspect: bool
     heard_at: float = field(default_factory=time.monotonic)
     has_begun: bool = False
-    texts: list[str] = field(default_factory=list)
+    has_tokens: bool = False
+    checksum: int = 0  # Of their text. Keeping that would cost a peer's job memory here too.
 
 
 class ConnectedWorker:
@@ -217,12 +218,13 @@ class ConnectedWorker:
         if not attempt.has_begun:
             self._begin(attempt, None)
         if handle := attempt.handle:
-            if not attempt.texts and handle.job.resume is None:
+            if not attempt.has_tokens and handle.job.resume is None:
                 self.pace.first_token_delays.append(attempt.heard_at - handle.arrived_at)
             if not 0 <= frame.tokens <= MAX_COUNT:
                 frame.tokens = _count(frame.tokens)
             self.pace.count(frame.tokens, attempt.heard_at)
-            attempt.texts.append(frame.text)
+            attempt.has_tokens = True
+            attempt.checksum = zlib.crc32(frame.text.encode(), attempt.checksum)
             handle.add(frame)
         if attempt.is_suspect and frame.tokens:
             attempt.is_suspect = False
@@ -244,14 +246,15 @@ class ConnectedWorker:
 
     def _finish(self, frame: GeneratedText) -> None:
         attempt = self.attempts[frame.request_id]
-        if frame.text and not attempt.texts and Capability.JOB not in self._capabilities:
+        if frame.text and not attempt.has_tokens and Capability.JOB not in self._capabilities:
             self._advance(attempt, Token(frame.request_id, frame.text, -1, None))
         self._begin(attempt, None)
         del self.attempts[frame.request_id]
         if not (handle := attempt.handle):
             return
         inputs = handle.job.embedding.inputs if handle.job.embedding else []
-        is_whole = frame.text == "".join(attempt.texts) or Capability.JOB not in self._capabilities
+        matches_stream = zlib.crc32(frame.text.encode()) == attempt.checksum
+        is_whole = matches_stream or Capability.JOB not in self._capabilities
         if is_whole and len(frame.embeddings or ()) == len(inputs):
             reason = frame.finish_reason
             handle.end(Finished(reason, frame.usage, frame.timings, frame.stop, frame.embeddings))
@@ -271,7 +274,7 @@ class ConnectedWorker:
             handle.give_back(Setback("declined", reason, param))
         elif frame.code == "invalid_request":
             handle.end(ServiceError(frame.code, reason, param))
-        elif frame.code == "returned" and not attempt.texts:
+        elif frame.code == "returned" and not attempt.has_tokens:
             handle.give_back(Setback("returned"))
         elif frame.code in ("returned", "unavailable") or frame.deaths >= MAX_DEATHS:
             if deaths is None and reason.startswith(_SERVER_FAILED):
