@@ -167,6 +167,9 @@ def _connect(url: str, api_key: str, outbox: Outbox) -> _Socket:
                 **_proxy_options(url),
             )
     except websocket.WebSocketBadStatusException as error:
+        if b"keys_required" in (error.resp_body or b""):
+            problem = "it has no WORKER_API_KEYS, so it admits only direct links to localhost"
+            raise LinkError(problem) from None
         if error.status_code in (401, 403):
             raise WrongKeyError from None
         raise LinkError(f"it answered HTTP {error.status_code}; check BACKEND_URL") from None
