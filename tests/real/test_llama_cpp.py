@@ -69,3 +69,10 @@ def test_a_streamed_json_answer_stays_valid_when_its_server_is_killed(llama):
         wait_until(lambda: "continuations=1" in fleet.worker.log)
     text += "".join(choice.delta.content or "" for choice in rest)
     assert (json.loads(text), rest[-1].finish_reason) == ({"numbers": [*range(1, 7)]}, "stop")
+
+
+def test_unset_sampling_is_the_servers_own(fleet):
+    story = [{"role": "user", "content": "Tell a story."}]
+    unset = {"temperature": openai.omit, "seed": 7}
+    fleet.chat_directly(story, **unset)  # So that both answers begin from the cache.
+    assert outcome(fleet.chat(story, **unset)) == outcome(fleet.chat_directly(story, **unset))

@@ -34,7 +34,7 @@ def test_a_hub_name_gets_the_models_own_template_and_no_second_one(rendered):
         "<|im_start|>system\nBe brief.<|im_end|>\n"
         "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
     )
-    options = {"temperature": 0, "repeat_penalty": 1, "num_predict": 16}
+    options = {"temperature": 0, "num_predict": 16}
     direct = requests.post(
         f"{rendered.server.url}/api/generate",
         json={
@@ -55,8 +55,7 @@ def test_a_hub_name_gets_the_models_own_template_and_no_second_one(rendered):
 def test_ollamas_own_name_gets_ollamas_own_chat(native):
     direct = outcome(native.chat_directly(FRANCE))
     assert "Paris" in direct[0]
-    ollamas_default = {"repeat_penalty": 1.1}  # Ours is no penalty, on every server.
-    assert outcome(native.chat(FRANCE, extra_body=ollamas_default)) == direct
+    assert outcome(native.chat(FRANCE)) == direct
 
 
 @pytest.mark.parametrize("lane", ["rendered", "native"])

@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from tests.real.fleet import FRANCE, about_a_circle, fleet_of, outcome
+from tests.support.real_servers import transformers_server
 
 
 @pytest.fixture(scope="module")
@@ -24,3 +25,12 @@ def test_what_it_would_drop_in_silence_is_refused(fleet):
         fleet.chat(about_a_circle("red"))
     with pytest.raises(openai.BadRequestError, match="tools"):
         fleet.chat(FRANCE, tools=[{"type": "function", "function": {"name": "time"}}])
+
+
+def test_a_seed_is_refused_only_where_requests_share_their_random_numbers(fleet):
+    assert fleet.chat(FRANCE, temperature=1, seed=7, max_tokens=2).choices
+    flags = ("--continuous-batching", "--cb-num-blocks", "8", "--cb-max-batch-tokens", "64")
+    with transformers_server(*flags) as server, fleet_of(server) as batching:
+        with pytest.raises(openai.BadRequestError, match="seed"):
+            batching.chat(FRANCE, temperature=1, seed=7)
+        assert "Paris" in batching.chat(FRANCE, seed=7).choices[0].message.content

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import requests
 
 from tests.support.ports import free_port
@@ -107,8 +109,10 @@ def transformers_server(*extra_args):
 
 @contextlib.contextmanager
 def mlx_server(model):
-    """Run mlx-lm's server until the block ends."""
-    with _serving_by_flags([require("mlx_lm.server"), "--model", model]) as server:
+    """Run mlx-lm's server until the block ends. It is too slow on a CPU for CI to insist on it."""
+    if not (program := shutil.which("mlx_lm.server")):
+        pytest.skip("mlx_lm.server is not on PATH: pip install 'mlx[cpu]' mlx-lm")
+    with _serving_by_flags([program, "--model", model]) as server:
         yield server
 
 

@@ -20,7 +20,7 @@ from worker.daemon.probe import sizing
 from worker.daemon.settings import Settings
 from worker.engine.dialects.lorem import LOREM, LoremServer
 from worker.engine.failures import RETRY_SECONDS, ServerError
-from worker.engine.lane_choice import Lanes, find_lanes
+from worker.engine.lane_choice import Lanes, find_lanes, find_working_lanes
 from worker.engine.model.model import Model, ModelOptions
 from worker.engine.pipeline import Pipeline
 from worker.engine.replicas import Replica, ReplicaPool
@@ -174,9 +174,7 @@ def _wait_for_lanes(settings: Settings, model: Model, pool: ReplicaPool, report:
     while True:
         for replica in pool.healthy:
             try:
-                lanes = find_lanes(model, pool, replica.server, settings.task)
-                lanes.only(replica).run_trial(replica.server)
-                return lanes
+                return find_working_lanes(model, pool, replica, settings.task)
             except ServerError as error:
                 if said.get(replica) != error.summary:
                     said[replica] = error.summary

@@ -9,6 +9,7 @@ The first rule that applies counts:
     no template, or unreadable output, and a working chat route  native
     the same, but without that route                             refused
     tools that the template shows, but with unreadable calls     native
+    calls or reasoning that a completion may hide, and a chat    native
     anything else                                                rendered
 """
 
@@ -40,23 +41,41 @@ class Lanes:
         self, model: Model, pool: ReplicaPool, task: Task = "generate", chats_natively: bool = False
     ) -> None:
         self.model, self.pool, self.task = model, pool, task
-        self.chats_natively = task == "generate" and (chats_natively or model.renderer is None)
+        self._only_chats_natively = task == "generate" and (
+            chats_natively or model.renderer is None
+        )
         self._native = NativeLane(model, pool)
         self._rendered = None
-        self.default: Lane = EmbeddingLane(model, pool) if task == "embed" else self._native
         if task == "generate" and model.renderer:
             self._rendered = RenderedLane(model, pool)
-            self.default = self._native if self.chats_natively else self._rendered
+        self._embedding = EmbeddingLane(model, pool) if task == "embed" else None
+
+    @property
+    def default(self) -> Lane:
+        if self._embedding:
+            return self._embedding
+        return self._rendered if self._rendered and not self.chats_natively else self._native
+
+    @property
+    def chats_natively(self) -> bool:
+        return self._only_chats_natively or any(
+            server.has_chat and self._loses_output_on(server) for server in self.pool.servers
+        )
 
     def only(self, replica: Replica) -> "Lanes":
         """For testing one replica."""
-        return Lanes(self.model, self.pool.only(replica), self.task, self.chats_natively)
+        return Lanes(self.model, self.pool.only(replica), self.task, self._only_chats_natively)
 
     def choose(self, job: Job) -> tuple[Lane, Callable[[Server], bool]]:
         """The job's lane, and a test for servers that can do it. Raises JobError."""
         needs = needs_of(job)
         if job.best_effort:
             needs = needs.difference(Sampling.__struct_fields__)
+        if not job.is_raw and any(
+            self._loses_output_on(server) or ("tools" in needs and server.dialect.may_hide_output)
+            for server in self.pool.servers
+        ):
+            self._native.find_chat()
         lane = self._lane_for(job, needs)
         is_chat = job.messages and job.user_template is None
         if is_chat and lane is self._rendered and (problem := self.chat_problem):
@@ -101,7 +120,12 @@ class Lanes:
         renderer = self.model.renderer
         if self.chats_natively or not (renderer and self._rendered):
             return self.chats_natively
-        return renderer.format.renders_tools and "tools" in self._lacks_of(self._rendered)
+        may_hide_calls = any(
+            server.dialect.may_hide_output and server.has_chat is not False
+            for server in self.pool.servers
+        )
+        is_unreadable = may_hide_calls or "tools" in self._lacks_of(self._rendered)
+        return renderer.format.renders_tools and is_unreadable
 
     @property
     def salts_cache(self) -> bool:
@@ -117,6 +141,9 @@ class Lanes:
 
     def run_trial(self, server: Server) -> None:
         """One attempt at one token, or at one embedding. Raises ServerError."""
+        server.try_out(lambda: self.ask_once(server), self.model.name_at(server.info))
+
+    def ask_once(self, server: Server) -> None:
         job = self.smallest_job()
         if self.default is self._rendered:  # Whatever the template and the lengths, this fits.
             job = Job(prompt="Hello.", sampling=_ONE_TOKEN)
@@ -124,6 +151,14 @@ class Lanes:
             list(self.default.prepare("trial", job).attempt(server))
         except JobError as error:
             raise ServerError(Kind.FATAL, str(error)) from None
+
+    def _loses_output_on(self, server: Server) -> bool:
+        """Whether a completion there has lost a part of an answer, or could lose the reasoning."""
+        if self._rendered is None:
+            return False
+        if server.dialect.may_hide_output:
+            return server.has_hidden_output or self._rendered.has_thought_tokens
+        return self._rendered.has_special_thought_tokens and not server.dialect.shows_special_tokens
 
     def _lane_for(self, job: Job, needs: frozenset[str]) -> Lane:
         if self._rendered is None:
@@ -175,6 +210,20 @@ def _why_chats_fail(model: Model, server: Server | None) -> str | None:
             f"may run on past the {end} that ends an answer: use /v1/completions"
         )
     return None
+
+
+def find_working_lanes(
+    model: Model, pool: ReplicaPool, replica: Replica, task: Task | None
+) -> Lanes:
+    """Lanes in which the replica has passed a trial. Raises ServerError or ExitError."""
+    server = replica.server
+
+    def trial() -> Lanes:
+        lanes = find_lanes(model, pool, server, task)
+        lanes.only(replica).ask_once(server)
+        return lanes
+
+    return server.try_out(trial, model.name_at(server.info))
 
 
 def find_lanes(model: Model, pool: ReplicaPool, server: Server, task: Task | None) -> Lanes:

@@ -153,6 +153,16 @@ def test_sglangs_real_limits_and_its_ignored_seed_are_read():
         assert "seed" in server.dialect.lacks
 
 
+@pytest.mark.parametrize("source, top_k", [("model", 20), ("openai", None)])
+def test_sglang_gets_the_defaults_that_its_chat_route_would_take(source, top_k):
+    sampling = Sampling(temperature=0.3, max_new_tokens=9)
+    chat = CompletionRequest("Hi", None, sampling, chat_defaults={"temperature": 0.6, "top_k": 20})
+    with scripted("sglang") as peer:
+        peer.pages["/server_info"] = Http(200, {"sampling_defaults": source})
+        list(identified(peer).stream(chat, "name"))
+        assert (peer.calls[0].body["temperature"], peer.calls[0].body.get("top_k")) == (0.3, top_k)
+
+
 @pytest.mark.parametrize("name, sent", [("base", "base"), ("poet", "base:poet")])
 def test_sglang_is_asked_for_an_adapter_by_its_base(name, sent):
     listed = [{"id": id_, "owned_by": "sglang"} for id_ in ("base", "poet")]

@@ -39,6 +39,7 @@ class CompletionRequest:
     is_from_ids: bool = False  # The client sent `ids`, so `text` must not stand in for them.
     decode: Callable[[Sequence[int]], str] | None = None  # For servers that name tokens by id.
     has_vision: bool | None = None  # By the model's config.json, if it has one.
+    chat_defaults: Json = field(default_factory=dict)  # For a chat: the model's own sampling.
     cache_salt: str | None = None
 
 
@@ -105,6 +106,7 @@ class ServerInfo:
     has_vision: bool | None = None  # None, here and below: it does not say.
     embeds: bool | None = None
     thinks: bool | None = None
+    has_chat_defaults: bool = False  # Only its chat route reads generation_config.json.
     hides_special_tokens: bool = False  # In this release, though its dialect shows them.
     lacks: frozenset[str] = frozenset()  # With this model, beyond what its dialect always lacks.
     chat_lacks: frozenset[str] = frozenset()  # The same, on its chat route alone.

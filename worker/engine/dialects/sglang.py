@@ -42,6 +42,7 @@ def describe(server: Inquiry) -> ServerInfo | None:
         fingerprint=Fingerprint(hub_name=about.get("model_path") or ""),
         limit=Limit(total) if total else None,
         slots=slots or None,
+        has_chat_defaults=state.get("sampling_defaults") == "model",
         lacks=frozenset(() if state.get("enable_deterministic_inference") else {"seed"}),
         has_vision=about.get("has_image_understanding"),
         embeds=not about["is_generation"] if "is_generation" in about else None,
@@ -56,6 +57,8 @@ def _addressed(model: str, info: ServerInfo) -> str:
 def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
     max_tokens = tokens_left(request, info, _DRAFT_TOKENS)
     fields = vllm.completion_fields(request, _addressed(model, info)) | {"max_tokens": max_tokens}
+    if info.has_chat_defaults:
+        fields = request.chat_defaults | fields
     if "min_tokens" in fields:
         fields["min_tokens"] = min(fields["min_tokens"], max_tokens)
     if request.echo and not request.top_logprobs:  # With 0, it leaves the prompt's out.

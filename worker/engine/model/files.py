@@ -11,6 +11,7 @@ from worker.runtime import inputs, logs, network
 from worker.runtime.exits import ConfigError, ExitError
 from worker.text.vocabulary import Vocabulary
 
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 _VISION_KEYS = ("vision_config", "vision_tower_config", "visual", "img_processor")
 _IMPLAUSIBLE_LENGTH = 10**8  # transformers says 1e30 when it does not know.
@@ -25,6 +26,7 @@ class ModelFiles(NamedTuple):
     has_vision: bool | None = None  # None: it has no config to tell.
     config: Mapping[str, Any] = {}  # Of its text model.
     has_pooling: bool = False  # It is published as sentence-transformers' embedders are.
+    sampling_defaults: Mapping[str, Any] = {}  # From generation_config.json.
 
 
 def load(source: str, revision: str | None) -> ModelFiles:
@@ -48,7 +50,8 @@ def load(source: str, revision: str | None) -> ModelFiles:
     config = _read_json(source, revision, "config.json")
     has_vision = any(map(config.get, _VISION_KEYS)) if config else None
     config = config.get("text_config") or config
-    eos = (_read_json(source, revision, "generation_config.json") or config).get("eos_token_id")
+    generation = _read_json(source, revision, "generation_config.json")
+    eos = (generation or config).get("eos_token_id")
     eos_ids = [id_ for id_ in (eos if isinstance(eos, list) else [eos]) if isinstance(id_, int)]
     lengths = [*map(config.get, _LENGTH_KEYS), tokenizer.model_max_length]
     # A multimodal model keeps its template with its processor, where no tokenizer looks.
@@ -64,6 +67,7 @@ def load(source: str, revision: str | None) -> ModelFiles:
         has_vision,
         config,
         bool(_read_json(source, revision, "1_Pooling/config.json")),
+        {name: generation[name] for name in _SAMPLING_KEYS if generation.get(name)},
     )
 
 

@@ -59,6 +59,7 @@ class Model:
         self.tokenizer = self._files.vocabulary if self._files else None
         self.max_length = self._files.max_length if self._files else None
         self.has_vision = self._files.has_vision if self._files else None  # None: unknown.
+        self.sampling_defaults = dict(self._files.sampling_defaults) if self._files else {}
         self.templates = self._files.templates if self._files else {}
         self.stop_words = [*options.stop_words_str, *map(self._spell, options.stop_words_list)]
         self.renderer = self._make_renderer(self._files) if self._files else None

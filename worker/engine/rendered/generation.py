@@ -313,6 +313,7 @@ class RenderedGeneration:
             decode=vocabulary.decode,
             cache_salt=job.dispatch.cache_salt,
             has_vision=self._model.has_vision,
+            chat_defaults={} if job.is_raw else self._model.sampling_defaults,
         )
 
     def _max_tokens(self) -> int:
