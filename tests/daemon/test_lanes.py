@@ -59,8 +59,10 @@ def test_a_model_without_a_tokenizer_is_probed_and_served_through_the_chat_route
     assert "Using the server's own chat route" in bench.daemon.log
 
 
-def test_the_fallback_on_oasst_is_warned_of(bench, tmp_path):
+def test_without_a_template_or_a_chat_route_only_raw_prompts_are_served(bench, tmp_path):
     folder = save_model(tmp_path, smol_tokenizer(), eos_token="<|endoftext|>")
-    assert bench.connect(MODEL_ID=folder).ask().text == GREETING
-    assert bench.server.calls[-1].prompt.endswith("<|assistant|>")
-    assert "get the oasst format" in bench.daemon.log
+    link = bench.connect(MODEL_ID=folder)
+    assert "CHAT_TEMPLATE_FILE" in link.ask().error and not bench.server.calls
+    link.accept_extensions()
+    assert link.send(job(prompt="Hi")).text == GREETING
+    assert "Only raw prompts are served" in bench.daemon.log

@@ -82,13 +82,13 @@ def test_systemd_hears_of_readiness_progress_and_the_stop(bench, tmp_path):
 
 
 def test_check_passes_without_taking_work_and_gives_advice(bench):
-    bench.server.pages["/info"] = Http(200, {"model_id": "org/other", "max_concurrent_requests": 8})
+    bench.server.pages["/info"] = Http(200, {"max_concurrent_requests": 8})
     daemon = bench.launch("check", MAX_PARALLEL_REQUESTS=1)
     assert daemon.exit_code() == 0
     verdicts = [line.split()[0] for line in daemon.output.splitlines()]
-    assert verdicts == ["ok"] * 5 + ["warning"] * 2
+    assert verdicts == ["ok"] * 5 + ["warning"]
     assert "Output format: calls: none" in daemon.output
-    assert "serves org/other" in daemon.output and "raise MAX_PARALLEL_REQUESTS" in daemon.output
+    assert "raise MAX_PARALLEL_REQUESTS" in daemon.output
     assert bench.links.empty()
 
 

@@ -64,7 +64,7 @@ def test_eos_tokens_of_the_generation_config_stop_the_answer(bench, tmp_path):
     folder = save_model(tmp_path, smol_tokenizer(), eos_token="<|endoftext|>")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, 3]}))
     bench.server.script = always("Done<repo_name> and on", FOREVER)
-    reply = bench.connect(MODEL_ID=folder).ask()
+    reply = bench.connect(MODEL_ID=folder, MODEL_PROMPT_FORMAT="oasst").ask()
     assert (reply.text, reply.last["finish_reason"]) == ("Done", "eos_token")
 
 

@@ -1,3 +1,4 @@
+import math
 import struct
 
 import pytest
@@ -7,7 +8,7 @@ from tests.support.lanes import identified, pool_of, scripted, smol_model
 from tests.support.scripted_server import Http, always
 from worker.engine.embeddings import EmbeddingLane
 from worker.engine.failures import Kind, ServerError
-from worker.protocol.job import Embedding, Job, JobError
+from worker.protocol.job import Dispatch, Embedding, Job, JobError
 
 EMBEDDERS = [name for name, speaker in dialects.ALL.items() if speaker.embedding_route]
 EVERY_EMBEDDER = pytest.mark.parametrize("peer", EMBEDDERS, indirect=True)
@@ -20,9 +21,11 @@ def peer(request):
         yield server
 
 
-def embed(peer, *inputs, dimensions=None, model=None):
+def embed(peer, *inputs, dimensions=None, model=None, first_input=0):
     server = identified(peer)
-    job = Job(embedding=Embedding(list(inputs), dimensions))
+    job = Job(
+        embedding=Embedding(list(inputs), dimensions), dispatch=Dispatch(first_input=first_input)
+    )
     generation = EmbeddingLane(model or smol_model(), pool_of(server)).prepare("id", job)
     assert not list(generation.attempt(server)) and generation.is_done
     return generation.result()
@@ -78,6 +81,14 @@ def test_missing_or_uneven_vectors_are_the_servers_failure(peer, vectors):
         embed(peer, "a", "b")
 
 
+@pytest.mark.parametrize("number", [math.nan, -math.inf, None])
+def test_a_vector_that_is_not_finite_is_an_error_that_names_its_input(peer, number):
+    rows = [{"index": 0, "embedding": [1, 0]}, {"index": 1, "embedding": [0, number]}]
+    peer.embed = lambda body: Http(200, {"data": rows})
+    with pytest.raises(JobError, match=r"input\[65\] holds NaN"):
+        embed(peer, "a", "b", first_input=64)
+
+
 @pytest.mark.parametrize("peer", ["llamacpp"], indirect=True)
 def test_input_over_llama_cpps_batch_is_not_the_servers_fault(peer):
     words = "input (600 tokens) is too large to process. increase the physical batch size"
@@ -97,9 +108,8 @@ def test_a_server_with_an_embedding_route_embeds(peer):
 
 @pytest.mark.parametrize("peer", ["openai", "llamacpp"], indirect=True)
 @pytest.mark.parametrize("status", [404, 500])
-def test_a_server_that_does_both_generates_unless_its_model_is_named_for_embedding(peer, status):
-    assert identified(peer).find_task("embedded/name") == "generate"
-    assert identified(peer).find_task("Qwen/Qwen3-Embedding-0.6B") == "embed"
+def test_a_server_that_does_both_is_not_judged_by_its_models_name(peer, status):
+    assert identified(peer).find_task("Qwen/Qwen3-Embedding-0.6B") is None
     peer.script = always(Http(status))
     assert identified(peer).find_task("name") == "embed"
     peer.embed = None

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from loguru import logger
 from msgspec import structs
 
 from worker.daemon.shutdown import Shutdown
@@ -52,13 +51,6 @@ NAMED_CONFIGS = {
     "OA_SFT_Llama2_70B_10": _theirs("llama2-70b-oasst-sft-v10", 3072, 4096),
     "OA_SFT_CodeLlama_13B_10": _theirs("codellama-13b-oasst-sft-v10", 8192, 12288),
 }
-
-
-def identity(config_name: str | None, model_id: str | None) -> ModelConfig | str:
-    """The named config if there is one, else the model's id, else the old worker's default."""
-    if not (config_name or model_id):
-        logger.warning("No MODEL_ID is set and the server names none: assuming distilgpt2")
-    return model_id if model_id and not config_name else NAMED_CONFIGS[config_name or "distilgpt2"]
 
 
 class NoPause:

@@ -82,7 +82,7 @@ class Worker:
     def features(self) -> Features:
         if self.admission is None:
             return replace(self.lanes.features(), replicas=0)
-        return self.lanes.features()
+        return replace(self.lanes.features(), fingerprint=self.admission.fingerprint)
 
     def info(self) -> WorkerInfo:
         config = WorkerConfig(self.model.advertised(self.pool.limits), self.slots)

@@ -1,5 +1,7 @@
 """The native lane for a model that embeds: texts in, one vector each out."""
 
+import math
+import struct
 from collections.abc import Iterator
 
 from worker.engine import failures
@@ -41,7 +43,9 @@ class EmbeddingLane:
         if max(lengths) > most:  # Some servers would cut it, and say nothing.
             problem = f"an input is longer than the {most} tokens that this model takes"
             raise JobError("context_length_exceeded", problem, "input", declined=True)
-        return EmbeddingGeneration(self._model, request_id, embedding, sum(lengths))
+        return EmbeddingGeneration(
+            self._model, request_id, embedding, sum(lengths), job.dispatch.first_input
+        )
 
     def _length(self, item: str | list[int], cap: int) -> int:
         """0 for a text, without a tokenizer: only the server can tell then."""
@@ -62,9 +66,12 @@ class EmbeddingGeneration:
     prompt = ""  # Nothing is said to anyone, so the safety server has nothing to judge.
     tokens = 0
 
-    def __init__(self, model: Model, request_id: str, embedding: Embedding, counted: int) -> None:
+    def __init__(
+        self, model: Model, request_id: str, embedding: Embedding, counted: int, first_input: int
+    ) -> None:
         self._model, self._id, self._embedding = model, request_id, embedding
         self._counted = counted  # By the worker, for a server that reports no usage.
+        self._first_input = first_input
         self._reply: Vectors | None = None
 
     @property
@@ -86,6 +93,10 @@ class EmbeddingGeneration:
         if dimensions not in (None, size // _FLOAT_BYTES):
             problem = f"is not supported: this server gives vectors of {size // _FLOAT_BYTES}"
             raise decline("dimensions", problem)
+        for place, vector in enumerate(reply.vectors, self._first_input):
+            if not math.isfinite(sum(struct.unpack(f"<{size // _FLOAT_BYTES}f", vector))):
+                problem = f"The server's vector for input[{place}] holds NaN or infinity"
+                raise JobError("failed", problem, f"input[{place}]")
         self._reply = reply
         yield from ()
 

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import Job, JobError, Sampling, decline
 
 Task = Literal["generate", "embed"]
@@ -75,7 +76,8 @@ class Features(Struct, frozen=True, omit_defaults=True):
     knows: frozenset[str] = BASELINE  # The features of its release.
     lacks: dict[str, str] = {}  # Why its model or server has no such feature: "is not ...".
     task: Task = "generate"
-    replicas: int = 1  # The generation servers among which it spreads its jobs.
+    replicas: int = 1  # The generation servers among which it spreads its jobs. 0: it is out.
+    fingerprint: Fingerprint = Fingerprint()  # Of the model that it really serves.
     salts_cache: bool = False  # Its servers keep a prefix cache for each `cache_salt`.
 
     def objection(self, needs: frozenset[str]) -> JobError | None:

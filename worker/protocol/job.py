@@ -195,6 +195,7 @@ class Dispatch(Struct, frozen=True, omit_defaults=True):
     deaths: int = 0  # Servers that died under the job since it last advanced.
     prompt: PromptStamp | None = None  # On a hand-over: the prompt that the answer began from.
     furthest: int = 0  # The most tokens of any try. Held-back output advances only past that.
+    first_input: int = 0  # Of a job that embeds: that input's place in the client's request.
     cache_salt: str | None = None  # Only jobs with the same salt may share a prefix cache.
 
 

@@ -15,8 +15,8 @@ from worker.coordinator.frontends.frontend import (
     affinity_key,
 )
 from worker.coordinator.frontends.openai_common import error_body
-from worker.coordinator.service import Event, Finished
-from worker.protocol.job import Embedding, Job, invalid
+from worker.coordinator.service import Event, Finished, plain_error
+from worker.protocol.job import Dispatch, Embedding, Job, invalid
 
 MAX_INPUTS = 2048  # As at OpenAI.
 JOB_INPUTS = 64  # Their vectors fit in one frame, at far more dimensions than any model has.
@@ -58,10 +58,15 @@ class EmbeddingWriter:
     def __init__(self, request: EmbeddingRequest) -> None:
         self._model = request.model
         self._wants_floats = request.encoding_format == "float"
+        self._sizes: set[int] = set()
 
     def write(self, index: int, event: Event, stats: RequestStats) -> list[EmbeddingList]:
         if not isinstance(event, Finished):
             return []
+        self._sizes.update(map(len, event.embeddings or ()))
+        if len(self._sizes) > 1:  # From workers that report no fingerprint.
+            problem = "The workers of this model gave vectors of different lengths."
+            raise plain_error("generation_failed", problem)
         rows = [
             EmbeddingRow(place, vector)
             for place, vector in enumerate(event.embeddings or [], index * JOB_INPUTS)
@@ -86,8 +91,14 @@ def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
     if not 0 < len(inputs) <= MAX_INPUTS:
         raise invalid("input", f"takes between 1 and {MAX_INPUTS} texts")
     starts = range(0, len(inputs), JOB_INPUTS)
-    batches = [Embedding(inputs[at : at + JOB_INPUTS], request.dimensions) for at in starts]
-    jobs = [Job(embedding=batch, truncate=request.truncates(options)) for batch in batches]
+    jobs = [
+        Job(
+            embedding=Embedding(inputs[at : at + JOB_INPUTS], request.dimensions),
+            truncate=request.truncates(options),
+            dispatch=Dispatch(first_input=at),
+        )
+        for at in starts
+    ]
     for job in jobs:
         job.validate()
     return ParsedRequest(

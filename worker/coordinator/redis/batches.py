@@ -61,6 +61,7 @@ class WorkerReport(Struct, frozen=True):
     kind: WorkerKind | None  # None: as in the last report.
     status: WorkerStatus
     has_suspect: bool
+    joined_at: float = 0
 
 
 class PeerBatch(Struct):

@@ -42,7 +42,7 @@ class RemoteWorker:
 
     def follow(self, report: WorkerReport) -> None:
         self._report, self.slots = report, report.status.slots
-        self.kind = report.kind or self.kind
+        self.kind, self.joined_at = report.kind or self.kind, report.joined_at
 
     @property
     def running(self) -> int:

@@ -231,7 +231,7 @@ class RedisPeers:
                 status = worker.status()
                 if not self._is_hosting:
                     status = replace(status, state="draining", slots=0)
-                report = WorkerReport(worker.kind, status, worker.has_suspect)
+                report = WorkerReport(worker.kind, status, worker.has_suspect, worker.joined_at)
                 self._reports[worker_id] = report
             is_same_kind = report and former and report.kind is former.kind
             for peer in self._peers.values() if report != former else ():

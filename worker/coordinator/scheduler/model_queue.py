@@ -8,11 +8,13 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Protocol
 
+from loguru import logger
 from msgspec import Struct
 from msgspec.structs import replace
 
 from worker.coordinator.scheduler import policy
 from worker.coordinator.scheduler.key_loads import KeyLoads
+from worker.coordinator.scheduler.one_model import ResponseModel, Seniority
 from worker.coordinator.scheduler.pending_job import Choices, PendingJob
 from worker.coordinator.scheduler.policy import Candidates, KeyShare, Place, Placement
 from worker.coordinator.scheduler.roster import Roster
@@ -81,26 +83,41 @@ class ModelQueue:
         # The jobs of one request for embeddings share one place, and wait here for it.
         self._followers: dict[JobOptions, deque[PendingJob]] = {}
         self._admitted: weakref.WeakSet[JobOptions] = weakref.WeakSet()
+        self._response_models = weakref.WeakKeyDictionary[JobOptions, ResponseModel]()
+        self._seniority = Seniority()
+
+    @property
+    def is_served(self) -> bool:
+        """Whether it has a worker that is not kept out."""
+        return bool(self._roster.kinds)
 
     def join(self, worker: Executor) -> None:
         self.is_offered = True
-        self._roster.file(worker)
         if isinstance(worker, ConnectedWorker):
             self.has_had_workers = True
             self.local_workers[worker.id] = worker
+            worker.joined_at = self._seniority.of(worker)
+        self._roster.file(worker)
+        self._keep_out_strangers()
         self.refresh(worker)
 
     def refresh(self, worker: Executor) -> None:
         """Its room or its kind may have changed. The caller owes a `dispatch`."""
         if worker.id in self.workers:
+            kinds = self._roster.kinds
             self._roster.file(worker)
             self._peers.notice(self, self.local_workers.get(worker.id))
+            if self._roster.kinds is not kinds:
+                self._keep_out_strangers()
 
     def leave(self, worker: Executor) -> None:
+        if worker.kind.id in self._roster.kinds:
+            self._seniority.note_leaving(worker)
+            self._departed = {each[0].id: each for each in self._lately_departed()}
+            self._departed[worker.kind.id] = worker.kind, self._loop.time()
         self._roster.remove(worker)
-        self._departed = {each[0].id: each for each in self._lately_departed()}
-        self._departed[worker.kind.id] = worker.kind, self._loop.time()
         self._peers.notice(self, self.local_workers.pop(worker.id, None))
+        self._keep_out_strangers()
 
     def follow_backlog(self, peer_id: str, backlog: Backlog | None) -> None:
         """A peer's latest, or None to forget it. The caller owes every queue a `dispatch`."""
@@ -114,6 +131,7 @@ class ModelQueue:
     def submit(self, pending: PendingJob) -> None:
         """Raises ServiceError. The caller owes a `withdraw`, however this or the job ends."""
         pending.deadline = self._loop.time() + self._timeout
+        pending.model = self._response_models.setdefault(pending.options, pending.model)
         kinds = self._roster.kinds.values()
         if kinds and not policy.able_kinds(pending, kinds):
             objection = pending.objection(min(kinds, key=lambda kind: kind.distance(pending.needs)))
@@ -184,7 +202,7 @@ class ModelQueue:
         return Backlog(places, dict(self._shares), self.has_had_workers)
 
     def describe(self) -> ServedModel:
-        """Only while it has a worker."""
+        """Only while it is served."""
         each = [kind.features for kind in self._roster.kinds.values()]
         features = frozenset().union(*(one.knows - one.lacks.keys() for one in each))
         longest = max(each, key=lambda one: one.max_total_length)
@@ -205,6 +223,25 @@ class ModelQueue:
         # A slot that was withdrawn still counts while a job is in it.
         workers = [replace(w, slots=max(w.slots, w.running)) for w in local.workers + remote]
         return ModelStatus(self.model, len(list(self._places())), delay, workers)
+
+    def _keep_out_strangers(self) -> None:
+        """A peer does the same for its own workers."""
+        admitted = (each for each in self.workers.values() if each.kind.id in self._roster.kinds)
+        earliest = min((each.joined_at for each in admitted), default=0)
+        for worker in self.local_workers.values():
+            if worker.kind.id in self._roster.kinds and worker.joined_at > earliest:
+                # Or a stranger that has waited longer would oust it once the earliest leaves.
+                worker.joined_at = earliest
+                self._peers.notice(self, worker)
+            reason = self._roster.strangers.get(worker.kind.id)
+            if reason != worker.kept_out:
+                if reason:
+                    logger.warning(
+                        "Worker {} is kept out of {}. {}", worker.name, self.model, reason
+                    )
+                worker.keep_out(reason)
+                self._roster.file(worker)
+                self._peers.notice(self, worker)
 
     def _dispatch_once(self) -> bool:
         """Return whether a follower has taken a place, and so needs another round."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from worker.coordinator.scheduler.one_model import ResponseModel
 from worker.coordinator.service import Finished, JobListener, JobOptions, ServiceError, plain_error
 from worker.coordinator.token_log import HeldToken, TokenLog
 from worker.coordinator.workers.executor import Executor, Opening, Setback, WorkerKind
@@ -109,6 +110,7 @@ class PendingJob:
         self.options = options
         self.choices = joins or Choices()
         self._is_first_choice = joins is None
+        self.model = ResponseModel()  # The queue gives all jobs of a request the same one.
         self.rank = rank  # When it arrived. It is kept through hand-overs.
         self.prefixes = prefixes_of(job)
         self.dispatch = Dispatch()
@@ -152,7 +154,7 @@ class PendingJob:
     def objection(self, kind: WorkerKind) -> JobError | None:
         if kind.id not in self._objections:
             self._objections[kind.id] = kind.objection(self.job, self.needs)
-        return self._objections[kind.id]
+        return self._objections[kind.id] or self.model.objection(kind)
 
     def start_on(self, worker: Executor, may_decline: bool) -> None:
         self._adopt_deaths()
@@ -164,8 +166,10 @@ class PendingJob:
             self.deaths,
             stamp,
             self._furthest,
+            first_input=self.job.dispatch.first_input,
             cache_salt=self.options.cache_salt,
         )
+        self.model.bind(self, worker.kind)
         asks_first = self.deaths > 0 and Capability.FEATURES in worker.kind.capabilities
         self._last_word, self._has_begun = LastWord(self.deaths, not asks_first), False
         self.worker, self._worker_name = worker, worker.name
@@ -256,6 +260,8 @@ class PendingJob:
         elif resume := self._output.as_resume():
             has_advanced |= has_output
             self._set_job(replace(self.job, resume=resume))
+        else:
+            self.model.release(self)
         self._judge(setback, worker, has_advanced, is_stuck=has_output and not has_advanced)
         if self.deaths > self.dispatch.deaths:
             self.choices.died_on.add(worker.id)
@@ -275,6 +281,7 @@ class PendingJob:
             self._has_discarded |= self._output.tokens > 0
             self._output = OutputSoFar()
             self._set_job(replace(self.job, resume=None))
+            self.model.release(self)
 
     def _set_job(self, job: Job) -> None:
         self.job, self.needs = job, needs_of(job)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterator
 
+from worker.coordinator.scheduler.one_model import find_strangers
 from worker.coordinator.workers.executor import Executor, WorkerKind
 
 
@@ -11,7 +12,9 @@ class Roster:
 
     def __init__(self) -> None:
         self.workers: dict[str, Executor] = {}  # By id.
-        self.kinds: dict[str, WorkerKind] = {}  # By id.
+        self.kinds: dict[str, WorkerKind] = {}  # By id. Only those that may serve this model.
+        self.strangers: dict[str, str] = {}  # Why the kinds with another model may not, by id.
+        self._all_kinds: dict[str, WorkerKind] = {}
         self._kind_ids: dict[Executor, str] = {}  # Under which each is filed.
         self._by_kind: dict[str, set[Executor]] = {}
         # By kind and remoteness. Whoever was given a job last comes last.
@@ -22,9 +25,10 @@ class Roster:
         kind = worker.kind
         if self._kind_ids.get(worker) != kind.id:
             self.remove(worker)
-            self.workers[worker.id], self.kinds[kind.id] = worker, kind
+            self.workers[worker.id], self._all_kinds[kind.id] = worker, kind
             self._kind_ids[worker] = kind.id
             self._by_kind.setdefault(kind.id, set()).add(worker)
+            self._judge_kinds()
         if worker.running < worker.slots:
             self._with_room.setdefault((kind.id, worker.is_remote), {})[worker] = None
         else:
@@ -40,7 +44,8 @@ class Roster:
             self._strike_room(worker, kind_id)
             self._by_kind[kind_id].remove(worker)
             if not self._by_kind[kind_id]:
-                del self._by_kind[kind_id], self.kinds[kind_id]
+                del self._by_kind[kind_id], self._all_kinds[kind_id]
+            self._judge_kinds()
 
     def has_room(self) -> bool:
         return bool(self._with_room)
@@ -57,6 +62,14 @@ class Roster:
     def serving_kinds(self) -> list[WorkerKind]:
         """Those that have a worker which is not paused."""
         return [kind for kind in self.kinds.values() if any(w.slots for w in self.of_kind(kind))]
+
+    def _judge_kinds(self) -> None:
+        self.strangers = find_strangers(self.workers.values()) if len(self._all_kinds) > 1 else {}
+        self.kinds = {
+            kind.id: kind
+            for kind in self._all_kinds.values()
+            if kind.features.replicas and kind.id not in self.strangers
+        }
 
     def _strike_room(self, worker: Executor, kind_id: str) -> None:
         if workers := self._with_room.get((kind_id, worker.is_remote)):

@@ -156,7 +156,7 @@ class Scheduler:
 
     async def models(self) -> list[ServedModel]:
         self._require_peers()
-        return [queue.describe() for queue in self.queues.values() if queue.workers]
+        return [queue.describe() for queue in self.queues.values() if queue.is_served]
 
     def knows(self, model: str) -> bool:
         return model in self.queues

@@ -67,6 +67,8 @@ class ConnectedWorker:
         self.attempts: dict[str, Attempt] = {}  # By request id.
         self.pace = Pace()
         self.slots = 0
+        self.joined_at = time.time()
+        self.kept_out: str | None = None  # Why its model may not serve under its name.
         self._capabilities = [known for known in Capability if known in info.capabilities]
         config = info.config.model_config
         lengths = Features(config.max_input_length, config.max_total_length)
@@ -89,7 +91,12 @@ class ConnectedWorker:
     def set_drained(self, is_drained: bool) -> None:
         """By an admin's order. The worker is not told: it just gets no new jobs."""
         self._is_drained = is_drained
-        self.slots = 0 if is_drained else _count(self._capacity.slots)
+        self.slots = 0 if is_drained or self.kept_out else _count(self._capacity.slots)
+
+    def keep_out(self, reason: str | None) -> None:
+        """None lets it in."""
+        self.kept_out = reason
+        self.set_drained(self._is_drained)
 
     def status(self) -> WorkerStatus:
         is_draining = self._is_drained or self._capacity.draining
@@ -101,7 +108,7 @@ class ConnectedWorker:
             running=self.running,
             tokens_per_second=self.pace.tokens_per_second(time.monotonic()),
             first_token_ms=median_ms(self.pace.first_token_delays),
-            reason=self._capacity.reason,
+            reason=self.kept_out or self._capacity.reason,
             is_drained=self._is_drained,
             key_name=self.key_name,
             address=self.address,
@@ -186,6 +193,7 @@ class ConnectedWorker:
             },
             features.task,
             _count(features.replicas),
+            features.fingerprint,
             salts_cache=features.salts_cache,
         )
         return WorkerKind.of(config, bounded, self._capabilities)

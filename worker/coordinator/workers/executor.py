@@ -114,6 +114,7 @@ class Executor(Protocol):
     kind: WorkerKind
     slots: int  # 0 while it is paused or drained.
     is_remote: bool
+    joined_at: float  # Its own or its model's, in Unix time. The earlier of two models serves.
 
     @property
     def running(self) -> int: ...

@@ -2,7 +2,9 @@
 
 import base64
 import dataclasses
+import math
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -118,7 +120,7 @@ class _OpenAiEvent(Struct):
 
 
 class _Row(Struct):
-    embedding: str | list[float]
+    embedding: str | list[float | None]  # llama.cpp writes NaN as null.
     index: int = 0
 
 
@@ -286,11 +288,11 @@ def embedding_body(embedding: Embedding, model: str, info: ServerInfo) -> Json:
     )
 
 
-def packed(vector: str | list[float]) -> bytes:
+def packed(vector: str | Sequence[float | None]) -> bytes:
     """Some servers send numbers even when they are asked for base64."""
     if isinstance(vector, str):
         return base64.b64decode(vector, validate=True)
-    return struct.pack(f"<{len(vector)}f", *vector)
+    return struct.pack(f"<{len(vector)}f", *(math.nan if x is None else x for x in vector))
 
 
 def parse_embeddings(data: str) -> Vectors:

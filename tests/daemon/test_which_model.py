@@ -1,0 +1,49 @@
+"""The worker finds out which model it has, and guesses nothing."""
+
+import pytest
+
+from tests.support.coordinator import wait_until
+from tests.support.daemon import bench as new_bench
+from tests.support.scripted_server import GREETING, Http
+from tests.support.vocabularies import smol_folder
+
+
+def listing(*cards):
+    return Http(200, {"data": list(cards)})
+
+
+def test_the_wrong_model_is_kept_out_until_the_server_has_the_right_one():
+    card = {"id": "served", "owned_by": "vllm", "max_model_len": 4096}
+    with new_bench("vllm") as bench:
+        bench.server.pages["/v1/models"] = listing(card | {"root": "org/other"})
+        link = bench.connect(MODEL_ID="org/ours", TOKENIZER_ID=smol_folder())
+        assert link.info["features"]["replicas"] == 0
+        ready = bench.status("/readyz")
+        assert ready.status_code == 503 and not bench.server.calls
+        for words in ("org/other", "org/ours", "MODEL_ID"):
+            assert words in ready.text and words in bench.daemon.log
+
+        bench.server.pages["/v1/models"] = listing(card | {"root": "else/ours-AWQ"})
+        link = bench.next_link()
+        assert link.info["features"]["fingerprint"]["hub_name"] == "else/ours-AWQ"
+        assert link.ask().text == GREETING
+
+
+def test_a_server_that_names_no_model_exits_2(bench):
+    bench.server.pages.pop("/info", None)
+    daemon = bench.launch(MODEL_ID="")
+    assert daemon.exit_code() == 2 and "does not name its model: set MODEL_ID" in daemon.log
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_server_that_lists_no_model_yet_is_waited_for(count):
+    names = [str(smol_folder()), "second"][:count]
+    with new_bench("openai") as bench:
+        bench.server.pages["/v1/models"] = listing()
+        daemon = bench.launch(MODEL_ID="")
+        wait_until(lambda: "lists no model yet" in daemon.log)
+        bench.server.pages["/v1/models"] = listing(*({"id": name} for name in names))
+        if count == 1:
+            assert bench.next_link().info["config"]["model_config"]["model_id"] == names[0]
+        else:
+            assert daemon.exit_code() == 2 and "second): set MODEL_ID" in daemon.log
