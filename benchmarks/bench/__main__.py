@@ -20,6 +20,7 @@ from benchmarks.bench import (
     relay,
     routing,
     scale_out,
+    worker_memory,
 )
 from benchmarks.rig import Rig
 
@@ -37,6 +38,7 @@ BENCHMARKS = {
     "replicas": scale_out,
     "capacity": capacity,
     "idle": idle,
+    "peaks": worker_memory,
     "memory": memory,
 }
 
