@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import io
 import random
 import re
 import struct
@@ -90,16 +91,15 @@ async def _run(coordinators, requests):
         await joined(coordinators, before + len(models))
         encoded = {id(body): body for _, body in requests}
         encoded = {key: msgspec.json.encode(body) for key, body in encoded.items()}
-        asking = asyncio.gather(
-            *(
-                _ask(http, coordinators[0].url + route, encoded[id(body)], may_read)
-                for route, body in requests
-            )
-        )
+        clients = []
+        for route, body in requests:
+            asking = _ask(http, coordinators[0].url + route, encoded[id(body)], may_read)
+            clients.append(asyncio.create_task(asking))
+            await asyncio.sleep(0.05)
         await asyncio.sleep(3)
         await until(lambda: not running, "the workers to finish", seconds=600)
         may_read.set()
-        outcomes = Counter(await asking)
+        outcomes = Counter(await asyncio.gather(*clients))
         for worker in workers:
             worker.cancel()
         await asyncio.wait(workers)
@@ -107,11 +107,8 @@ async def _run(coordinators, requests):
 
 
 async def _ask(http, url, body, may_read):
-    async def pieces():
-        yield body
-
     try:
-        async with http.post(url, data=pieces()) as response:
+        async with http.post(url, data=io.BytesIO(body)) as response:
             await may_read.wait()
             ending = b""
             async for piece in response.content.iter_any():
