@@ -81,7 +81,8 @@ class EventStream:
         if len(self._unsent) >= MAX_UNSENT_EVENTS and self._connection.writing_paused:
             raise plain_error("client_too_slow", _TOO_SLOW)
         if chunks:
-            data = b"".join(map(self._frontend.encode_event, chunks))
+            encode = self._frontend.encode_event
+            data = encode(chunks[0]) if len(chunks) == 1 else b"".join(map(encode, chunks))
             if (backlog := self._unsent_bytes + len(data)) > WRITE_BYTES:
                 self._pay_for(backlog)
             self._put(data)

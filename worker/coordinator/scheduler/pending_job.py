@@ -77,7 +77,8 @@ class OutputSoFar:
         self._raw += raw.encode()
         self.tokens += token.tokens
         self._finish_reason = token.finish_reason or self._finish_reason
-        self.length += _ITEM_LENGTH + max(len(raw), len(token.text) + len(token.reasoning))
+        shown = len(token.text) + len(token.reasoning)
+        self.length += _ITEM_LENGTH + (shown if token.raw is None else max(len(raw), shown))
         for call in token.tool_calls:
             self.length += _ITEM_LENGTH + len(call.name) + len(call.arguments)
         for entry in token.logprobs:
