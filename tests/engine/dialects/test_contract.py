@@ -69,6 +69,14 @@ def test_text_finish_reason_and_usage(server, link, end, reason, extra):
     }
 
 
+def test_an_answer_that_was_cut_at_its_limit_is_not_called_finished():
+    last = {"token": {"id": 827, "text": " two"}, "details": {"finish_reason": "eos_token"}}
+    with bench("tgi") as running:
+        running.server.script = always("One", dialects.event(last))
+        reply = running.connect().ask(sampling={"max_new_tokens": 2})
+        assert (reply.text, reply.last["finish_reason"]) == ("One two", "length")
+
+
 def test_a_stop_inside_a_token_aborts_the_generation(server, link):
     server.script = always("It is unbelievable", FOREVER)
     reply = link.send(job(stop=["liev"]))

@@ -229,6 +229,9 @@ class RenderedGeneration:
             if job.max_thinking_tokens is not None and self._has_thought_enough():
                 return
         answer.tokens += tokens
+        if chunk.finish == "eos_token" and trusts_ids and ids and answer.tokens >= most:
+            # Open-Assistant's basic server gives every end this name.
+            chunk.finish = "eos_token" if ids[-1] in (*end_ids, *vocabulary.eos_ids) else "length"
         if chunk.finish and not answer.finish_reason:
             if chunk.finish == "length" and self._was_one_leg(request, server):
                 return
