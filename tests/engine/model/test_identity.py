@@ -42,6 +42,14 @@ def test_no_size_is_guessed_for_a_mixture_of_experts():
     assert "hidden size" in model.objection(server(width=896))
 
 
+@pytest.mark.parametrize("has_vision, is_out", [(False, True), (True, False)])
+def test_only_a_text_models_config_tells_its_architecture(has_vision, is_out):
+    files = ModelFiles(llama_like(), has_vision=has_vision, config={"model_type": "mistral"})
+    model = ExpectedModel("weights", "weights", files)
+    assert model.objection(server(architecture="llama")) is None
+    assert bool(model.objection(server(architecture="mistral3"))) == is_out
+
+
 def test_a_borrowed_tokenizer_says_nothing_of_the_size():
     model = expected("chat", "org/large", QWEN_32B)
     assert model.objection(server(parameters=494_000_000, width=896)) is None

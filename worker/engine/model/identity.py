@@ -2,8 +2,6 @@
 
 import os
 import re
-from collections.abc import Mapping
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -44,7 +42,7 @@ class ExpectedModel:
         )
         self.fingerprint = _of_tokenizer(files) if files else Fingerprint()
         if files and model_id == tokenizer_id:  # A tokenizer may be borrowed from another size.
-            self.fingerprint = self.fingerprint.completed_by(_of_config(files.config))
+            self.fingerprint = self.fingerprint.completed_by(_of_config(files))
 
     def objection(self, server: ServerInfo) -> str | None:
         """Why the server surely has another model, and what to change."""
@@ -98,7 +96,9 @@ def _of_tokenizer(files: ModelFiles) -> Fingerprint:
     )
 
 
-def _of_config(config: Mapping[str, Any]) -> Fingerprint:
+def _of_config(files: ModelFiles) -> Fingerprint:
+    config = files.config
+
     def count(*keys: str) -> int:
         return first_positive(*map(config.get, keys)) or 0
 
@@ -112,4 +112,6 @@ def _of_config(config: Mapping[str, Any]) -> Fingerprint:
         tables = 1 if config.get("tie_word_embeddings", True) else 2
         rows = layers * (attention + 3 * count("intermediate_size")) + tables * count("vocab_size")
         parameters = rows * width
-    return Fingerprint("", architecture or "", parameters, width, layers)
+    if architecture is None or files.has_vision:  # Ollama names that after the whole model.
+        architecture = ""
+    return Fingerprint("", architecture, parameters, width, layers)
