@@ -111,7 +111,8 @@ class Lanes:
         """Why chats are refused, though raw prompts are served."""
         if self.default is not self._rendered:
             return None
-        problems = (_why_chats_fail(self.model, server) for server in self.pool.servers or [None])
+        servers: list[Server | None] = [*self.pool.servers] or [None]
+        problems = (_why_chats_fail(self.model, server) for server in servers)
         return next(filter(None, problems), None)
 
     @property
