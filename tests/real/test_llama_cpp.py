@@ -33,6 +33,14 @@ def test_a_repeated_prompt_is_reported_as_cached(fleet):
     assert again.usage.prompt_tokens_details.cached_tokens == again.usage.prompt_tokens - 1
 
 
+def test_what_only_another_salt_has_sent_is_not_reported_as_cached(fleet):
+    usages = [
+        fleet.chat(FRANCE, max_tokens=1, extra_body={"cache_salt": salt}).usage for salt in "abb"
+    ]
+    cached = [usage.prompt_tokens_details.cached_tokens for usage in usages]
+    assert cached == [0, 0, usages[0].prompt_tokens - 1]
+
+
 def test_a_text_model_refuses_an_image(fleet):
     with pytest.raises(openai.BadRequestError, match="image"):
         fleet.chat(about_a_circle("red"))

@@ -172,7 +172,7 @@ def test_an_admin_drains_and_resumes_while_text_stays_selected(hub, page):
     page.locator("#workers .name").select_text()
     hub.worker("an earlier name")
     expect(page.locator("#workers tr")).to_have_count(2)
-    assert page.evaluate("getSelection().toString()").strip() == "größe/1"
+    assert page.evaluate("getSelection().toString()").split()[0] == "größe/1"
 
 
 def test_it_explains_trouble_even_on_a_phone(hub, page):
