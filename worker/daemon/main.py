@@ -7,6 +7,7 @@ from collections.abc import Callable
 import gevent
 from loguru import logger
 
+from worker.daemon import memory
 from worker.daemon.daemon import Daemon
 from worker.daemon.settings import Settings
 from worker.runtime import logs
@@ -15,6 +16,7 @@ from worker.runtime.exits import ExitError
 
 
 def main(args: list[str]) -> int:
+    memory.return_freed_blocks()
     return run_with_settings(lambda settings: Daemon(settings).run())
 
 

@@ -53,6 +53,7 @@ class Request:
     ) -> None:
         self.id = work.id
         self.is_over = False
+        self.size = 0  # Of its job, in bytes of memory.
         self._work, self._worker, self._outbox = work, worker, outbox
         self._capabilities = capabilities  # Those that the coordinator has accepted.
         self._dispatch = work.job.dispatch if isinstance(work, JobFrame) else Dispatch()
@@ -185,6 +186,11 @@ class Slots:
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self.held or request_id in self.running
+
+    @property
+    def size(self) -> int:
+        running = (request for request, _ in self.running.values())
+        return sum(request.size for request in (*self.held.values(), *running))
 
     def fill(self, slots: int) -> None:
         """Start held requests, oldest first, until `slots` are running."""

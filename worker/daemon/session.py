@@ -7,6 +7,7 @@ from gevent.event import Event
 from loguru import logger
 from msgspec.structs import replace
 
+from worker.daemon import memory
 from worker.daemon.link import Link, LinkError, raise_if_refusal
 from worker.daemon.open_assistant import NoPause
 from worker.daemon.request import Request, Slots
@@ -155,7 +156,7 @@ class Session:
             return
         match frame:
             case to_worker.Work() | to_worker.JobFrame():
-                self._admit(frame)
+                self._admit(frame, memory.size_of(frame, len(data)))
             case to_worker.Cancel():
                 self.slots.end(frame.id, JobError("cancelled", "the request was cancelled"))
             case to_worker.Proceed():
@@ -176,11 +177,15 @@ class Session:
     def _request(self, work: to_worker.Work | to_worker.JobFrame) -> Request:
         return Request(work, self._worker, self._link.outbox, self._capabilities)
 
-    def _admit(self, work: to_worker.Work | to_worker.JobFrame) -> None:
+    def _admit(self, work: to_worker.Work | to_worker.JobFrame, size: int) -> None:
         if work.id in self.slots:
             logger.warning("Ignoring a second request with the id {}", work.id[:200])
         elif len(self.slots.held) >= max(_MAX_HELD, self._advertised):
             self._request(work).fail(JobError("unavailable", "the worker's queue is full"))
+        elif size and size + self.slots.size > memory.BUDGET_BYTES:
+            problem = "the worker holds too many large requests"
+            self._request(work).fail(JobError("unavailable", problem))
         else:
-            self.slots.held[work.id] = self._request(work)
+            request = self.slots.held[work.id] = self._request(work)
+            request.size = size
             self._schedule()

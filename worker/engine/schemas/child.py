@@ -25,7 +25,7 @@ ABORT = signal.SIGUSR1  # Sent to the whole group, it ends only the fork.
 
 # Compiled schemas are kept, as an agent sends the same tools each time. Only the process's size
 # tells how large they are, so a fork that has grown by this much gives way to a fresh one.
-_CACHE_BYTES = 2**25
+_CACHE_BYTES = 2**24
 _LENGTH_BYTES = 4
 
 
@@ -86,12 +86,13 @@ def _serve(link: socket.socket, is_busy: mmap.mmap, cpu_seconds: float, memory_b
     signal.signal(ABORT, signal.SIG_DFL)
     while process.memory_info().vms < full:
         task = receive(link)
-        is_busy[0], began_at = True, time.process_time()
+        # Not the process's clock, which only moves in ticks while the timer runs.
+        is_busy[0], began_at = True, time.thread_time()
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # Its signal ends the process.
         answer = _answer(*task)
         signal.setitimer(signal.ITIMER_PROF, 0)
         is_busy[0] = False
-        send(link, (True, answer, time.process_time() - began_at))
+        send(link, (True, answer, time.thread_time() - began_at))
 
 
 def _supervise(link: socket.socket, cpu_seconds: float, memory_bytes: int) -> None:
