@@ -55,7 +55,7 @@ def queued(hub):
 
 
 def inboxes(redis):
-    return redis.client.keys("inference:3:inbox:*")
+    return redis.client.keys("inference:4:inbox:*")
 
 
 def entries_added(redis):

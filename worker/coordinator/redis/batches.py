@@ -1,7 +1,6 @@
 """What one coordinator tells another."""
 
 import math
-from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -41,6 +40,7 @@ class JobEvent(Struct, frozen=True, tag="event", omit_defaults=True):
     id: str
     opening: Opening | None = None
     token: Token | None = None
+    packed_token: bytes | None = None  # One with log probabilities: see `pack`.
     report: Progress | Retry | None = None
     finished: Finished | None = None
     error: tuple[FailureCode, str, str | None, str] | None = None  # Code, message, param, cause.
@@ -80,6 +80,12 @@ class PeerBatch(Struct):
 
 
 _BATCH = msgspec.json.Decoder(PeerBatch)
+unpack = msgspec.msgpack.Decoder(Token).decode
+
+
+def pack(token: Token) -> bytes:
+    """As objects, log probabilities take ten times the memory, and a batch may hold many."""
+    return msgspec.msgpack.encode(token)
 
 
 def read_batch(data: bytes) -> PeerBatch:
@@ -88,15 +94,6 @@ def read_batch(data: bytes) -> PeerBatch:
     except msgspec.ValidationError:  # A worker may send NaN or infinity, which JSON made null.
         batch = msgspec.json.decode(data)
         for message in batch["messages"]:
-            for event, field in ("token", "logprobs"), ("finished", "timings"):
-                if numbers := message.get(event, {}).get(field):
-                    message[event][field] = _null_as_nan(numbers)
+            timings = message.get("finished", {}).get("timings") or {}
+            timings.update({name: math.nan for name, ms in timings.items() if ms is None})
         return msgspec.convert(batch, PeerBatch)
-
-
-def _null_as_nan(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _null_as_nan(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_null_as_nan(item) for item in value]
-    return math.nan if value is None else value

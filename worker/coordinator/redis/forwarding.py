@@ -16,6 +16,8 @@ from worker.coordinator.redis.batches import (
     ProceedJob,
     StartJob,
     WorkerReport,
+    pack,
+    unpack,
 )
 from worker.coordinator.scheduler.model_queue import ModelQueue
 from worker.coordinator.scheduler.scheduler import Scheduler
@@ -76,6 +78,8 @@ class RemoteWorker:
     def receive(self, event: JobEvent, handle: JobHandle) -> None:
         if event.token:
             handle.add(event.token)
+        elif event.packed_token:
+            handle.add(unpack(event.packed_token))
         elif event.opening:
             handle.begin(event.opening)
         elif event.report:
@@ -117,7 +121,10 @@ class ForwardedJob:
 
     def add(self, token: Token) -> None:
         self.is_advancing |= token.tokens > 0
-        self._tell(token=token)
+        if token.logprobs:
+            self._tell(packed_token=pack(token))
+        else:
+            self._tell(token=token)
 
     def note(self, report: Progress | Retry) -> None:
         self.is_advancing = isinstance(report, Progress)

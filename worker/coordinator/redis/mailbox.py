@@ -16,10 +16,11 @@ from worker.runtime.exits import ConfigError
 
 REDIS_TIMEOUT = 3
 LEASE_SECONDS = 5  # A coordinator that is silent for this long counts as dead.
+_BATCHES_PER_READ = 8  # A backlog should wait in Redis, not here.
 _KEY_SECONDS = 30  # Every key expires at most this long after its last use.
 
 # The number goes up when a batch changes in a way that running coordinators cannot read.
-_PREFIX = "inference:3:"
+_PREFIX = "inference:4:"
 _INDEX, _LEASE, _INBOX = (_PREFIX + name for name in ("coordinators", "coordinator:", "inbox:"))
 
 
@@ -101,7 +102,9 @@ class Mailbox:
 
     async def receive(self) -> AsyncIterator[PeerBatch]:
         while True:
-            reply: Any = await self._redis.xread({self._inbox: self._read_up_to}, 64, block=1000)
+            reply: Any = await self._redis.xread(
+                {self._inbox: self._read_up_to}, _BATCHES_PER_READ, block=1000
+            )
             for self._read_up_to, fields in reply[0][1] if reply else ():
                 yield read_batch(fields[b"json"])
 
