@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.coordinator import WORKER_KEY, coordinator, wait_until
 from tests.support.daemon import daemon
-from tests.support.real_servers import MODEL_ID, TOOL_MODEL_ID, ollama_server
+from tests.support.real_servers import MODEL_ID, TOOL_MODEL_ID, llama_router, ollama_server
 
 LARGER_SIBLING = "HuggingFaceTB/SmolLM2-360M-Instruct"  # With the very same tokenizer.
 
@@ -32,8 +32,18 @@ def test_another_family_is_kept_out_and_shown(server):
         assert hub.ask_later().exception().status_code == 503
 
 
-def test_another_size_of_the_family_fails_the_check(server):
-    with daemon("check", INFERENCE_SERVER_URL=server.url, MODEL_ID=LARGER_SIBLING) as check:
+def require_failing_check(server, **settings):
+    settings |= {"INFERENCE_SERVER_URL": server.url, "MODEL_ID": LARGER_SIBLING}
+    with daemon("check", **settings) as check:
         assert check.exit_code(90) == 1
         [line] = [line for line in check.output.splitlines() if server.url in line]
     assert line.startswith("FAILED") and "0.135B parameters" in line and "0.362B" in line
+
+
+def test_another_size_of_the_family_fails_the_check(server):
+    require_failing_check(server)
+
+
+def test_so_does_a_routers_model_that_was_not_loaded_yet():
+    with llama_router({"smol": MODEL_ID}, "--ctx-size", "512") as router:
+        require_failing_check(router, SERVED_MODEL_NAME="smol")

@@ -21,7 +21,10 @@ class Lookout:
         with self._session.request(method, url, stream=True, **options) as response:
             connection = response.raw.connection
             response.content  # noqa: B018 - Reading it leaves the connection idle.
-        if connection and connection.sock:
+        if response.headers.get("Server") == "llama.cpp" and response.raw.chunked:
+            # Its router closes the connection after a reply that it passed on, and does not say so.
+            self.drop_connection()
+        elif connection and connection.sock:
             self._look_away()
             self._watcher = gevent.get_hub().loop.io(connection.sock.fileno(), _READABLE, ref=False)
             self._watcher.start(self._see_hang_up, connection)

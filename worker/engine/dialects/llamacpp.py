@@ -71,8 +71,10 @@ def describe(server: Inquiry) -> ServerInfo | None:
     if not (props := server.get(f"/props?model={quote(name or '')}", loads_model=True)):
         raise failures.broken(f"it has no model {name}: set SERVED_MODEL_NAME to one of {names}")
     launch = _status(server, name).get("args") or ()
-    meta = next((model.get("meta") for model in models if model["id"] == name), None) or {}
-    info = _about_model(props, meta | {"size": None})  # Only a loaded model's is listed.
+    # Only a loaded model has `meta`, so it takes a newer list than the one above.
+    listed = server.get("/models").get("data") or []
+    meta = next((model.get("meta") for model in listed if model["id"] == name), None) or {}
+    info = _about_model(props, meta | {"size": None})
     return dataclasses.replace(info, names=names, name=name, launch=launch)
 
 
