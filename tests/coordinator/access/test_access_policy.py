@@ -1,12 +1,14 @@
 """The config file on a running coordinator."""
 
 import asyncio
+import os
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.coordinator import CLIENT_KEY, MODEL, coordinator, wait_until
 from worker.coordinator.access import access_policy
+from worker.coordinator.settings import CoordinatorSettings
 
 
 @pytest.fixture
@@ -69,3 +71,29 @@ def test_only_a_file_that_stays_empty_counts_as_empty(monkeypatch):
     assert keys_after(60) == keys_after(4) == {"key"}  # Another save, much later.
     assert keys_after(1) == set()
     assert keys_after(1, "new") == {"new"}
+
+
+def test_deleted_files_lose_their_keys_and_a_pipe_keeps_its_own(config, tmp_path, monkeypatch):
+    (worker_keys := tmp_path / "worker-keys").write_text("in-file")
+    reader, writer = os.pipe()  # As from CLIENT_API_KEYS_FILE=<(a password manager).
+    os.write(writer, b"piped")
+    os.close(writer)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COORDINATOR_CONFIG_FILE", str(config))
+    monkeypatch.setenv("WORKER_API_KEYS_FILE", str(worker_keys))
+    monkeypatch.setenv("CLIENT_API_KEYS_FILE", f"/dev/fd/{reader}")
+    monkeypatch.setattr(access_policy, "EMPTY_SECONDS", 0)
+    monkeypatch.setattr(access_policy, "RELOAD_INTERVAL", 0)
+    policy = access_policy.AccessPolicy(CoordinatorSettings.load())
+    assert policy.workers.admit("in-file") and policy.clients.admit("secret-1")
+    config.unlink()
+    worker_keys.unlink()
+
+    async def stop():
+        raise StopAsyncIteration
+
+    with pytest.raises(StopAsyncIteration):
+        asyncio.run(asyncio.wait_for(policy.follow_files(stop), 10))
+    os.close(reader)
+    assert not policy.workers.admit("in-file") and not policy.clients.admit("secret-1")
+    assert policy.clients.admit("piped")

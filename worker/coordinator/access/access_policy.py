@@ -28,7 +28,7 @@ from worker.runtime.environment import read_secret_file, read_variables, secret_
 from worker.runtime.exits import ConfigError
 
 RELOAD_INTERVAL = 1
-EMPTY_SECONDS = 5  # A file is empty for a moment while it is saved. After so long, it is meant.
+EMPTY_SECONDS = 5  # A file is empty or gone for a moment while it is saved. Then it is meant.
 
 ContentT = TypeVar("ContentT")
 
@@ -73,7 +73,7 @@ class _Source(Generic[ContentT]):
         if content:
             logger.info("Reloaded {}", self.setting)
         else:
-            logger.warning("{} is empty, so the keys that it had are revoked", self.setting)
+            logger.warning("{} is empty or gone, so the keys that it had are revoked", self.setting)
         return True
 
 
@@ -134,7 +134,7 @@ def _config_source(path: Path | None, min_length: int) -> _Source[TeamConfig]:
     read = partial(read_config, path, min_length)
     if not (config := read()):
         raise ConfigError(f"Bad setting. {setting}: {path} is empty: it has no key and no model")
-    return _Source(setting, config, read)
+    return _Source(setting, config, _unless_deleted(path, read, TeamConfig()))
 
 
 def _list_source(variable: str, listed: SecretStr | None, min_length: int) -> _Source[set[str]]:
@@ -150,5 +150,26 @@ def _list_source(variable: str, listed: SecretStr | None, min_length: int) -> _S
                 raise ConfigError(f"Bad setting. {setting}: {problem}")
         return set(map(digest, keys))
 
-    read = (lambda: digests(read_secret_file(variable, path))) if path else None
-    return _Source(setting, digests(listed.get_secret_value() if listed else ""), read)
+    source = _Source(setting, digests(listed.get_secret_value() if listed else ""), None)
+    if path and path.is_file():  # A pipe gives its keys once, and would then look emptied.
+        source.read = _unless_deleted(
+            path, lambda: digests(read_secret_file(variable, path)), set()
+        )
+    return source
+
+
+def _unless_deleted(
+    path: Path, read: Callable[[], ContentT], nothing: ContentT
+) -> Callable[[], ContentT]:
+    """Deleting a file takes its keys away, as emptying it does."""
+
+    def read_or_nothing() -> ContentT:
+        try:
+            path.stat()
+        except FileNotFoundError:
+            return nothing
+        except OSError:
+            pass  # Reading names the cause.
+        return read()
+
+    return read_or_nothing
