@@ -6,13 +6,21 @@ import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, Field, StringConstraints, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, StringConstraints, ValidationError
 
 from worker.coordinator.access.keys import KeyRules, WorkerKey, digest, too_short
 from worker.runtime.exits import ConfigError
 from worker.runtime.inputs import read_lines
 
+
+def _visible(name: str) -> str:
+    if not name.isprintable():
+        raise ValueError("has an invisible character")
+    return name
+
+
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+_Name = Annotated[_Text, AfterValidator(_visible)]
 _NAMES = {
     "keys": (re.compile(r"[\w.@ -]{1,64}"), "letters, digits, spaces and ._@-"),
     "workers": (re.compile(r"[\w.@-]{1,64}"), "letters, digits and ._@-"),
@@ -47,7 +55,7 @@ class _Table(BaseModel, strict=True, extra="forbid"):
 class _SecretTable(_Table):
     key: _Text | None = None
     sha256: _Text | None = None
-    models: list[_Text] | None = None
+    models: list[_Name] | None = None
 
     def model_ids(self, aliases: dict[str, str]) -> frozenset[str] | None:
         if self.models is None:
@@ -59,7 +67,7 @@ class _KeyTable(_SecretTable):
     priority: Literal["low", "normal", "high"] = "normal"
     max_running: Annotated[int, Field(gt=0, lt=2**31)] | None = None
     admin: bool = False
-    cache_group: _Text | None = None
+    cache_group: _Name | None = None
 
     def rules(self, name: str, hashed: str, aliases: dict[str, str]) -> KeyRules:
         scope = f"group:{self.cache_group}" if self.cache_group else hashed
@@ -68,7 +76,7 @@ class _KeyTable(_SecretTable):
 
 
 class _ModelTable(_Table):
-    aliases: list[_Text] = []
+    aliases: list[_Name] = []
 
 
 class _File(_Table):
@@ -111,7 +119,7 @@ def _parse(text: str) -> _File:
         return _File.model_validate(tables)
     except ValidationError as error:
         first, *_ = error.errors()
-        wording = _WORDING.get(first["type"], first["msg"].removeprefix("Input "))
+        wording = _WORDING.get(first["type"], re.sub("^(Input|Value error,) ", "", first["msg"]))
         if len(first["loc"]) > 2 and isinstance(first["input"], dict):  # As in [models.llama3.1].
             wording += ". A name with a dot needs quotes"
         raise ValueError(f"{_place(tables, first['loc'])} {wording}") from None
