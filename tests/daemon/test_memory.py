@@ -2,14 +2,14 @@ from tests.support.coordinator import wait_until
 from tests.support.daemon import job
 from tests.support.scripted_server import FOREVER, always
 from worker.daemon import memory
-from worker.protocol.job import Job, Message
+from worker.protocol.job import GenerateJob, Message
 
 SETTINGS = {"MAX_PARALLEL_REQUESTS": 1}
 
 
 def test_a_requests_size_is_what_it_takes_once_it_is_decoded():
     def megabytes(**fields):
-        return round(memory.size_of(Job(**fields), frame_bytes=10**6) / 10**6)
+        return round(memory.size_of(GenerateJob(**fields), frame_bytes=10**6) / 10**6)
 
     text = "a" * 10**6
     assert megabytes(messages=[Message("user", text)]) == 1

@@ -1,8 +1,8 @@
 import random
 
-from worker.engine import cache_ledger
-from worker.engine.cache_ledger import CacheLedger, Trace
-from worker.protocol.job import Job, Message
+from worker.engine.attempt import cache_ledger
+from worker.engine.attempt.cache_ledger import CacheLedger, Trace
+from worker.protocol.job import GenerateJob, Message
 from worker.protocol.to_coordinator import Usage
 
 
@@ -28,7 +28,9 @@ def test_a_prompt_that_was_still_on_its_way_explains_no_hit():
 
 def test_a_conversation_counts_the_earlier_request_that_it_goes_on_from():
     def trace(*texts, **fields):
-        return Trace.of_conversation(Job([Message("user", text) for text in texts], **fields))
+        return Trace.of_conversation(
+            GenerateJob([Message("user", text) for text in texts], **fields)
+        )
 
     ledger = CacheLedger()
     assert reported(ledger, "ann", trace("a"), 10) == 0

@@ -6,9 +6,9 @@ import pytest
 from tests.support import dialects
 from tests.support.lanes import identified, pool_of, scripted, smol_model
 from tests.support.scripted_server import Http, always
-from worker.engine.embeddings import EmbeddingLane
 from worker.engine.failures import Kind, ServerError
-from worker.protocol.job import Dispatch, Embedding, Job, JobError
+from worker.engine.lanes.embeddings import EmbeddingLane
+from worker.protocol.job import Dispatch, EmbedJob, GenerateJob, JobError
 
 EMBEDDERS = [name for name, speaker in dialects.ALL.items() if speaker.embedding_route]
 EVERY_EMBEDDER = pytest.mark.parametrize("peer", EMBEDDERS, indirect=True)
@@ -23,8 +23,8 @@ def peer(request):
 
 def embed(peer, *inputs, dimensions=None, model=None, first_input=0):
     server = identified(peer)
-    job = Job(
-        embedding=Embedding(list(inputs), dimensions), dispatch=Dispatch(first_input=first_input)
+    job = GenerateJob(
+        embedding=EmbedJob(list(inputs), dimensions), dispatch=Dispatch(first_input=first_input)
     )
     generation = EmbeddingLane(model or smol_model(), pool_of(server)).prepare("id", job)
     assert not list(generation.attempt(server)) and generation.is_done

@@ -4,12 +4,12 @@ import pytest
 
 from tests.support.engine import FakeServer, tiny_model
 from tests.support.vocabularies import llama_like, smol_tokenizer
-from worker.engine.lane_choice import Lanes, find_lanes
+from worker.engine.lanes.choice import Lanes, find_lanes
 from worker.engine.model import files
 from worker.engine.model.model import Model, ModelOptions
-from worker.engine.replicas import ReplicaPool
+from worker.engine.servers.pool import DeploymentPool
 from worker.protocol.features import needs_of
-from worker.protocol.job import Embedding, Image, Job, JobError, Message
+from worker.protocol.job import EmbedJob, GenerateJob, Image, JobError, Message
 from worker.runtime.exits import ConfigError, ExitError
 from worker.text.vocabulary import Vocabulary
 
@@ -17,11 +17,11 @@ PLAIN = "{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}[ass
 LISTS_TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}" + PLAIN
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 JOBS = {
-    "chat": Job([Message("user", "Hi")]),
-    "raw": Job(prompt="Hi"),
-    "tools": Job([Message("user", "Hi")], tools=[TOOL]),
-    "image": Job([Message("user", "", parts=[Image("data:image/png;base64,AA==")])]),
-    "embed": Job(embedding=Embedding(["Hi"])),
+    "chat": GenerateJob([Message("user", "Hi")]),
+    "raw": GenerateJob(prompt="Hi"),
+    "tools": GenerateJob([Message("user", "Hi")], tools=[TOOL]),
+    "image": GenerateJob([Message("user", "", parts=[Image("data:image/png;base64,AA==")])]),
+    "embed": EmbedJob(["Hi"]),
 }
 
 
@@ -29,7 +29,7 @@ def lanes_of(model, has_chat, task="generate"):
     server = FakeServer()
     server.has_chat = has_chat
     server.info = dataclasses.replace(server.info, has_vision=True)
-    pool = ReplicaPool([server], slots=1)
+    pool = DeploymentPool([server], slots=1)
     pool.check(pool.replicas[0])
     return find_lanes(model, pool, server, task)
 

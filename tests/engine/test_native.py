@@ -19,8 +19,8 @@ from tests.support.scripted_server import (
     in_turn,
 )
 from worker.engine.failures import ServerError
-from worker.engine.native import NativeLane
-from worker.protocol.job import Image, Job, JobError, Message, Sampling
+from worker.engine.lanes.native import NativeLane
+from worker.protocol.job import GenerateJob, Image, JobError, Message, Sampling
 from worker.protocol.to_coordinator import Progress, Token, Usage
 
 PIXEL = "data:image/png;base64,iVBORw0KGgo="
@@ -52,7 +52,9 @@ class Rig:
             self.connect()
 
     def prepare(self, *messages, **fields):
-        return self.lane.prepare("id", Job(list(messages or [Message("user", "Hi")]), **fields))
+        return self.lane.prepare(
+            "id", GenerateJob(list(messages or [Message("user", "Hi")]), **fields)
+        )
 
     def answer(self, *messages, **fields):
         generation = self.prepare(*messages, **fields)

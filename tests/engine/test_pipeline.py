@@ -9,13 +9,14 @@ import pytest
 from tests.support import templates
 from tests.support.engine import CUT, DOWN, END, FakeServer, Rig, tiny_model
 from tests.support.turns import NOW
-from worker.engine import failures, replicas
+from worker.engine import failures
+from worker.engine.attempt.pipeline import JobStats
 from worker.engine.dialects.dialect import Chunk, ServerInfo
 from worker.engine.failures import Kind, ServerError
-from worker.engine.pipeline import JobStats
-from worker.engine.replicas import Claim
+from worker.engine.servers import pool as replicas
+from worker.engine.servers.pool import Claim
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.job import MAX_DEATHS, Job, JobError, Message, Resume, Sampling
+from worker.protocol.job import MAX_DEATHS, GenerateJob, JobError, Message, Resume, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import Retry, Token
 from worker.runtime import golden
@@ -345,7 +346,7 @@ def test_a_bystander_survives_a_request_that_keeps_killing_its_server(model, ord
 
     def ask(prompt):
         try:
-            *_, last = rig.pipeline.run(prompt, Job(prompt=prompt), JobStats())
+            *_, last = rig.pipeline.run(prompt, GenerateJob(prompt=prompt), JobStats())
         except JobError as error:
             return error.code
         return last.text
@@ -383,7 +384,7 @@ def test_a_restart_that_no_check_sees_is_a_death_if_it_cuts_every_answer(model, 
     server.stream = stream
     rig = Rig(model, server)
     rig.clock.sleep = lambda _: gevent.sleep(0.05 if gevent.getcurrent() is not bystander else 0)
-    bystander = gevent.spawn(list, rig.pipeline.run("long", Job(prompt="long"), JobStats()))
+    bystander = gevent.spawn(list, rig.pipeline.run("long", GenerateJob(prompt="long"), JobStats()))
     gevent.sleep(0.01)
     rig.failure(prompt="poison")
     is_over.set()

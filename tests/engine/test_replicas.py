@@ -5,17 +5,17 @@ import gevent
 import pytest
 
 from tests.support.engine import FakeServer, Rig, tiny_model
-from worker.engine import replicas
 from worker.engine.dialects.lorem import LoremServer
 from worker.engine.failures import Kind, ServerError
-from worker.engine.replicas import Claim, ReplicaPool
-from worker.protocol.job import Job
+from worker.engine.servers import pool as replicas
+from worker.engine.servers.pool import Claim, DeploymentPool
+from worker.protocol.job import GenerateJob
 from worker.protocol.limits import Limit
 from worker.protocol.prefixes import prefixes_of
 
 
 def healthy_pool(count, slots):
-    pool = ReplicaPool([LoremServer() for _ in range(count)], slots)
+    pool = DeploymentPool([LoremServer() for _ in range(count)], slots)
     for replica in pool.replicas:
         pool.check(replica)
     return pool
@@ -185,7 +185,7 @@ def test_a_hang_up_is_heeded_however_soon_after_an_outage(monkeypatch):
 
 
 def prompt_claim(*texts):
-    return Claim(prefixes=prefixes_of(Job(prompt="".join(text * 2000 for text in texts))))
+    return Claim(prefixes=prefixes_of(GenerateJob(prompt="".join(text * 2000 for text in texts))))
 
 
 def test_a_prompt_returns_to_the_replica_that_has_its_start():

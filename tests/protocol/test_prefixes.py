@@ -1,13 +1,13 @@
 import pytest
 
-from worker.protocol.job import Job, Message
+from worker.protocol.job import GenerateJob, Message
 from worker.protocol.prefixes import MAX_HOLDERS, MAX_PREFIXES, PrefixIndex, prefixes_of
 
 SYSTEM = "Be brief. " * 2000
 
 
 def chat(*texts, tools=()):
-    return prefixes_of(Job([Message("user", text) for text in texts], tools=list(tools)))
+    return prefixes_of(GenerateJob([Message("user", text) for text in texts], tools=list(tools)))
 
 
 @pytest.mark.parametrize(
@@ -16,8 +16,11 @@ def chat(*texts, tools=()):
         (chat(SYSTEM), chat(SYSTEM, "é" * 9000)),
         (chat(SYSTEM), chat(SYSTEM + "more" * 9000)),
         (chat("a", tools=[{"name": SYSTEM}]), chat("b" * 9000, tools=[{"name": SYSTEM}])),
-        (prefixes_of(Job(prompt=SYSTEM)), prefixes_of(Job(prompt=SYSTEM * 2))),
-        (prefixes_of(Job(prompt_ids=[7] * 2000)), prefixes_of(Job(prompt_ids=[7] * 4000))),
+        (prefixes_of(GenerateJob(prompt=SYSTEM)), prefixes_of(GenerateJob(prompt=SYSTEM * 2))),
+        (
+            prefixes_of(GenerateJob(prompt_ids=[7] * 2000)),
+            prefixes_of(GenerateJob(prompt_ids=[7] * 4000)),
+        ),
     ],
 )
 def test_a_longer_prompt_begins_with_the_prefixes_of_a_shorter(shorter, longer):

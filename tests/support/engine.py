@@ -8,15 +8,15 @@ from tests.support.vocabularies import llama_like
 from worker.daemon.admission import ModelAdmission
 from worker.daemon.settings import Settings
 from worker.engine import failures
+from worker.engine.attempt.pipeline import JobStats, Pipeline
 from worker.engine.dialects import llamacpp
 from worker.engine.dialects.dialect import Chunk, ServerInfo
 from worker.engine.failures import Kind, ServerError
-from worker.engine.lane_choice import Lanes
+from worker.engine.lanes.choice import Lanes
 from worker.engine.model import files
 from worker.engine.model.model import Model, ModelOptions
-from worker.engine.pipeline import JobStats, Pipeline
-from worker.engine.replicas import ReplicaPool
-from worker.protocol.job import Job, JobError, Sampling
+from worker.engine.servers.pool import DeploymentPool
+from worker.protocol.job import GenerateJob, JobError, Sampling
 from worker.protocol.to_coordinator import Token
 
 END = Chunk(finish="eos_token")
@@ -96,7 +96,11 @@ class Rig:
     """A pipeline on these servers, all of which have been admitted."""
 
     def __init__(self, model, *servers, can_move=False):
-        self.pool, self.clock, self.stats = ReplicaPool(servers, slots=4), FakeClock(), JobStats()
+        self.pool, self.clock, self.stats = (
+            DeploymentPool(servers, slots=4),
+            FakeClock(),
+            JobStats(),
+        )
         self.lanes, self.can_move = Lanes(model, self.pool), can_move
         self.admission = ModelAdmission(Settings.model_construct(), self.lanes)
         self.pool.admit_by(self.admission)
@@ -106,7 +110,7 @@ class Rig:
 
     def frames(self, max_new_tokens=50, **fields):
         fields = {"prompt": "Hello", "sampling": Sampling(max_new_tokens=max_new_tokens)} | fields
-        return self.pipeline.run("id", Job(**fields), self.stats, self.can_move)
+        return self.pipeline.run("id", GenerateJob(**fields), self.stats, self.can_move)
 
     def answer(self, **fields):
         *frames, last = self.frames(**fields)

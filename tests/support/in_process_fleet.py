@@ -17,7 +17,7 @@ from worker.coordinator.workers.connected_worker import ConnectedWorker
 from worker.protocol import codec, to_worker
 from worker.protocol import to_coordinator as frames
 from worker.protocol.features import KNOWN, Features
-from worker.protocol.job import Job, Message
+from worker.protocol.job import GenerateJob, Message
 
 MODEL = "m"
 RELEASED = ["job", "cancel", "capacity", "usage", "resume"]
@@ -111,7 +111,7 @@ class InProcessFleet:
         return ScriptedWorker(self, at or self.host, info)
 
     def ask(self, text="Hi", job=None, at=None, model=MODEL, options=None, is_repeat=False, **more):
-        job = job or Job([Message("user", text)])
+        job = job or GenerateJob([Message("user", text)])
         options = options or JobOptions(AffinityKey(str(next(self._numbers)), False), **more)
         client = RecordingClient()
         reading = client.read(at or self.home, model, job, options, is_repeat=is_repeat)

@@ -9,9 +9,9 @@ from tests.support.coordinator import wait_until
 from tests.support.scripted_server import ScriptedServer
 from tests.support.vocabularies import smol_folder
 from worker.engine.model.model import Model, ModelOptions
-from worker.engine.replicas import ReplicaPool
-from worker.engine.server import HttpServer, ServerOptions
-from worker.engine.stream import Timeouts
+from worker.engine.servers.pool import DeploymentPool
+from worker.engine.servers.server import HttpServer, ServerOptions
+from worker.engine.servers.stream import Timeouts
 
 
 @functools.cache
@@ -41,5 +41,5 @@ def wait_until_idle(scripted_server):
 
 
 def pool_of(server):
-    pool = ReplicaPool([server], slots=1)
+    pool = DeploymentPool([server], slots=1)
     return pool.only(pool.replicas[0])

@@ -131,6 +131,7 @@ class WorkerStatus(Struct, frozen=True):
     is_drained: bool = False  # By an admin. Its state is then "draining".
     key_name: str | None = None
     address: str | None = None
+    version: str | None = None  # Its release. Open-Assistant's workers name none.
 
 
 class ModelStatus(Struct, frozen=True):

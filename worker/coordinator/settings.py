@@ -28,9 +28,9 @@ class CoordinatorSettings(BaseEnvironment):
     coordinator_startup_grace: SecondsOrZero = 10
 
     coordinator_queue_size: NonNegativeInt = 256
-    coordinator_queue_timeout: Seconds = 60
+    coordinator_queue_timeout: Seconds | None = None
     coordinator_heartbeat_timeout: Seconds = 30
-    coordinator_stall_timeout: Seconds = 600
+    coordinator_stall_timeout: Seconds | None = None
     coordinator_drain_timeout: SecondsOrZero = 120
 
     @field_validator("worker_api_keys", "client_api_keys")

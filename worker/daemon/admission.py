@@ -11,72 +11,77 @@ from msgspec.structs import replace
 
 from worker.daemon import advice
 from worker.daemon.settings import Settings
+from worker.engine.attempt.pipeline import JobStats, Pipeline
 from worker.engine.dialects.dialect import SAMPLE_TEXT, Identity
 from worker.engine.failures import Kind, ServerError
-from worker.engine.lane_choice import Lanes
+from worker.engine.lanes.choice import Lanes
 from worker.engine.model.identity import shown_by
-from worker.engine.pipeline import JobStats, Pipeline
-from worker.engine.replicas import Replica
+from worker.engine.servers.health import Deployment
 from worker.protocol.fingerprint import Fingerprint, contradiction
-from worker.protocol.job import Embedding, Job, JobError, Message, Sampling
+from worker.protocol.job import EmbedJob, GenerateJob, JobError, Message, Sampling
 from worker.protocol.to_coordinator import Token
 from worker.runtime import golden
 from worker.runtime.exits import ConfigError, ExitError
 
 _RETEST_SECONDS = 60
+_TRIAL_SECONDS = 120  # A job may wait far longer, but this prompt is one word.
 
 
 class ModelAdmission:
-    """What a replica must show beyond its health route. The pool decides when to ask."""
+    """What a deployment must show beyond its health route. The pool decides when to ask."""
 
     def __init__(self, settings: Settings, lanes: Lanes) -> None:
         self._settings, self._lanes = settings, lanes
-        self._identities: dict[Replica, Identity] = {}  # As each was when it first got in.
-        self.fingerprint = lanes.model.expected.fingerprint  # It gains what each replica shows.
+        self._identities: dict[Deployment, Identity] = {}  # As each was when it first got in.
+        self.fingerprint = lanes.model.expected.fingerprint  # It gains what each deployment shows.
         self._cases: Sequence[golden.Case] = ()
-        self._low_scores: dict[Replica, tuple[str, float]] = {}  # The problem, and when it was met.
+        self._low_scores: dict[
+            Deployment, tuple[str, float]
+        ] = {}  # The problem, and when it was met.
 
-    def require_same_model(self, replica: Replica) -> None:
-        now = replica.server.info.identity
-        if (before := self._identities.get(replica, now)) != now:
+    def require_same_model(self, deployment: Deployment) -> None:
+        now = deployment.server.info.identity
+        if (before := self._identities.get(deployment, now)) != now:
             problem = f"it now serves {now}, not {before}; restart the worker if that is meant"
             raise ServerError(Kind.FATAL, problem)
-        self._require_fit(shown_by(replica.server.info))
+        self._require_fit(shown_by(deployment.server.info))
 
-    def run_trial(self, replica: Replica) -> None:
+    def run_trial(self, deployment: Deployment) -> None:
+        silence = ServerError(Kind.TIMEOUT, f"no token in {_TRIAL_SECONDS} s")
         try:
-            self._lanes.only(replica).run_trial(replica.server)
+            with gevent.Timeout(_TRIAL_SECONDS, silence):
+                self._lanes.only(deployment).run_trial(deployment.server)
         except ServerError as error:
             problem = f"it failed a one-token trial: {error.summary}"
             raise ServerError(error.kind, problem, error.words) from None
 
-    def run_entry_test(self, replica: Replica) -> None:
+    def run_entry_test(self, deployment: Deployment) -> None:
         if self._cases:
-            problem, met_at = self._low_scores.get(replica, ("", -math.inf))
+            problem, met_at = self._low_scores.get(deployment, ("", -math.inf))
             # Had it been restarted since, its problem would be another.
-            if replica.problem == problem and monotonic() < met_at + _RETEST_SECONDS:
+            if deployment.problem == problem and monotonic() < met_at + _RETEST_SECONDS:
                 raise ServerError(Kind.FATAL, problem)
-            self._require_golden_answers(replica)
-        self.require_one_model(replica)
-        if replica not in self._identities:
-            self._identities[replica] = replica.server.info.identity
-            for warning in advice.about_server(self._settings, self._lanes, replica.server):
+            self._require_golden_answers(deployment)
+        self.require_one_model(deployment)
+        if deployment not in self._identities:
+            self._identities[deployment] = deployment.server.info.identity
+            for warning in advice.about_server(self._settings, self._lanes, deployment.server):
                 logger.warning("{}", warning)
 
-    def require_one_model(self, replica: Replica) -> None:
-        """It must fit all replicas that got in before it, and later ones must fit it."""
-        shown = replace(shown_by(replica.server.info), vector=self._sample_vector(replica))
+    def require_one_model(self, deployment: Deployment) -> None:
+        """It must fit all deployments that got in before it, and later ones must fit it."""
+        shown = replace(shown_by(deployment.server.info), vector=self._sample_vector(deployment))
         self._require_fit(shown)
         self.fingerprint = self.fingerprint.completed_by(shown)
 
     def require_golden_answers(self, cases: Sequence[golden.Case]) -> None:
-        """Tests each healthy replica now, and any replica that comes in later. Raises ExitError."""
+        """Tests each healthy deployment now, and any that comes in later. Raises ExitError."""
         self._cases = cases
-        for replica in self._lanes.pool.healthy:
+        for deployment in self._lanes.pool.healthy:
             try:
-                self._require_golden_answers(replica)
+                self._require_golden_answers(deployment)
             except ServerError as error:
-                raise ExitError(f"{replica.server.url}: {error}") from None
+                raise ExitError(f"{deployment.server.url}: {error}") from None
 
     def _require_fit(self, shown: Fingerprint) -> None:
         if found := contradiction(shown, self.fingerprint):
@@ -87,25 +92,27 @@ class ModelAdmission:
             )
             raise ServerError(Kind.FATAL, problem)
 
-    def _sample_vector(self, replica: Replica) -> bytes:
+    def _sample_vector(self, deployment: Deployment) -> bytes:
         if self._lanes.task != "embed":
             return b""
-        lane = self._lanes.only(replica).default
+        lane = self._lanes.only(deployment).default
         try:
-            generation = lane.prepare("sample", Job(embedding=Embedding([SAMPLE_TEXT])))
-            list(generation.attempt(replica.server))
+            generation = lane.prepare("sample", EmbedJob([SAMPLE_TEXT]))
+            list(generation.attempt(deployment.server))
         except JobError as error:
             raise ServerError(Kind.FATAL, f"it cannot embed a sample text: {error}") from None
         return b"".join(generation.result().embeddings or ())
 
-    def _require_golden_answers(self, replica: Replica) -> None:
-        score = _mean_score(self._cases, Pipeline(self._lanes.only(replica)), replica.max_slots)
+    def _require_golden_answers(self, deployment: Deployment) -> None:
+        score = _mean_score(
+            self._cases, Pipeline(self._lanes.only(deployment)), deployment.process.max_slots
+        )
         verdict = f"scores {score:.3f} against GOLDEN_FILE"
         if score < golden.DEFAULT_THRESHOLD:
             problem = f"it {verdict}, below {golden.DEFAULT_THRESHOLD}"
-            self._low_scores[replica] = problem, monotonic()
+            self._low_scores[deployment] = problem, monotonic()
             raise ServerError(Kind.FATAL, problem)
-        logger.info("{} {}", replica.server.url, verdict)
+        logger.info("{} {}", deployment.server.url, verdict)
 
 
 def require_text(lanes: Lanes) -> None:
@@ -118,7 +125,7 @@ def require_text(lanes: Lanes) -> None:
 def _mean_score(cases: Sequence[golden.Case], pipeline: Pipeline, slots: int) -> float:
     def ask(case: golden.Case) -> str | JobError:
         sampling = Sampling(temperature=0.0, max_new_tokens=case.max_tokens)
-        job = Job([Message("user", case.prompt)], sampling=sampling, truncate=False)
+        job = GenerateJob([Message("user", case.prompt)], sampling=sampling, truncate=False)
         try:
             frames = pipeline.run("golden", job, JobStats())
             return "".join(frame.text for frame in frames if isinstance(frame, Token))

@@ -4,8 +4,8 @@ import ipaddress
 from urllib.parse import urlsplit
 
 from worker.daemon.settings import Settings
-from worker.engine.lane_choice import Lanes
-from worker.engine.server import Server
+from worker.engine.lanes.choice import Lanes
+from worker.engine.servers.server import Server
 
 
 def about_settings(settings: Settings) -> list[str]:

@@ -10,13 +10,14 @@ from worker.daemon import advice
 from worker.daemon.admission import ModelAdmission, require_text
 from worker.daemon.link import Link, LinkError, WrongKeyError, raise_if_refusal
 from worker.daemon.main import run_with_settings
+from worker.daemon.outbox import Outbox
 from worker.daemon.settings import Settings
 from worker.daemon.worker import guess_lanes, load_model, make_pool, make_safety
+from worker.engine.attempt.pipeline import JobStats, Pipeline
 from worker.engine.failures import ServerError
-from worker.engine.lane_choice import Lanes
-from worker.engine.pipeline import JobStats, Pipeline
-from worker.engine.replicas import Replica
-from worker.engine.stream import Expired
+from worker.engine.lanes.choice import Lanes
+from worker.engine.servers.health import Deployment
+from worker.engine.servers.stream import Expired
 from worker.protocol import to_worker
 from worker.protocol.job import JobError
 from worker.runtime import golden, logs
@@ -42,8 +43,8 @@ class _Check:
         _say("ok", "settings")
         warnings = advice.about_settings(settings)
         pool, lanes = make_pool(settings), None
-        for replica in pool.replicas:
-            pool.check(replica)
+        for deployment in pool.deployments:
+            pool.check(deployment)
         with self._step("tokenizer", says_ok=False):
             if not (pool.healthy or settings.model_id or settings.model_config_name):
                 raise ExitError("no server names a model: set MODEL_ID")
@@ -51,19 +52,19 @@ class _Check:
         admission = ModelAdmission(settings, lanes) if lanes else None
         if lanes:
             warnings += advice.about_lanes(lanes)
-            for replica in pool.healthy:
-                warnings += advice.about_server(settings, lanes, replica.server)
+            for deployment in pool.healthy:
+                warnings += advice.about_server(settings, lanes, deployment.server)
             if lanes.model.renderer:
                 _say("ok", "tokenizer")
             _say("ok", advice.summary(lanes))
-        for replica in pool.replicas:
+        for deployment in pool.deployments:
             hint = "Check that it runs, and INFERENCE_SERVER_URL, its key and SERVED_MODEL_NAME"
-            if lanes and lanes.model.expected.objection(replica.server.info):
+            if lanes and lanes.model.expected.objection(deployment.server.info):
                 hint = ""  # The objection says what to change.
-            with self._step(f"generation server {replica.server.url}", hint):
-                _try_server(replica, lanes)
+            with self._step(f"generation server {deployment.server.url}", hint):
+                _try_server(deployment, lanes)
                 if admission:
-                    admission.require_one_model(replica)
+                    admission.require_one_model(deployment)
         if settings.enable_safety:
             with self._step("safety server", "Check that it runs, and SAFETY_SERVER_URL"):
                 make_safety(settings).run_trial()
@@ -96,16 +97,16 @@ def _say(verdict: str, text: str) -> None:
     print(f"{verdict:<8}{logs.one_line(logs.without_credentials(text))}", flush=True)
 
 
-def _try_server(replica: Replica, lanes: Lanes | None) -> None:
-    if replica.problem:
-        raise ExitError(replica.problem)
+def _try_server(deployment: Deployment, lanes: Lanes | None) -> None:
+    if deployment.problem:
+        raise ExitError(deployment.problem)
     if lanes:  # A healthy server can still refuse our key or the model's name.
-        list(Pipeline(lanes.only(replica)).run("check", lanes.smallest_job(), JobStats()))
+        list(Pipeline(lanes.only(deployment)).run("check", lanes.smallest_job(), JobStats()))
 
 
 def _try_coordinator(url: str, settings: Settings) -> None:
     """A coordinator objects to a key at once, and sends no work before it has our info frame."""
-    link = Link(url, settings.api_key.get_secret_value(), settings.heartbeat_timeout)
+    link = Link(url, settings.api_key.get_secret_value(), settings.heartbeat_timeout, Outbox())
     with (
         contextlib.closing(link),
         contextlib.suppress(Expired, to_worker.UnreadableError),

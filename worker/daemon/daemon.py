@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-import itertools
 import random
+from collections import deque
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import TypeVar
@@ -34,7 +34,7 @@ class _Stopped(BaseException):
 
 
 class Daemon:
-    """The process: it builds one Worker, and runs one Session after another."""
+    """The process: it builds one Worker, and keeps its Session supplied with links."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -44,8 +44,6 @@ class Daemon:
         self._pool = make_pool(settings)
         self._worker: Worker | None = None
         self._session: Session | None = None
-        # Open-Assistant's coordinator, which named configs are for, cannot. Each link shows anew.
-        self._coordinator_can_pause = settings.model_config_name is None
 
     def run(self) -> None:
         """Returns after a clean stop. Raises ExitError."""
@@ -90,18 +88,21 @@ class Daemon:
             linked.kill()
 
     def _stay_linked(self, worker: Worker) -> None:
-        urls = self._settings.backend_url
+        session = self._session = Session(worker, self._shutdown)
+        urls = deque(random.sample(self._settings.backend_url, len(self._settings.backend_url)))
         after_failure, after_loss = _delays()
-        for url in itertools.cycle(random.sample(urls, len(urls))):  # Spreads a fleet evenly.
-            linked_at = None
+        while True:
+            url, linked_at = urls[0], None
             try:
-                self._unless_stopped(functools.partial(self._wait_until_worth_linking, worker))
-                link = self._unless_stopped(functools.partial(self._connect, url))
-                linked_at = monotonic()
-                self._serve(link, worker, url)
+                link = self._unless_stopped(functools.partial(self._connect, url, worker, session))
+                linked_at, name = monotonic(), self._settings.worker_name
+                if worker.admission:
+                    model, slots = worker.model.id, worker.slots
+                    self._report(f"{name} is serving {model} to {url}, {slots} at once")
+                session.serve(link)
                 return
             except LinkError as error:
-                if self._shutdown.is_requested:
+                if self._may_stop:
                     return
                 if not self._settings.retry_on_error:
                     raise ExitError(f"No link to {url}: {error}") from None
@@ -115,37 +116,34 @@ class Daemon:
                         after_loss = fresh
                     delay = next(after_loss)
                 self._report(f"No link to {url}: {error}. Trying again in {delay:.1f} s", "WARNING")
-            self._shutdown.requested.wait(delay)
+            if linked_at is None or not session.has_work_to_deliver:  # Only that one awaits it.
+                urls.rotate()
+            self._unless_stopped(functools.partial(gevent.sleep, delay))
             self._metrics.reconnects.inc()
 
-    def _wait_until_worth_linking(self, worker: Worker) -> None:
-        """A coordinator that can pause a worker is told of its problem, and shows it."""
-        while worker.problem and not self._coordinator_can_pause:
+    def _connect(self, url: str, worker: Worker, session: Session) -> Link:
+        while worker.problem and not session.can_pause:  # One that can is told, and shows it.
             gevent.sleep(_POLL_SECONDS)
+        key, timeout = self._settings.api_key.get_secret_value(), self._settings.heartbeat_timeout
+        return Link(url, key, timeout, session.outbox)
 
-    def _connect(self, url: str) -> Link:
-        settings = self._settings
-        return Link(url, settings.api_key.get_secret_value(), settings.heartbeat_timeout)
-
-    def _serve(self, link: Link, worker: Worker, url: str) -> None:
-        name = self._settings.worker_name
-        if worker.admission:
-            self._report(f"{name} is serving {worker.model.id} to {url}, {worker.slots} at once")
-        self._session = Session(link, worker, self._shutdown)
-        try:
-            self._session.run()
-        finally:
-            self._coordinator_can_pause, self._session = self._session.can_pause, None
+    @property
+    def _may_stop(self) -> bool:
+        """A drain that has lost its link needs another."""
+        has_work = self._session and self._session.has_work_to_deliver
+        return self._shutdown.is_requested and not (has_work and self._shutdown.seconds_left > 0)
 
     def _unless_stopped(self, work: Callable[[], T]) -> T:
-        """For waits during which there is nothing to drain."""
+        """For waits without a link."""
         main = gevent.getcurrent()
 
         def interrupt() -> None:
             self._shutdown.requested.wait()
+            while not self._may_stop:
+                gevent.sleep(_POLL_SECONDS)
             gevent.kill(main, _Stopped)
 
-        if self._shutdown.is_requested:
+        if self._may_stop:
             raise _Stopped
         watcher = gevent.spawn(interrupt)
         try:
@@ -163,7 +161,9 @@ class Daemon:
             return "Draining"
         if problem := (self._worker.problem if self._worker else problem_of(self._pool)):
             return problem
-        return None if self._worker and self._session else without_credentials(self._activity)
+        if self._worker and self._session and self._session.link:
+            return self._session.problem
+        return without_credentials(self._activity)
 
     def _add_gauges(self, worker: Worker) -> None:
         metrics = self._metrics

@@ -28,6 +28,10 @@ class LinkError(Exception):
     """The link is over, or never came up."""
 
 
+class ClosedError(LinkError):
+    """One end meant to close it, so its session is over too."""
+
+
 class WrongKeyError(LinkError):
     def __init__(self) -> None:
         super().__init__("the coordinator rejected the key; check API_KEY")
@@ -53,7 +57,7 @@ class _Socket(websocket.WebSocket):
     outbox: Outbox
 
     def send_frame(self, frame: ABNF) -> int:
-        self.outbox.put(frame)
+        self.outbox.put_control(frame)
         return len(frame.data)
 
 
@@ -76,10 +80,11 @@ class _Timed:
 class Link:
     """Carries frames both ways, and notices when the coordinator has gone silent."""
 
-    def __init__(self, url: str, api_key: str, heartbeat_timeout: float) -> None:
+    def __init__(self, url: str, api_key: str, heartbeat_timeout: float, outbox: Outbox) -> None:
         """Connects. Raises LinkError."""
-        self.outbox = Outbox(self._try_write)
-        self._websocket = _connect(url, api_key, self.outbox)
+        self._websocket = _connect(url, api_key, outbox)
+        self._outbox = outbox
+        outbox.attach(self._try_write)
         self._socket = cast(socket.socket, self._websocket.sock)
         self._socket.settimeout(None)
         self._heartbeat_timeout = heartbeat_timeout
@@ -102,7 +107,7 @@ class Link:
             if opcode == ABNF.OPCODE_PONG and data == self._mark:
                 self._has_caught_up.set()
             if opcode == ABNF.OPCODE_CLOSE:
-                raise LinkError("the coordinator closed the connection")
+                raise ClosedError("the coordinator closed the connection")
             if opcode in (ABNF.OPCODE_TEXT, ABNF.OPCODE_BINARY):
                 return data if isinstance(data, bytes) else data.encode()
 
@@ -119,12 +124,13 @@ class Link:
     def close(self) -> None:
         gevent.sleep(0)  # Lets the writer answer a closing frame.
         self._helpers.kill()
+        self._outbox.attach(None)
         self._socket.close()
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):  # The reader finds out why.
             while True:
-                data = memoryview(self.outbox.take())
+                data = memoryview(self._outbox.take())
                 for start in range(0, len(data), _WRITE_BYTES):
                     began = monotonic()
                     self._socket.sendall(data[start : start + _WRITE_BYTES])

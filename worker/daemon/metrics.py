@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from worker.engine.pipeline import JobStats
+from worker.engine.attempt.pipeline import JobStats
 
 OUTCOMES = ("ok", "refused", "error", "cancelled", "returned", "aborted")
 

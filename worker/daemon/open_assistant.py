@@ -2,20 +2,31 @@
 
 import contextlib
 import math
-from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+import gevent
 from msgspec import structs
 
 from worker.daemon.shutdown import Shutdown
+from worker.engine.attempt.pipeline import Frames, JobStats, Pipeline, PreparedJob
 from worker.engine.dialects.lorem import LOREM
-from worker.engine.pipeline import Frames
 from worker.protocol.codec import storable
-from worker.protocol.job import NEUTRAL_SAMPLING, Job, Message, Sampling
-from worker.protocol.to_coordinator import GeneratedText, ModelConfig, Started, Token
+from worker.protocol.job import (
+    MAX_DEATHS,
+    MAX_TRIES,
+    NEUTRAL_SAMPLING,
+    Dispatch,
+    GenerateJob,
+    JobError,
+    Message,
+    Sampling,
+)
+from worker.protocol.to_coordinator import GeneratedText, ModelConfig, Token
 from worker.protocol.to_worker import Work, WorkParameters
+from worker.runtime.backoff import backoff
 
+RETRY_SECONDS = 10  # From the first failure since the answer last advanced.
 _NO_PLUGINS = "Plugins are not supported by this worker, so the answer was made without them."
 
 
@@ -76,21 +87,53 @@ class NoPause:
         return 0 < held < self._slots and not shutdown.is_half_over
 
 
-def answer(work: Work, run: Callable[[Job], Frames], can_resume: bool) -> Frames:
-    """Run a `work` frame as a job, and leave out of its frames what only a job's sender reads."""
-    with contextlib.closing(run(to_job(work))) as frames:
+def answer(work: Work, pipeline: Pipeline, stats: JobStats) -> Frames:
+    """Run a `work` frame as a job, and leave out the frames and fields that are only ours."""
+    prepared = pipeline.prepare(work.id, to_job(work), stats)
+    if prepared.safe_prompt:
+        yield prepared.safe_prompt
+    with contextlib.closing(_keep_trying(work.id, prepared)) as frames:
         for frame in frames:
             if type(frame) is Token:
-                if not can_resume:
-                    frame.raw, frame.tokens, frame.finish_reason = None, 1, None
+                frame.raw, frame.tokens, frame.finish_reason = None, 1, None
+                yield frame
             elif isinstance(frame, GeneratedText):
-                frame.used_plugin = _declined_plugin(work)
-            elif isinstance(frame, Started):
-                continue
-            yield frame
+                frame.used_plugin, frame.usage = _declined_plugin(work), None
+                yield frame
 
 
-def to_job(work: Work) -> Job:
+def _keep_trying(request_id: str, prepared: PreparedJob) -> Frames:
+    """That coordinator tries nothing again, so the worker does."""
+    tries, deaths, furthest, give_up_at, delays = 0, 0, 0, math.inf, backoff(0.2, 4)
+    prepared.claim.dispatch = Dispatch(request_id)
+    while True:
+        try:
+            yield from prepared.attempt()
+            return
+        except JobError as error:
+            is_untouched = error.code == "returned" and not (tries or furthest)
+            if is_untouched or error.code not in ("server_error", "server_died", "returned"):
+                raise
+            if prepared.started.can_continue and prepared.generation.tokens > furthest:
+                tries, deaths, give_up_at, delays = 0, 0, math.inf, backoff(0.2, 4)
+                furthest = prepared.generation.tokens
+            else:
+                tries += error.code != "returned"  # The server may only be restarting.
+                deaths += error.code == "server_died"
+            give_up_at = min(give_up_at, monotonic() + RETRY_SECONDS)
+            delay = 0.25 if error.code == "returned" else next(delays)
+            prepared.claim.dispatch = Dispatch(request_id, is_retry=True, deaths=deaths)
+            if not prepared.pool.untried(prepared.claim):
+                delay = max(delay, error.retry_after)
+            if deaths >= MAX_DEATHS:
+                stop = f"the request was stopped, because {MAX_DEATHS} servers died under it"
+                raise JobError("server_died", stop, cause=stop) from None
+            if tries >= MAX_TRIES or monotonic() + delay > give_up_at:
+                raise JobError("server_error", str(error), cause=error.cause) from None
+        gevent.sleep(delay)
+
+
+def to_job(work: Work) -> GenerateJob:
     """Raises JobError for an impossible sampling value."""
     messages = [
         Message("user" if message.role == "prompter" else "assistant", message.content)
@@ -99,7 +142,7 @@ def to_job(work: Work) -> Job:
     ]
     if messages and (system := _system_text(work.parameters)):
         messages.insert(0, Message("system", system))
-    return Job(
+    return GenerateJob(
         messages,
         sampling=_sampling(work.parameters),
         safety_level=work.safety_parameters.level,

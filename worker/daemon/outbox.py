@@ -1,13 +1,12 @@
 """Frames on their way to the coordinator."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 
 from gevent.event import Event
 from msgspec import Raw
 from websocket import ABNF
 
-from worker.protocol import codec
+from worker.protocol import codec, replay
 from worker.protocol.job import JobError
 from worker.protocol.to_coordinator import GeneratedText, Token, WorkerFrame, WorkerInfo
 from worker.protocol.to_worker import MAX_FRAME_BYTES
@@ -17,30 +16,59 @@ _FRAME_BYTES = 100  # Besides its text.
 _FRAMES_PER_WRITE = 24
 _MAX_BATCH_BYTES = 2**20
 
-Frame = WorkerFrame | WorkerInfo | ABNF | Raw
+Frame = WorkerFrame | Raw
 
 
 class Outbox:
-    """One writer takes all that waits at once. While it is behind, a request's text is merged."""
+    """One writer takes all that waits at once. While it is behind, a request's text is merged.
 
-    def __init__(self, try_write: Callable[[bytes], int]) -> None:
-        """`try_write` never waits, and returns how many bytes it wrote."""
-        self.may_batch = False  # The coordinator reads an array of frames in one message.
-        self._try_write = try_write
-        self._unwritten = b""
+    It outlives a link. Frames flow only from `start` or `resume` until that link ends.
+    """
+
+    def __init__(self) -> None:
+        self._sender: replay.Sender | None = None  # Only our own coordinator resumes a session.
         self._frames: list[Frame] = []
         self._mergeable: dict[str, Token] = {}
         self._bytes = 0
-        self._is_writing = False
-        self._cutoff: int | None = None  # Where the frames end, once a closing frame was put.
         self._has_frames = Event()
         self._has_room = Event()
+        self.attach(None)
+
+    def attach(self, try_write: Callable[[bytes], int] | None) -> None:
+        """To a link, or to none. `try_write` never waits, and returns how many bytes it wrote."""
+        self._try_write = try_write
+        self._unwritten = b""
+        self._is_flowing = self._is_writing = False
+
+    def greet(self, info: WorkerInfo) -> None:
+        self.put_control(ABNF(fin=1, opcode=ABNF.OPCODE_TEXT, data=codec.encode(info)))
+
+    def start(self, may_resume: bool) -> None:
+        """A new session, which has no use for the last one's frames."""
+        self._frames, self._mergeable, self._bytes = [], {}, 0
+        self._sender, self._is_flowing = replay.Sender() if may_resume else None, True
+
+    def resume(self, received: int) -> None:
+        assert self._sender
+        self._unwritten += b"".join(map(_on_the_wire, self._sender.resume(received)))
+        self._is_flowing = True
+        self._has_frames.set()
+
+    def acknowledge(self, received: int) -> None:
+        if self._sender:
+            self._sender.acknowledge(received)
+
+    def put_control(self, frame: ABNF) -> None:
+        """For this link alone. Whatever follows a closing frame is dropped."""
+        if self._try_write:
+            self._unwritten += self._encode_frames() + frame.format()
+            self._has_frames.set()
+        if frame.opcode == ABNF.OPCODE_CLOSE:
+            self._try_write, self._is_flowing = None, False
 
     def put(self, frame: Frame) -> None:
-        """Never waits. Whatever follows a closing frame is dropped."""
+        """Never waits."""
         self._frames.append(frame)
-        if self._cutoff is None and isinstance(frame, ABNF) and frame.opcode == ABNF.OPCODE_CLOSE:
-            self._cutoff = len(self._frames)
         self._has_frames.set()
 
     def put_token(self, token: Token) -> None:
@@ -53,7 +81,8 @@ class Outbox:
             self._put_encoded(token)
         else:
             self._bytes += len(token.text) + len(token.reasoning) + len(token.raw or "")
-            if not (self._is_writing and self._merge(token)):
+            is_behind = self._is_writing or not self._is_flowing
+            if not (is_behind and self._merge(token)):
                 if not self._frames:
                     self._has_frames.set()
                 self._frames.append(token)
@@ -70,7 +99,7 @@ class Outbox:
 
     def flush(self) -> None:
         """Write now: the writer's turn comes only after every ready stream's. Never waits."""
-        if self._frames and not self._is_writing:
+        if self._frames and self._is_flowing and self._try_write and not self._is_writing:
             data = self._empty()
             self._unwritten = data[self._try_write(data) :]
             self._is_writing = bool(self._unwritten)
@@ -81,8 +110,7 @@ class Outbox:
         self._has_frames.wait()
         self._has_frames.clear()
         self._is_writing = True
-        unwritten, self._unwritten = self._unwritten, b""
-        return unwritten + self._empty()
+        return self._empty()
 
     def _put_encoded(self, frame: WorkerFrame) -> None:
         """For what may be large: as JSON it is compact, and its size is known."""
@@ -99,12 +127,25 @@ class Outbox:
             self._has_room.wait()
 
     def _empty(self) -> bytes:
-        frames, self._frames, self._bytes = self._frames, [], 0
-        if self._cutoff is not None:
-            frames, self._cutoff = frames[: self._cutoff], 0
+        data, self._unwritten = self._unwritten + self._encode_frames(), b""
+        if self._is_flowing:
+            self._bytes = 0
+            self._has_room.set()
+        return data
+
+    def _encode_frames(self) -> bytes:
+        if not (self._is_flowing and self._frames):
+            return b""
+        frames, self._frames = self._frames, []
         self._mergeable.clear()
-        self._has_room.set()
-        return b"".join(_in_batches(frames) if self.may_batch else map(_on_the_wire, frames))
+        if self._sender and len(batch := codec.encode(frames)) <= _MAX_BATCH_BYTES:
+            messages = [batch]
+        else:
+            messages = [*map(codec.encode, frames)]
+        if self._sender:
+            for message in messages:
+                self._sender.add(message)
+        return b"".join(map(_on_the_wire, messages))
 
     def _merge(self, token: Token) -> bool:
         waiting = self._mergeable.setdefault(token.request_id, token)
@@ -127,18 +168,5 @@ def _raw(token: Token) -> str:
     return token.text if token.raw is None else token.raw
 
 
-def _in_batches(frames: Sequence[Frame]) -> Iterator[bytes]:
-    for is_control, group in itertools.groupby(frames, lambda frame: type(frame) is ABNF):
-        neighbours = list(group)
-        if not is_control and len(batch := codec.encode(neighbours)) <= _MAX_BATCH_BYTES:
-            yield _text_message(batch)
-        else:
-            yield from map(_on_the_wire, neighbours)
-
-
-def _on_the_wire(frame: Frame) -> bytes:
-    return frame.format() if isinstance(frame, ABNF) else _text_message(codec.encode(frame))
-
-
-def _text_message(data: bytes) -> bytes:
-    return ABNF(fin=1, opcode=ABNF.OPCODE_TEXT, data=data).format()
+def _on_the_wire(message: bytes) -> bytes:
+    return ABNF(fin=1, opcode=ABNF.OPCODE_TEXT, data=message).format()

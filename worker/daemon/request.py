@@ -1,117 +1,86 @@
-"""The requests of one link, each from its arrival to its terminal frame.
-
-held     ─ a slot is free ─▶ running
-running  ─ no server could take it, and it is untouched ─▶ held
-running  ─ its answer is whole, or has failed ─▶ over
-either   ─ it is cancelled, the drain runs out of time or the link is lost ─▶ over
-held     ─ the worker pauses or drains, and the coordinator takes it back ─▶ over
-"""
+"""A session's requests, each from its arrival to its terminal frame."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from time import monotonic
 
 import gevent
-from gevent.event import Event
 from loguru import logger
 from msgspec.structs import asdict
 
 from worker.daemon import open_assistant
 from worker.daemon.outbox import Outbox
 from worker.daemon.worker import Worker
-from worker.engine.pipeline import Frames, JobStats
+from worker.engine.attempt.pipeline import JobStats
 from worker.protocol.codec import storable
-from worker.protocol.job import Dispatch, JobError
-from worker.protocol.to_coordinator import (
-    Capability,
-    Error,
-    GeneratedText,
-    Progress,
-    Retry,
-    SafePrompt,
-    Timings,
-    Token,
-)
+from worker.protocol.job import JobError, fault
+from worker.protocol.to_coordinator import Error, GeneratedText, SafePrompt, Timings, Token
 from worker.protocol.to_worker import JobFrame, Work
 from worker.runtime import logs
 
-_PROCEED_SECONDS = 10
 _OUTCOMES = {
     "invalid_request": "refused",
+    "declined": "refused",
     "context_length_exceeded": "refused",
+    "refused": "refused",
     "cancelled": "cancelled",
     "returned": "returned",
 }
 
 
 class Request:
-    """One job on one link. It sends the job's frames, and then exactly one terminal frame."""
+    """One job on this worker. It sends the job's frames, and then exactly one terminal frame."""
 
     def __init__(
-        self, work: Work | JobFrame, worker: Worker, outbox: Outbox, capabilities: Collection[str]
+        self, work: Work | JobFrame, worker: Worker, outbox: Outbox, size: int = 0
     ) -> None:
         self.id = work.id
         self.is_over = False
-        self.size = 0  # Of its job, in bytes of memory.
+        self.size = size  # Of its job, in bytes of memory.
         self._work, self._worker, self._outbox = work, worker, outbox
-        self._capabilities = capabilities  # Those that the coordinator has accepted.
-        self._dispatch = work.job.dispatch if isinstance(work, JobFrame) else Dispatch()
-        self._stats = JobStats(deaths=self._dispatch.deaths, furthest=self._dispatch.furthest)
-        self._may_proceed: Event | None = None
+        self._stats = JobStats()
         self._has_sent_safe_prompt = False
         self._arrived_at = monotonic()
         self._started_at: float | None = None
         self._first_token_at: float | None = None
 
     def run(self) -> None:
-        """Returns with the request over, or else untouched because no server could take it."""
+        """Returns with the request over, or untouched for a coordinator that takes none back."""
         self._started_at = monotonic()
         try:
             self._relay()
         except JobError as error:
-            if error.code != "returned":
+            if error.code != "returned" or isinstance(self._work, JobFrame):
                 self.fail(error)
         except Exception as error:
             logs.log_bug("A request failed unexpectedly", error)
-            self.fail(JobError("failed", f"internal error in the worker: {type(error).__name__}"))
+            self.fail(fault("failed", f"internal error in the worker: {type(error).__name__}"))
 
     def fail(self, error: JobError) -> None:
         """The caller has made sure that `run` is not running."""
         frame = Error(self.id, storable(str(error)), metrics=self._worker.hardware.load())
-        if self._capabilities:
+        if isinstance(self._work, JobFrame) or error.code == "returned":
             frame.code, frame.param = error.code, error.param
-        if self._speaks_features:
-            frame.declined = error.declined
-            frame.deaths, frame.furthest = self._stats.deaths, self._stats.furthest
+            frame.cause, frame.retry_after = (
+                error.cause and storable(error.cause),
+                error.retry_after,
+            )
         self._outbox.put(frame)
         logger.debug("Request {} failed: {}", self.id, error)
-        self._end(_OUTCOMES.get(error.code, "error"), error=error.code, param=error.param)
-
-    def proceed(self) -> None:
-        """The coordinator has taken note of a retry."""
-        if self._may_proceed:
-            self._may_proceed.set()
+        outcome = _OUTCOMES.get(error.code, "error")
+        self._end(outcome, error=error.code, param=error.param, cause=error.cause)
 
     def abandon(self) -> None:
-        """The link is gone, so there is nobody to tell."""
+        """The session is over, so there is nobody to tell."""
         self._end("aborted" if self._first_token_at else "returned")
 
-    @property
-    def _speaks_features(self) -> bool:
-        return Capability.FEATURES in self._capabilities
-
-    def _frames(self) -> Frames:
-        run = functools.partial(
-            self._worker.pipeline.run, self.id, stats=self._stats, can_move=self._speaks_features
-        )
-        if isinstance(self._work, JobFrame):
-            return run(self._work.job)
-        return open_assistant.answer(self._work, run, Capability.RESUME in self._capabilities)
-
     def _relay(self) -> None:
-        outbox = self._outbox
-        with contextlib.closing(self._frames()) as frames:
+        outbox, work, pipeline = self._outbox, self._work, self._worker.pipeline
+        if isinstance(work, JobFrame):
+            frames = pipeline.run(self.id, work.job, self._stats)
+        else:
+            frames = open_assistant.answer(work, pipeline, self._stats)
+        with contextlib.closing(frames):
             for frame in frames:
                 if type(frame) is Token:
                     outbox.put_token(frame)
@@ -125,25 +94,13 @@ class Request:
                         frame.safe_prompt = storable(frame.safe_prompt)
                         outbox.put(frame)
                     self._has_sent_safe_prompt = True
-                elif isinstance(frame, Retry) and frame.is_ready:
-                    self._ask_to_proceed(frame)
-                elif not isinstance(frame, Progress) or self._speaks_features:
+                else:
                     outbox.put(frame)
-
-    def _ask_to_proceed(self, frame: Retry) -> None:
-        """Raises JobError. A suspect keeps others off its replica meanwhile."""
-        self._may_proceed = Event()
-        self._outbox.put(frame)
-        if not self._may_proceed.wait(_PROCEED_SECONDS):
-            problem = f"the coordinator did not answer a retry in {_PROCEED_SECONDS} s"
-            raise JobError("unavailable", problem)
 
     def _finish(self, frame: GeneratedText) -> None:
         frame.metrics = self._worker.hardware.load()
-        if Capability.USAGE in self._capabilities:
+        if isinstance(self._work, JobFrame):
             frame.timings = self._timings()
-        else:
-            frame.usage = None
         self._outbox.put_result(frame)
         self._end("ok", finish_reason=frame.finish_reason)
 
@@ -164,9 +121,9 @@ class Request:
             if stats.completion_tokens > 1:
                 streaming = monotonic() - self._first_token_at
                 metrics.per_token.observe(streaming / (stats.completion_tokens - 1))
-        details["trace_id"] = (self._dispatch.trace_id or "")[:200]
+        if isinstance(self._work, JobFrame):
+            details["trace_id"] = (self._work.job.dispatch.trace_id or "")[:200]
         notable = {name: value for name, value in (vars(stats) | details).items() if value}
-        notable.pop("furthest", None)
         fields = {
             "request_id": self.id[:200],
             "outcome": outcome,
@@ -198,10 +155,10 @@ class Slots:
             request = self.held.pop(next(iter(self.held)))
             self.running[request.id] = (request, gevent.spawn(self._run, request))
 
-    def return_held(self) -> None:
+    def return_held(self, reason: str) -> None:
         held, self.held = self.held, {}
         for request in held.values():
-            request.fail(JobError("returned", "the worker takes no work just now"))
+            request.fail(fault("returned", reason))
 
     def end(self, request_id: str, error: JobError | None) -> None:
         """Abort a request and report the error, if any. Does nothing if it is over."""

@@ -1,94 +1,123 @@
-"""The life of one link: it takes work, pauses while the worker has a problem, and drains."""
+"""A worker's dealings with a coordinator: it takes work, pauses with a problem, and drains.
 
+With our own coordinator, a session outlives its link. Requests go on for a while after a drop, and
+their frames wait for the next link.
+"""
+
+import math
+import uuid
 from time import monotonic
 
 import gevent
 from gevent.event import Event
 from loguru import logger
-from msgspec.structs import replace
 
 from worker.daemon import memory
-from worker.daemon.link import Link, LinkError, raise_if_refusal
+from worker.daemon.link import ClosedError, Link, LinkError, raise_if_refusal
 from worker.daemon.open_assistant import NoPause
+from worker.daemon.outbox import Outbox
 from worker.daemon.request import Request, Slots
 from worker.daemon.shutdown import Shutdown
 from worker.daemon.worker import Worker
 from worker.protocol import to_worker
-from worker.protocol.job import Job, JobError
-from worker.protocol.to_coordinator import Capability, Capacity, Pong
+from worker.protocol.job import GenerateJob, JobError, fault
+from worker.protocol.replay import GRACE_SECONDS
+from worker.protocol.to_coordinator import Capacity, Pong, Resumed
 
 _MAX_HELD = 4096
 _SETTLE_SECONDS = 0.2  # For work that the coordinator sent in reply to our last terminal frame.
 _MAX_LAG_SECONDS = 2
 _GOODBYE_SECONDS = 1  # Even past the drain deadline, so that the last errors get out.
 _TICK_SECONDS = 0.05
+_OUTDATED = "The coordinator's release is older than this worker's: upgrade the coordinator"
+_OUTDATED_SECONDS = 10  # So long its status page shows that, before the next address is tried.
 
 
 class Session:
-    """Reads the coordinator's frames, and starts as many requests as the replicas can carry."""
+    """Reads the coordinator's frames, and starts as many requests as the servers can carry."""
 
-    def __init__(self, link: Link, worker: Worker, shutdown: Shutdown) -> None:
-        self._link = link
+    def __init__(self, worker: Worker, shutdown: Shutdown) -> None:
+        self.outbox = Outbox()
+        self.slots = Slots(on_free=self._schedule)
+        self.link: Link | None = None
+        self.problem: str | None = None  # With this coordinator.
+        # Open-Assistant's coordinator, which named configs are for, cannot. Each link shows anew.
+        self.can_pause = worker.settings.model_config_name is None
+        self.has_work_to_deliver = False  # A link was lost under running requests.
         self._worker = worker
         self._shutdown = shutdown
-        self._capabilities: set[str] = set()
-        self._no_pause = NoPause(worker.slots, worker.settings.server_down_timeout)
-        self.slots = Slots(on_free=self._schedule)
-        self._advertised = worker.slots
-        self._announced = Capacity(self._advertised)
-        self._features = worker.features()  # As the coordinator last heard them.
-        self._is_closing = False
-        self._ended = Event()
-        self._error: Exception | None = None
+        self._identity = uuid.uuid4().hex
+        self._id: str | None = None  # From the coordinator, if the session can outlive its link.
+        self._grace: gevent.Greenlet[..., None] | None = None
+        self._is_open = False  # The link takes work.
 
-    def run(self) -> None:
+    def serve(self, link: Link) -> None:
         """Returns after a drain. Raises LinkError, or ConfigError for an outdated protocol."""
-        self._link.outbox.put(self._worker.info())
+        info = self._worker.info(self._identity, self._id)
+        self.link, self.problem, self.can_pause, self._is_open = link, None, False, True
+        self._advertised, self._features = info.config.max_parallel_requests, info.features
+        self._no_pause = NoPause(self._advertised, self._worker.settings.server_down_timeout)
+        self._announced: Capacity | None = None
+        self._ended, self._leave_at = Event(), math.inf
+        self._error: Exception | None = None
+        self.outbox.greet(info)
         self._worker.tell(on_change=self._schedule, on_check=self._update_features)
-        reader = gevent.spawn(self._read)
+        reader, may_resume = gevent.spawn(self._read, link), False
         try:
-            self._serve()
+            self._take_work()
             if self._shutdown.is_requested:
-                self._drain()
-            self._is_closing = True
-            self._link.say_goodbye()
+                self._drain(link)
+            self._is_open = False
+            link.say_goodbye()
             self._ended.wait(max(_GOODBYE_SECONDS, self._shutdown.seconds_left))
             if not self._shutdown.is_requested:
-                raise LinkError("closed it, because the worker cannot take work")
+                raise ClosedError(self.problem or "closed it, because the worker cannot take work")
+        except LinkError as error:
+            may_resume = self._id is not None and not isinstance(error, ClosedError)
+            raise
         finally:
-            self._is_closing = True
+            self.link, self._is_open = None, False
             reader.kill()
-            self.slots.end_all([*self.slots.running, *self.slots.held], None)
-            self._link.close()
+            link.close()
+            if not may_resume:
+                self._abandon()
+            elif not self._grace:
+                self.has_work_to_deliver = bool(self.slots.running)
+                self._grace = gevent.spawn_later(GRACE_SECONDS, self._abandon)
+            self.can_pause |= may_resume
 
-    def _serve(self) -> None:
+    def _abandon(self) -> None:
+        self._id, self.has_work_to_deliver = None, False
+        self.slots.end_all([*self.slots.running, *self.slots.held], None)
+
+    def _take_work(self) -> None:
         """Until shutdown, or until a coordinator that cannot pause has waited long enough."""
-        while not self._shutdown.is_requested:
+        while not self._shutdown.is_requested and monotonic() < self._leave_at:
             can_stay = self.can_pause or not self._worker.problem
             if self._no_pause.has_waited_enough(can_stay) and not self.slots.running:
                 return
             self._wait(_TICK_SECONDS)
 
-    def _drain(self) -> None:
+    def _drain(self, link: Link) -> None:
         slots, shutdown = self.slots, self._shutdown
         logger.info("Draining: {} running, {} held", len(slots.running), len(slots.held))
         self._schedule()
         while True:
-            while slots.running and shutdown.seconds_left > 0:
+            while (slots.running or self.has_work_to_deliver) and shutdown.seconds_left > 0:
                 self._wait(_TICK_SECONDS)
             if slots.running:
                 logger.warning("DRAIN_TIMEOUT has passed: failing {}", len(slots.running))
-                error = JobError("unavailable", "the worker shut down before the answer was done")
+                error = fault("interrupted", "the worker shut down before the answer was done")
                 slots.end_all(list(slots.running), error)
-            self._settle()
+            self._settle(link)
             # Work is only still held if the coordinator cannot pause.
             if self._worker.problem or not self._no_pause.must_serve(len(slots.held), shutdown):
                 return
             slots.fill(self._advertised)
 
-    def _settle(self) -> None:
+    def _settle(self, link: Link) -> None:
         """Until the coordinator has read our last frames, and has stopped replying with work."""
-        shutdown, began_at, has_caught_up = self._shutdown, monotonic(), self._link.mark()
+        shutdown, began_at, has_caught_up = self._shutdown, monotonic(), link.mark()
         while not has_caught_up.is_set() and shutdown.seconds_left > 0:
             self._wait(_TICK_SECONDS / 5)
         # Its websocket library reads some frames ahead of it, so one that lags gets longer.
@@ -102,90 +131,92 @@ class Session:
         if self._ended.wait(seconds) and self._error:
             raise self._error
 
-    @property
-    def can_pause(self) -> bool:
-        return Capability.CAPACITY in self._capabilities
-
     def _schedule(self) -> None:
         """Called whenever work arrives or ends, or a server's state changes."""
-        if self._is_closing:
+        if not self._is_open:
             return
         is_draining = self._shutdown.is_requested
-        usable = 0 if is_draining else min(self._advertised, self._worker.capacity)
+        usable = 0 if is_draining or self.problem else min(self._advertised, self._worker.capacity)
         self.slots.fill(usable)
         if not self.can_pause:
             return
-        capacity = Capacity(usable, is_draining)
-        if usable == 0 and Capability.FEATURES in self._capabilities:
-            capacity.reason = self._worker.problem
-        if capacity != self._announced:
+        reason = None if usable else self.problem or self._worker.problem
+        if (capacity := Capacity(usable, is_draining, reason, self._features)) != self._announced:
             self._announced = capacity
-            self._link.outbox.put(capacity)
+            self.outbox.put(capacity)
         if usable == 0:
-            self.slots.return_held()
+            self.slots.return_held(reason or "the worker is shutting down")
 
     def _update_features(self) -> None:
         """A server may have come back with another context length, or as another kind."""
-        if self._is_closing or not (self.can_pause and Capability.FEATURES in self._capabilities):
-            return
-        if (features := self._worker.features()) != self._features:
-            self._features = features
-            self._link.outbox.put(replace(self._announced, features=features))
+        self._features = self._worker.features()
 
-    def _read(self) -> None:
+    def _read(self, link: Link) -> None:
         try:
+            is_first = True
             while True:
-                data = self._link.receive()
-                if not self._is_closing:
-                    self._handle(data)
+                data = link.receive()
+                if self._is_open:
+                    self._handle(data, is_first)
+                is_first = False
         except Exception as error:
-            self._error = error
-            self._is_closing = True
+            self._error, self._is_open = error, False
             self._ended.set()
 
-    def _handle(self, data: bytes) -> None:
+    def _handle(self, data: bytes, is_first: bool) -> None:
+        frame: to_worker.Command | to_worker.UnreadableError
         try:
-            frame = to_worker.parse(data)
+            raise_if_refusal(frame := to_worker.parse(data))
         except to_worker.UnreadableError as error:
-            if error.work_id is None:
-                logger.warning("Ignoring a frame: {}", error)
-            elif error.work_id not in self.slots:
-                unread = self._request(to_worker.JobFrame(error.work_id, Job()))
-                is_newer = "unknown field" in str(error)  # A later release may know it.
-                unread.fail(JobError("invalid_request", str(error), declined=is_newer))
-            return
+            frame = error
+        if is_first:
+            self._begin(frame if isinstance(frame, to_worker.Accept) else None)
         match frame:
             case to_worker.Work() | to_worker.JobFrame():
                 self._admit(frame, memory.size_of(frame, len(data)))
+            case to_worker.Acknowledge():
+                self.outbox.acknowledge(frame.received)
             case to_worker.Cancel():
-                self.slots.end(frame.id, JobError("cancelled", "the request was cancelled"))
-            case to_worker.Proceed():
-                if running := self.slots.running.get(frame.id):
-                    running[0].proceed()
+                self.slots.end(frame.id, fault("cancelled", "the request was cancelled"))
             case to_worker.Ping():
-                self._link.outbox.put(Pong(frame.id, self._worker.hardware.load()))
-            case to_worker.Accept():
-                self._capabilities.update(set(frame.capabilities) & set(Capability))
-                self._link.outbox.may_batch = Capability.BATCH in self._capabilities
-                self._update_features()
-                self._schedule()
+                self.outbox.put(Pong(frame.id, self._worker.hardware.load()))
             case to_worker.Terminate():
                 self._shutdown.request("The coordinator asked this worker to stop")
-            case _:
-                raise_if_refusal(frame)
+            case to_worker.UnreadableError(work_id=None):
+                logger.warning("Ignoring a frame: {}", frame)
+            case to_worker.UnreadableError(work_id=str(id)) if id not in self.slots:
+                unread = Request(to_worker.JobFrame(id, GenerateJob()), self._worker, self.outbox)
+                unread.fail(JobError("declined", str(frame)))  # A later release may read it.
 
-    def _request(self, work: to_worker.Work | to_worker.JobFrame) -> Request:
-        return Request(work, self._worker, self._link.outbox, self._capabilities)
+    def _begin(self, accept: to_worker.Accept | None) -> None:
+        """A link's first frame shows who is at its other end, and whether the session goes on."""
+        if self._grace:
+            self._grace.kill()
+        self._grace, self.has_work_to_deliver = None, False
+        if accept and accept.received is not None:
+            if accept.session != self._id:
+                raise ClosedError("the link came back too late")
+            self.outbox.resume(accept.received)
+        else:
+            self._abandon()
+            if accept and accept.protocol != to_worker.PROTOCOL:
+                self.problem, self._leave_at = _OUTDATED, monotonic() + _OUTDATED_SECONDS
+                logger.error(_OUTDATED)
+            self._id = accept.session if accept else None
+            self.outbox.start(may_resume=self._id is not None)
+        self.can_pause = accept is not None
+        self._schedule()
+        if accept and accept.received is not None:
+            self.outbox.put(Resumed(accept.id, [*self.slots.running, *self.slots.held]))
 
     def _admit(self, work: to_worker.Work | to_worker.JobFrame, size: int) -> None:
+        request = Request(work, self._worker, self.outbox, size)
         if work.id in self.slots:
             logger.warning("Ignoring a second request with the id {}", work.id[:200])
         elif len(self.slots.held) >= max(_MAX_HELD, self._advertised):
-            self._request(work).fail(JobError("unavailable", "the worker's queue is full"))
+            request.fail(fault("returned", "the worker's queue is full"))
         elif size and size + self.slots.size > memory.BUDGET_BYTES:
-            problem = "the worker holds too many large requests"
-            self._request(work).fail(JobError("unavailable", problem))
+            request.fail(fault("returned", "the worker holds too many large requests"))
         else:
-            request = self.slots.held[work.id] = self._request(work)
-            request.size = size
+            self.slots.held[work.id] = request
             self._schedule()

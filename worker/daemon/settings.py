@@ -19,6 +19,7 @@ from worker.daemon.open_assistant import NAMED_CONFIGS
 from worker.engine import dialects
 from worker.protocol import to_worker
 from worker.protocol.features import Task
+from worker.protocol.job import PROMPT_SECONDS
 from worker.runtime.environment import Address, BaseEnvironment, Count, Seconds
 
 SafetyLevel = Annotated[int, Field(ge=0, le=9)]
@@ -58,7 +59,7 @@ class Settings(BaseEnvironment):
     bearer_token: SecretStr | None = None
     basic_auth_username: str | None = None
     basic_auth_password: SecretStr | None = None
-    first_token_timeout: Seconds = 120
+    first_token_timeout: Seconds = PROMPT_SECONDS
     token_timeout: Seconds = 30
     server_down_timeout: Seconds = 20
 

@@ -12,24 +12,27 @@ import gevent
 from loguru import logger
 from msgspec.structs import replace
 
+from worker import __version__
 from worker.daemon import advice, open_assistant
 from worker.daemon.admission import ModelAdmission, require_text
 from worker.daemon.hardware import Hardware
 from worker.daemon.metrics import WorkerMetrics
 from worker.daemon.probe import sizing
 from worker.daemon.settings import Settings
+from worker.engine.attempt.pipeline import Pipeline
+from worker.engine.attempt.safety import Safety
 from worker.engine.dialects.lorem import LOREM, LoremServer
-from worker.engine.failures import RETRY_SECONDS, ServerError
-from worker.engine.lane_choice import Lanes, find_lanes, find_working_lanes
+from worker.engine.failures import ServerError
+from worker.engine.lanes.choice import Lanes, find_lanes, find_working_lanes
 from worker.engine.model.model import Model, ModelOptions
-from worker.engine.pipeline import Pipeline
-from worker.engine.replicas import Replica, ReplicaPool
-from worker.engine.safety import Safety
-from worker.engine.server import HttpServer, Server, ServerOptions
-from worker.engine.stream import Timeouts
+from worker.engine.servers.health import Deployment
+from worker.engine.servers.pool import DeploymentPool
+from worker.engine.servers.server import HttpServer, Server, ServerOptions
+from worker.engine.servers.stream import Timeouts
 from worker.engine.threads import in_thread
 from worker.protocol.features import Features
-from worker.protocol.to_coordinator import Capability, WorkerConfig, WorkerInfo
+from worker.protocol.to_coordinator import WorkerConfig, WorkerInfo
+from worker.protocol.to_worker import PROTOCOL
 from worker.runtime import golden
 from worker.runtime.exits import ConfigError, ExitError
 from worker.runtime.logs import without_credentials
@@ -37,6 +40,7 @@ from worker.runtime.logs import without_credentials
 Report = Callable[[str], None]
 
 _POLL_SECONDS = 0.5
+_AFTER_PROBE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -56,12 +60,12 @@ class Worker:
         return self.lanes.model
 
     @property
-    def pool(self) -> ReplicaPool:
+    def pool(self) -> DeploymentPool:
         return self.lanes.pool
 
     @property
     def slots(self) -> int:
-        offered = sum(replica.max_slots for replica in self.pool.replicas)
+        offered = sum(deployment.process.max_slots for deployment in self.pool.deployments)
         wanted = self.settings.max_parallel_requests
         return offered if wanted == "auto" else min(offered, wanted)
 
@@ -81,13 +85,21 @@ class Worker:
 
     def features(self) -> Features:
         if self.admission is None:
-            return replace(self.lanes.features(), replicas=0)
+            return replace(self.lanes.features(), is_out=True)
         return replace(self.lanes.features(), fingerprint=self.admission.fingerprint)
 
-    def info(self) -> WorkerInfo:
-        config = WorkerConfig(self.model.advertised(self.pool.limits), self.slots)
-        name, features = self.settings.worker_name, self.features()
-        return WorkerInfo(config, self.hardware.describe(), name, list(Capability), features)
+    def info(self, identity: str, session: str | None) -> WorkerInfo:
+        return WorkerInfo(
+            WorkerConfig(self.model.advertised(self.pool.limits), self.slots),
+            self.hardware.describe(),
+            self.features(),
+            identity,
+            session,
+            name=self.settings.worker_name,
+            protocol=PROTOCOL,
+            version=__version__,
+            capabilities=["none"],
+        )
 
     def tell(self, on_change: Callable[[], None], on_check: Callable[[], None]) -> None:
         """Whom to call when its capacity may have changed, and when its features may have."""
@@ -96,7 +108,7 @@ class Worker:
             self.safety.on_change = on_change
 
 
-def problem_of(pool: ReplicaPool) -> str | None:
+def problem_of(pool: DeploymentPool) -> str | None:
     if pool.healthy:
         return None
     return without_credentials(f"No generation server is healthy: {pool.problem}")
@@ -104,7 +116,7 @@ def problem_of(pool: ReplicaPool) -> str | None:
 
 def start(
     settings: Settings,
-    pool: ReplicaPool,
+    pool: DeploymentPool,
     metrics: WorkerMetrics,
     report: Report,
     stand_by: Callable[[Worker], None],
@@ -132,7 +144,7 @@ def start(
     _warn(advice.about_settings(settings) + advice.about_lanes(lanes))
     admission = ModelAdmission(settings, lanes)
     pool.admit_by(admission)
-    if not pool.wait_until_healthy(RETRY_SECONDS if is_probed else None):
+    if not pool.wait_until_healthy(_AFTER_PROBE_SECONDS if is_probed else None):
         raise ExitError(problem_of(pool))
     if cases:
         report("Checking the model against GOLDEN_FILE")
@@ -149,7 +161,7 @@ def _warn(warnings: list[str]) -> None:
         logger.warning("{}", warning)
 
 
-def lanes_to_probe(settings: Settings, pool: ReplicaPool, report: Report = logger.info) -> Lanes:
+def lanes_to_probe(settings: Settings, pool: DeploymentPool, report: Report = logger.info) -> Lanes:
     """Waits for a server's health route, but not for it to generate. Raises ExitError."""
     model = _find_model(settings, pool, report, settings.probe_timeout)
     if not pool.healthy:
@@ -157,34 +169,36 @@ def lanes_to_probe(settings: Settings, pool: ReplicaPool, report: Report = logge
     return guess_lanes(settings, model, pool)
 
 
-def guess_lanes(settings: Settings, model: Model, pool: ReplicaPool) -> Lanes:
+def guess_lanes(settings: Settings, model: Model, pool: DeploymentPool) -> Lanes:
     """If no server can show what it does, the caller's own requests will show what is wrong."""
-    for replica in pool.healthy:
+    for deployment in pool.healthy:
         with contextlib.suppress(ServerError):
-            return find_lanes(model, pool, replica.server, settings.task)
+            return find_lanes(model, pool, deployment.server, settings.task)
     if model.render_error:
         raise model.render_error
     return Lanes(model, pool, settings.task or "generate")
 
 
-def _wait_for_lanes(settings: Settings, model: Model, pool: ReplicaPool, report: Report) -> Lanes:
+def _wait_for_lanes(
+    settings: Settings, model: Model, pool: DeploymentPool, report: Report
+) -> Lanes:
     """Only a server that passes the trial is believed: a sick one seems to lack every route."""
     report("Asking the generation server for one token")
-    said: dict[Replica, str] = {}
+    said: dict[Deployment, str] = {}
     while True:
-        for replica in pool.healthy:
+        for deployment in pool.healthy:
             try:
-                return find_working_lanes(model, pool, replica, settings.task)
+                return find_working_lanes(model, pool, deployment, settings.task)
             except ServerError as error:
-                if said.get(replica) != error.summary:
-                    said[replica] = error.summary
+                if said.get(deployment) != error.summary:
+                    said[deployment] = error.summary
                     problem = f"it failed a one-token trial: {error.summary}"
-                    report(f"Waiting for the generation server {replica.server.url}: {problem}")
+                    report(f"Waiting for the generation server {deployment.server.url}: {problem}")
         gevent.sleep(_POLL_SECONDS)
 
 
 def _find_model(
-    settings: Settings, pool: ReplicaPool, report: Report, patience: float | None = None
+    settings: Settings, pool: DeploymentPool, report: Report, patience: float | None = None
 ) -> Model:
     """Returns once a server is healthy, or is out only because it has the wrong model."""
     pool.watch()
@@ -198,7 +212,7 @@ def _find_model(
         report("Waiting for the generation server")
     give_up_at = monotonic() + (patience or math.inf)
     while not pool.wait_until_healthy(_POLL_SECONDS):
-        if model and any(model.expected.objection(each.server.info) for each in pool.replicas):
+        if model and any(model.expected.objection(each.server.info) for each in pool.deployments):
             break
         if monotonic() > give_up_at:
             raise ExitError(f"No generation server became healthy: {pool.problem}")
@@ -211,16 +225,16 @@ def _lists_no_model(server: Server) -> str | None:
     return "it lists no model yet: load one, or set MODEL_ID" if is_empty and has_list else None
 
 
-def make_pool(settings: Settings) -> ReplicaPool:
+def make_pool(settings: Settings) -> DeploymentPool:
     servers: list[Server] = [LoremServer()]
     if (settings.model_config_name or settings.model_id) != LOREM:
         options = _server_options(settings)
         servers = [HttpServer(url, options) for url in settings.inference_server_url]
     wanted = settings.max_parallel_requests
-    return ReplicaPool(servers, 1 if wanted == "auto" else wanted)
+    return DeploymentPool(servers, 1 if wanted == "auto" else wanted)
 
 
-def load_model(settings: Settings, pool: ReplicaPool) -> Model:
+def load_model(settings: Settings, pool: DeploymentPool) -> Model:
     """From then on, the pool keeps out servers that have another. Raises ExitError."""
     named = open_assistant.NAMED_CONFIGS.get(settings.model_config_name or "")
     identity = named or settings.model_id or _reported_model(pool)
@@ -230,8 +244,8 @@ def load_model(settings: Settings, pool: ReplicaPool) -> Model:
     return model
 
 
-def _reported_model(pool: ReplicaPool) -> str:
-    servers = [replica.server.info for replica in pool.healthy]
+def _reported_model(pool: DeploymentPool) -> str:
+    servers = [deployment.server.info for deployment in pool.healthy]
     for server in servers:
         if name := server.model or server.name:
             return name

@@ -1,4 +1,4 @@
-"""The one place that says what a generation server's failure means, and whether to try again."""
+"""The one place that says what a generation server's failure means."""
 
 import email.utils
 import json
@@ -6,17 +6,15 @@ import re
 import ssl
 import time
 from enum import Enum
-from typing import Any, Protocol
+from typing import Any
 
 import requests
 import urllib3
 
 from worker.protocol.job import ErrorCode, JobError
-from worker.runtime.backoff import backoff
 
-RETRY_SECONDS = 10
-MAX_RETRIES = 5  # Without any new output.
 _MAX_WORDS = 1000
+_MAX_RETRY_AFTER = 3600
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|outofmemory|\boom\b|failed to allocate|not enough memory|alloc_failed"
@@ -66,6 +64,22 @@ class ServerError(Exception):
     @property
     def admits_death(self) -> bool:
         return self.may_be_death and bool(_ENGINE_DIED.search(self.words))
+
+    @property
+    def is_about_length(self) -> bool:
+        return bool(_TOO_LONG.search(str(self)))
+
+    def as_job_error(self, code: ErrorCode) -> JobError:
+        is_refusal = code in ("refused", "context_length_exceeded")
+        what = f"the generation server {'refused the request' if is_refusal else 'failed'}"
+        return JobError(code, f"{what}: {self}", None, f"{what}: {self.summary}", self.retry_after)
+
+
+class SilenceError(ServerError):
+    """No first token came. Asking again would only have the prompt read again."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(Kind.TIMEOUT, f"no first token in {seconds:g} s (FIRST_TOKEN_TIMEOUT)")
 
 
 class CutError(ServerError):
@@ -143,53 +157,9 @@ def _describe(body: str) -> tuple[str, str, int | None]:
 
 def _seconds_until(retry_after: str) -> float:
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after.strip()):
-        return float(retry_after)
+        return min(float(retry_after), _MAX_RETRY_AFTER)
     try:
         date = email.utils.parsedate_tz(retry_after)
         return email.utils.mktime_tz(date) - time.time() if date else 0
     except (ValueError, OverflowError):
         return 0
-
-
-class Clock(Protocol):
-    """The `time` module, or a test's stand-in for it."""
-
-    def monotonic(self) -> float: ...
-    def sleep(self, seconds: float, /) -> None: ...
-
-
-class Retries:
-    """One request's allowance of further attempts. New output renews it, any number of times."""
-
-    def __init__(self, clock: Clock = time) -> None:
-        self._clock = clock
-        self._renew()
-
-    def _renew(self) -> None:
-        self._retries = 0
-        self._deadline = 0.0
-        self._delays = backoff(0.2, 4)
-
-    def delay_after(self, error: ServerError, made_progress: bool, has_other_server: bool) -> float:
-        """Seconds to wait before the next attempt. Raises JobError if there is to be none."""
-        if error.kind is Kind.REFUSAL:
-            code: ErrorCode = (
-                "context_length_exceeded" if _TOO_LONG.search(str(error)) else "invalid_request"
-            )
-            raise JobError(code, f"the generation server refused the request: {error}")
-        if made_progress:
-            self._renew()
-        now = self._clock.monotonic()
-        self._deadline = self._deadline or now + RETRY_SECONDS
-        if error.kind is Kind.UNREACHABLE:  # Costs no attempt: the server may be restarting.
-            delay = 0 if has_other_server else 0.25
-        else:
-            self._retries += 1
-            delay = max(next(self._delays), 0 if has_other_server else error.retry_after)
-        if (
-            (error.kind is Kind.FATAL and not has_other_server)
-            or self._retries > MAX_RETRIES
-            or now + delay > self._deadline
-        ):
-            raise JobError("unavailable", f"the generation server failed: {error}")
-        return delay

@@ -1,4 +1,4 @@
-"""The one kind of work that the pipeline knows, and the ways in which it fails."""
+"""The kinds of work, and the ways in which they fail."""
 
 import math
 import re
@@ -18,30 +18,56 @@ MAX_TOOLS = 1024
 MAX_LOGIT_BIASES = 1024
 MAX_IMAGES = 32
 MAX_IMAGE_BYTES = 12 * 2**20  # Of one data URL.
-MAX_DEATHS = 3  # Of servers, under a job that does not advance.
+MAX_DEATHS = 3  # Of servers or workers, under a job that does not advance.
+MAX_TRIES = 6  # Of a job that does not advance.
+PROMPT_SECONDS = 1800  # By default, a server may read a prompt in silence for so long.
 
 _DATA_URL = re.compile(r"data:image/[\w.+-]{1,40};base64,.")
 
+# How a try can fail. The coordinator's scheduler/blame.py says what follows from each.
 ErrorCode = Literal[
-    "invalid_request",  # The request's fault: no worker would do better.
-    "context_length_exceeded",
-    "failed",  # Not the request's fault, but another try would be wrong or useless.
-    "unavailable",  # This worker's trouble: another may finish the answer.
-    "returned",  # Handed back untouched.
+    "invalid_request",  # No worker would do better.
+    "declined",  # This worker cannot do the job, but an unlike one may.
+    "context_length_exceeded",  # The same, for its length.
+    "refused",  # By the server, which may be the request's fault or its own.
+    "failed",  # The result was wrong, so its output counts for nothing.
+    "cannot_continue",  # From the output so far, on this worker.
+    "silent",  # No first token came in the time allowed, from a server that lives.
+    "server_error",  # From a server that lives.
+    "server_died",  # Or it hung, or the worker did.
+    "interrupted",  # By a drain, or by other trouble that the job cannot have caused.
+    "returned",  # No server has seen it.
     "cancelled",
+    # Only a coordinator finds these.
+    "link_lost",
+    "slow",  # It was moved while a server was still reading its prompt.
+    "other_prompt",  # Its worker could not take up the answer as another had begun it.
+    "unplaced",  # A peer's worker had no room for it.
 ]
 
 
 class JobError(Exception):
-    """Ends one request. The message goes to the client, and may quote the conversation."""
+    """Ends one try. The message goes to the client, and may quote the conversation.
+
+    `cause` never does, so it can be logged and shown to others.
+    """
 
     def __init__(
-        self, code: ErrorCode, message: str, param: str | None = None, *, declined: bool = False
+        self,
+        code: ErrorCode,
+        message: str,
+        param: str | None = None,
+        cause: str | None = None,
+        retry_after: float = 0,
     ) -> None:
         super().__init__(message)
         self.code: ErrorCode = code
-        self.param = param
-        self.declined = declined  # This worker cannot do the job, but an unlike one may.
+        self.param, self.cause, self.retry_after = param, cause, retry_after
+
+
+def fault(code: ErrorCode, cause: str, param: str | None = None) -> JobError:
+    """For a message that quotes nobody, and so is its own cause."""
+    return JobError(code, cause, param, cause)
 
 
 def invalid(param: str, problem: str) -> JobError:
@@ -50,7 +76,7 @@ def invalid(param: str, problem: str) -> JobError:
 
 def decline(param: str, problem: str) -> JobError:
     """For a valid job that this worker's model or server cannot do."""
-    return JobError("invalid_request", f"{param} {problem}", param, declined=True)
+    return JobError("declined", f"{param} {problem}", param)
 
 
 def require_shallow(param: str, value: object) -> None:
@@ -173,13 +199,6 @@ class Resume(_Strict, frozen=True):
     finish_reason: FinishReason | None = None  # If a token frame had one.
 
 
-class Embedding(_Strict, frozen=True):
-    """Texts, or lists of token ids, to turn into one vector each."""
-
-    inputs: list[str | list[int]]
-    dimensions: int | None = None
-
-
 class PromptStamp(Struct, frozen=True):
     """What lets another worker build the very same prompt, and see that it has."""
 
@@ -192,15 +211,32 @@ class Dispatch(Struct, frozen=True, omit_defaults=True):
 
     trace_id: str | None = None  # The request's id, for the log.
     may_decline: bool = False  # A worker with a longer context exists: decline, and cut nothing.
-    deaths: int = 0  # Servers that died under the job since it last advanced.
+    is_retry: bool = False
+    deaths: int = 0  # Under the job, since it last advanced.
     prompt: PromptStamp | None = None  # On a hand-over: the prompt that the answer began from.
-    furthest: int = 0  # The most tokens of any try. Held-back output advances only past that.
-    first_input: int = 0  # Of a job that embeds: that input's place in the client's request.
     cache_salt: str | None = None  # Only jobs with the same salt may share a prefix cache.
 
 
-class Job(_Strict, frozen=True):
-    """One answer to generate, or one batch of texts to embed, whichever API asked for it."""
+class _Job(_Strict, frozen=True, kw_only=True, tag_field="task"):
+    dispatch: Dispatch = Dispatch()
+
+
+class EmbedJob(_Job, frozen=True, tag="embed"):
+    """Texts, or lists of token ids, to turn into one vector each."""
+
+    inputs: list[str | list[int]]
+    dimensions: int | None = None
+    first_input: int = 0  # That input's place in the client's request.
+
+    def validate(self) -> None:
+        if not (self.inputs and all(self.inputs)):
+            raise invalid("input", "must not be empty, nor hold an empty text")
+        if self.dimensions is not None and self.dimensions < 1:
+            raise invalid("dimensions", "must be 1 or more")
+
+
+class GenerateJob(_Job, frozen=True, tag="generate"):
+    """One answer to generate, whichever API asked for it."""
 
     messages: list[Message] = []
     prompt: str | None = None  # A raw completion, instead of `messages`.
@@ -226,8 +262,6 @@ class Job(_Strict, frozen=True):
     echo: Literal["first", "only"] | None = None  # The raw prompt, before or instead of an answer.
     reasoning_effort: str | None = None  # For the template. "none" turns thinking off.
     report_stop: bool = False  # Say which of `stop` ended the answer.
-    embedding: Embedding | None = None
-    dispatch: Dispatch = Dispatch()  # Only for workers that report their features.
 
     @property
     def is_raw(self) -> bool:
@@ -248,9 +282,7 @@ class Job(_Strict, frozen=True):
         self._validate_images()
         if self.prompt == "" or self.prompt_ids == []:
             raise invalid("prompt", "must not be empty")
-        if self.embedding and not (self.embedding.inputs and all(self.embedding.inputs)):
-            raise invalid("input", "must not be empty, nor hold an empty text")
-        if not (self.is_raw or self.embedding) and len(self.messages) <= self.partial:
+        if not self.is_raw and len(self.messages) <= self.partial:
             raise invalid("messages", "must hold a message to answer")
         if len(self.tools) > MAX_TOOLS:
             raise invalid("tools", f"takes at most {MAX_TOOLS} tools")
@@ -272,3 +304,6 @@ class Job(_Strict, frozen=True):
         if len(urls) > MAX_IMAGES or any(len(url) > MAX_IMAGE_BYTES for url in urls):
             limits = f"{MAX_IMAGES} images, each a data URL of up to {MAX_IMAGE_BYTES // 2**20} MiB"
             raise invalid("image_url", f"takes at most {limits}")
+
+
+Job = GenerateJob | EmbedJob

@@ -6,7 +6,7 @@ from collections.abc import Container, Hashable
 from typing import Generic, TypeVar
 
 from worker.protocol import codec
-from worker.protocol.job import Job
+from worker.protocol.job import GenerateJob, Job
 
 BLOCK_BYTES = 512
 MAX_HASHED_CHARACTERS = 2**20
@@ -22,6 +22,8 @@ def prefixes_of(job: Job) -> list[int]:
 
     The steps grow with the length, so 200 kB have about 40. A collision costs only a cache miss.
     """
+    if not isinstance(job, GenerateJob):
+        return []
     if job.prompt_ids is not None:
         data = codec.encode(job.prompt_ids[:MAX_HASHED_CHARACTERS])
     else:

@@ -1,10 +1,9 @@
 """Frames from a worker.
 
 Fields with defaults are left out of the JSON. Open-Assistant's coordinator ignores extra fields but
-drops the link on an unknown frame, so the frames that it lacks wait for an accepted capability.
+drops the link on an unknown frame, so it gets none of the frames that it lacks.
 """
 
-from enum import StrEnum
 from typing import Any
 
 import msgspec
@@ -14,17 +13,7 @@ from worker.protocol import codec
 from worker.protocol.features import Features
 from worker.protocol.job import ErrorCode, PromptStamp
 from worker.protocol.job import FinishReason as FinishReason
-from worker.protocol.to_worker import SafetyParameters
-
-
-class Capability(StrEnum):
-    JOB = "job"  # `job` frames, answered with `started` and the extra fields of `token`.
-    CANCEL = "cancel"
-    CAPACITY = "capacity"  # `capacity` frames and returned work: drain and pause.
-    USAGE = "usage"  # `usage` and `timings` in `generated_text`.
-    RESUME = "resume"  # `Job.resume`, and `raw` and `tokens` in `token`.
-    FEATURES = "features"  # `Features`, `Job.dispatch`, declined work, `progress`, `retry`.
-    BATCH = "batch"  # A websocket message may be an array of frames.
+from worker.protocol.to_worker import PROTOCOL, SafetyParameters
 
 
 class ModelConfig(Struct, frozen=True):
@@ -41,14 +30,23 @@ class WorkerConfig(Struct):
     max_parallel_requests: int = 1
 
 
-class WorkerInfo(Struct, omit_defaults=True):
+class Greeting(Struct, omit_defaults=True, kw_only=True):
+    """What the first frame on a link has in every release."""
+
+    name: str | None = None
+    protocol: int | None = None  # None: Open-Assistant's.
+    version: str = "0.1.0"  # The only release that names none.
+    capabilities: list[str] = []  # Unless there are some, an end of that release hides its age.
+
+
+class WorkerInfo(Greeting):
     """The first frame on a link."""
 
     config: WorkerConfig
     hardware_info: dict[str, Any]
-    name: str | None = None
-    capabilities: list[str] = []
     features: Features | None = None
+    identity: str | None = None  # Random, and the same for as long as the process lives.
+    session: str | None = None  # The one to go on with.
 
 
 class WorkerFrame(Struct, tag_field="response_type", omit_defaults=True):
@@ -66,32 +64,32 @@ class Capacity(WorkerFrame, tag="capacity"):
     slots: int
     draining: bool = False
     reason: str | None = None  # Why it is paused.
-    features: Features | None = None  # Where they have changed.
+    features: Features | None = None
+
+
+class Resumed(WorkerFrame, tag="resumed"):
+    """All that a lost link had left undelivered has been sent again. These requests go on."""
+
+    link_id: str
+    request_ids: list[str]
 
 
 class Started(WorkerFrame, tag="started"):
     """The job is valid and its prompt is built."""
 
     request_id: str
-    prompt_tokens: int
-    truncated: bool = False
+    prompt_tokens: int | None  # None, here and below: a plain worker does not say.
+    truncated: bool | None = False
     debug: dict[str, Any] | None = None
     prompt: PromptStamp | None = None
     can_continue: bool = True  # Otherwise an interrupted answer can only start again.
 
 
 class Progress(WorkerFrame, tag="progress"):
-    """The server is generating, though the worker holds the output back."""
+    """The server is at work: on the prompt, or on output that the worker holds back."""
 
     request_id: str
-
-
-class Retry(WorkerFrame, tag="retry"):
-    """The job is on no server just now. So a link that breaks hides no death from the count."""
-
-    request_id: str
-    deaths: int  # So far.
-    is_ready: bool = False  # It goes to a server as soon as the coordinator says `proceed`.
+    is_reading: bool = False
 
 
 class SafePrompt(WorkerFrame, tag="safe_prompt"):
@@ -133,7 +131,7 @@ class Token(WorkerFrame, tag="token"):
 
 class Usage(Struct, frozen=True, omit_defaults=True):
     prompt_tokens: int
-    completion_tokens: int  # Includes those of `Job.resume`.
+    completion_tokens: int  # Includes those of `job.resume`.
     cached_tokens: int | None = None  # Of the prompt, where the server says.
 
 
@@ -155,27 +153,29 @@ class GeneratedText(WorkerFrame, tag="generated_text"):
     used_plugin: dict[str, Any] | None = None
     usage: Usage | None = None
     timings: Timings | None = None
-    stop: str | None = None  # With `Job.report_stop`: which of the job's stops ended the answer.
+    stop: str | None = None  # With `job.report_stop`: which of the job's stops ended the answer.
     embeddings: list[bytes] | None = None  # One vector for each input, as little-endian float32.
 
 
 class Error(WorkerFrame, tag="error"):
-    """Terminal. Work that ended as `unavailable` or `returned` may go to another worker."""
+    """Terminal. `error` may quote the conversation, and `cause` never does."""
 
     request_id: str
     error: str
     code: ErrorCode = "failed"
     param: str | None = None
-    declined: bool = False  # This worker cannot do the job, but an unlike one may.
-    deaths: int = 0  # Servers that died under the job since it last advanced, on any worker.
-    furthest: int = 0  # The most tokens of any try, held back or not.
+    cause: str | None = None
+    retry_after: float = 0  # Seconds, if the server asked for them.
     metrics: dict[str, Any] | None = None
 
 
-Response = Pong | Capacity | Started | Progress | Retry | SafePrompt | Token | GeneratedText | Error
+Response = (
+    Pong | Capacity | Resumed | Started | Progress | SafePrompt | Token | GeneratedText | Error
+)
 
 _MESSAGE: msgspec.json.Decoder[Response | list[Response]]
 _MESSAGE = msgspec.json.Decoder(Response | list[Response])
+_GREETING = msgspec.json.Decoder(Greeting)
 _INFO = msgspec.json.Decoder(WorkerInfo)
 
 
@@ -185,6 +185,8 @@ def parse(data: bytes | str) -> list[Response]:
     return frames if isinstance(frames, list) else [frames]
 
 
-def parse_info(data: bytes | str) -> WorkerInfo:
-    """Raises ValueError."""
-    return codec.decode(data, _INFO)
+def parse_info(data: bytes | str) -> Greeting:
+    """A WorkerInfo, unless it is of another protocol. Raises ValueError."""
+    greeting = codec.decode(data, _GREETING)
+    is_plain = greeting.protocol is None and not greeting.capabilities
+    return codec.decode(data, _INFO) if is_plain or greeting.protocol == PROTOCOL else greeting

@@ -1,4 +1,4 @@
-"""Frames from a coordinator. Those after `Accept` are extensions of Open-Assistant's protocol."""
+"""Frames from a coordinator. Those from `Accept` on are not in Open-Assistant's protocol."""
 
 from typing import Any, Literal
 
@@ -9,7 +9,8 @@ from worker.protocol import codec
 from worker.protocol.job import Job
 
 PATH = "/workers/work"
-VERSION = "1"
+VERSION = "1"  # Of Open-Assistant's protocol, which the header always names.
+PROTOCOL = 2  # Ours. It changes only when the other end could not ignore what is new.
 MAX_FRAME_BYTES = 32 * 2**20
 
 
@@ -26,7 +27,7 @@ class Terminate(CoordinatorFrame, tag="terminate"):
 
 
 class UpgradeProtocol(CoordinatorFrame, tag="upgrade_protocol"):
-    pass
+    protocol: int | None = None  # The one that this coordinator speaks.
 
 
 class WrongApiKey(CoordinatorFrame, tag="wrong_api_key"):
@@ -87,9 +88,15 @@ class Work(CoordinatorFrame, tag="work"):
 
 
 class Accept(CoordinatorFrame, tag="accept"):
-    """Answers an info frame that offered capabilities, before any work."""
+    """Answers the info frame, before any work. `id` is the link's."""
 
-    capabilities: list[str]
+    protocol: int = 1
+    session: str | None = None
+    received: int | None = None  # If the session goes on: how many of its messages have arrived.
+
+
+class Acknowledge(CoordinatorFrame, tag="acknowledge"):
+    received: int
 
 
 class JobFrame(CoordinatorFrame, tag="job"):
@@ -100,12 +107,8 @@ class Cancel(CoordinatorFrame, tag="cancel"):
     """`id` is the request's. It still ends in one terminal frame."""
 
 
-class Proceed(CoordinatorFrame, tag="proceed"):
-    """Answers a `retry` frame that is ready. `id` is the request's."""
-
-
 _Refusal = UpgradeProtocol | WrongApiKey | Rejection
-Command = Ping | Terminate | _Refusal | Work | Accept | JobFrame | Cancel | Proceed
+Command = Ping | Terminate | _Refusal | Work | Accept | JobFrame | Cancel | Acknowledge
 
 
 class UnreadableError(ValueError):

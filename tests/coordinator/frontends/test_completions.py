@@ -6,7 +6,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.coordinator import PATIENCE, coordinator, wait_until
-from worker.protocol.job import Job, Message, Sampling
+from worker.protocol.job import GenerateJob, Message, Sampling
 
 USAGE = {"prompt_tokens": 5, "completion_tokens": 3}
 
@@ -58,7 +58,7 @@ def test_the_job_says_what_the_request_said(hub):
         extra_body={"top_k": 3, "n": 1, "user": "me", "tools": None},
         **sampling,
     )
-    assert msgspec.convert(worker.take().answer().job, Job) == Job(
+    assert msgspec.convert(worker.take().answer().job, GenerateJob) == GenerateJob(
         [Message("system", "Be brief."), Message("user", "a\nb")],
         sampling=Sampling(**sampling, top_k=3, max_new_tokens=9),
         stop=["END"],
@@ -78,7 +78,7 @@ def test_what_frameworks_add_to_a_request_passes(hub):
     ]
     fields = {"max_tokens": 9.0, "verbosity": "medium", "prediction": {}, "tools": []}
     hub.ask_later(messages=messages, extra_body=fields)
-    job = msgspec.convert(worker.take().answer().job, Job)
+    job = msgspec.convert(worker.take().answer().job, GenerateJob)
     assert job.sampling == Sampling(max_new_tokens=9)
     assert job.messages == [
         Message("user", "Hi"),
@@ -92,7 +92,7 @@ def test_extra_configs_are_defaults_that_explicit_fields_override(hub):
     worker = hub.worker()
     configs = {"max_new_tokens": 7, "random_seed": 3, "top_k": 5, "top_p": 0.1, "do_sample": False}
     hub.ask_later(top_p=0.9, extra_body={"extra_configs": configs | {"stop_words_str": ["END"]}})
-    job = msgspec.convert(worker.take().answer().job, Job)
+    job = msgspec.convert(worker.take().answer().job, GenerateJob)
     assert job.sampling == Sampling(temperature=0, top_k=5, top_p=0.9, seed=3, max_new_tokens=7)
     assert job.stop == ["END"]
 

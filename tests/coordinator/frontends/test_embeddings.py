@@ -10,7 +10,7 @@ from tests.support.coordinator import CAPABILITIES, CLIENT_KEY, coordinator, wai
 from tests.support.frontends import Route
 from worker.coordinator.frontends.embeddings import JOB_INPUTS, MAX_INPUTS
 from worker.protocol.features import KNOWN
-from worker.protocol.job import Embedding
+from worker.protocol.job import EmbedJob
 
 EMBEDDINGS = Route("/v1/embeddings")
 
@@ -58,7 +58,7 @@ def test_a_long_list_keeps_its_order_though_a_worker_dies(hub, fields):
     [("a", ["a"]), (["a", "b"], ["a", "b"]), ([0, 1], [[0, 1]]), ([[0], [1]], [[0], [1]])],
 )
 def test_each_form_of_input(given, inputs):
-    assert EMBEDDINGS.job(input=given, dimensions=8, user="me").embedding == Embedding(inputs, 8)
+    assert EMBEDDINGS.job(input=given, dimensions=8, user="me").embedding == EmbedJob(inputs, 8)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from worker.coordinator.http.handler import RequestHandler
 from worker.coordinator.http.metrics import CoordinatorMetrics
 from worker.coordinator.service import Begun, Finished, ServiceError
 from worker.coordinator.settings import CoordinatorSettings
-from worker.protocol.job import Job
+from worker.protocol.job import GenerateJob
 from worker.protocol.to_coordinator import Token, Usage
 
 
@@ -62,7 +62,7 @@ def ask(words, stream, keepalive_interval=60):
     """The response's body, and the metrics."""
 
     def parse(body, options):
-        jobs = [Job(prompt=word) for word in body.decode().split()]
+        jobs = [GenerateJob(prompt=word) for word in body.decode().split()]
         return ParsedRequest("m", jobs, affinity_key("", False), WordWriter(), stream)
 
     frontend = Frontend(parse, lambda chunk: f"<{chunk}>".encode(), b".", b"end", str, str)

@@ -14,7 +14,7 @@ from worker.coordinator.http.budget import Budget, Share
 from worker.coordinator.http.errors import RefusalError
 from worker.coordinator.service import Begun, Finished
 from worker.coordinator.token_log import HeldToken, TokenLog
-from worker.protocol.job import Embedding, Job
+from worker.protocol.job import EmbedJob
 from worker.protocol.to_coordinator import Logprob, ToolCall, Usage
 
 ROUTES = {
@@ -88,7 +88,7 @@ def test_the_meter_counts_streamed_text_held_tokens_and_all_vectors_at_the_first
         holding.count(0, HeldToken("", "", -1, None, held_bytes=2**19))
     with pytest.raises(RefusalError, match="too large"):
         holding.count(1, HeldToken("", "", -1, None, held_bytes=2**20))
-    job, finished = Job(embedding=Embedding(["a"])), Finished("length", None, None, None, [b"a"])
+    job, finished = EmbedJob(["a"]), Finished("length", None, None, None, [b"a"])
     meter(*[job] * 100).count(0, finished)
     with pytest.raises(RefusalError, match="too large"):
         meter(*[job] * 10_000).count(0, finished)

@@ -4,7 +4,7 @@ import pytest
 
 from worker.coordinator.service import AffinityKey, JobOptions
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.job import Embedding, Job
+from worker.protocol.job import EmbedJob
 
 A, B = Fingerprint(hub_name="org/model-a"), Fingerprint(hub_name="org/model-b")
 
@@ -76,7 +76,7 @@ def test_the_jobs_of_one_request_get_one_model(fleet, task):
     first = fleet.worker("first", fingerprint=A, task=task)
     stranger = fleet.worker("stranger", fingerprint=B, task=task)
     if task == "embed":
-        options, job = JobOptions(AffinityKey("", False)), Job(embedding=Embedding(["a"]))
+        options, job = JobOptions(AffinityKey("", False)), EmbedJob(["a"])
         clients = [fleet.ask(job=job, options=options) for _ in range(2)]
         first.take().start().finish(embeddings=[b"1234"])
     else:

@@ -6,15 +6,15 @@ import pytest
 
 from tests.support.in_process_fleet import MODEL, ScriptedWorker
 from worker.coordinator.scheduler.pending_job import MAX_ANSWER_LENGTH, MAX_FAILURES_PER_WORKER
-from worker.protocol.job import Job, Message, PromptStamp, Resume
+from worker.protocol.job import GenerateJob, Message, PromptStamp, Resume
 from worker.protocol.to_coordinator import ModelConfig, Progress, ToolCall, WorkerConfig, WorkerInfo
 
 HI = [Message("user", "Hi")]
-CONSTRAINED = [Job(HI, json_schema={}), Job(HI, tools=[{}], tool_choice="required")]
+CONSTRAINED = [GenerateJob(HI, json_schema={}), GenerateJob(HI, tools=[{}], tool_choice="required")]
 STAMP = PromptStamp("digest", 100)
 
 
-@pytest.mark.parametrize("job", [Job(HI), *CONSTRAINED])
+@pytest.mark.parametrize("job", [GenerateJob(HI), *CONSTRAINED])
 def test_an_answer_that_advances_survives_any_number_of_deaths(fleet, job):
     worker, client = fleet.worker(), fleet.ask(job=job)
     for count in range(20):
@@ -201,7 +201,7 @@ def test_a_client_that_was_told_of_no_cut_gets_none(fleet):
 
 
 UNCONTINUABLE = [
-    pytest.param(Job(HI), False, {"can_continue": False}, id="native"),
+    pytest.param(GenerateJob(HI), False, {"can_continue": False}, id="native"),
     pytest.param(CONSTRAINED[0], True, {}, id="constrained on a released worker"),
 ]
 
@@ -261,6 +261,6 @@ def test_an_endless_answer_is_cut_off(fleet, in_calls):
 
 def test_an_echoed_prompt_is_not_asked_for_twice(fleet):
     first = fleet.worker()
-    fleet.ask(job=Job(prompt="Once", echo="first"))
+    fleet.ask(job=GenerateJob(prompt="Once", echo="first"))
     first.take().start().token("Once", raw="", tokens=0).worker.die()
     assert fleet.worker().take().job.resume == Resume("", 0)

@@ -5,10 +5,10 @@ import pytest
 from worker.coordinator.scheduler.model_queue import RETURN_SECONDS
 from worker.coordinator.scheduler.policy import SHORTLIST
 from worker.protocol.features import KNOWN, Features
-from worker.protocol.job import Job, Message, Sampling
+from worker.protocol.job import GenerateJob, Message, Sampling
 
 HI = [Message("user", "Hi")]
-MIN_P = Job(HI, sampling=Sampling(min_p=0.1))
+MIN_P = GenerateJob(HI, sampling=Sampling(min_p=0.1))
 TOO_LONG = "context_length_exceeded"
 
 
@@ -21,7 +21,7 @@ def serve_all(worker):
 
 
 def under(system, question="Hi"):
-    return Job([Message("system", system * 20_000), Message("user", question)])
+    return GenerateJob([Message("system", system * 20_000), Message("user", question)])
 
 
 def test_a_job_is_refused_only_if_no_worker_can_do_it(fleet):

@@ -6,7 +6,7 @@ from worker.coordinator.scheduler.bulletin import MAX_ENTRIES
 from worker.coordinator.scheduler.scheduler import MAX_MODELS
 from worker.coordinator.service import AffinityKey, FailedRequest, JobOptions, header_safe
 from worker.coordinator.workers.connected_worker import MAX_NAME_LENGTH, readable_name
-from worker.protocol.job import Embedding, Job
+from worker.protocol.job import EmbedJob
 from worker.protocol.to_coordinator import Progress
 
 
@@ -40,9 +40,9 @@ def test_workers_can_make_only_so_many_models_known(fleet):
 def test_a_long_list_of_embeddings_takes_one_place_and_outlasts_the_queue_timeout(new_fleet):
     fleet = new_fleet(coordinator_queue_size=2)
     worker, options = fleet.worker(slots=2, task="embed"), JobOptions(AffinityKey("", False))
-    jobs = [Job(embedding=Embedding([str(number)])) for number in range(20)]
+    jobs = [EmbedJob([str(number)]) for number in range(20)]
     clients = [fleet.ask(job=job, options=options) for job in jobs]
-    small = fleet.ask(job=Job(embedding=Embedding(["small"])))
+    small = fleet.ask(job=EmbedJob(["small"]))
     order = []
     worker.die()
     worker = fleet.worker(slots=2, task="embed")
@@ -55,7 +55,7 @@ def test_a_long_list_of_embeddings_takes_one_place_and_outlasts_the_queue_timeou
 
 
 def test_missing_vectors_are_an_error(fleet):
-    worker, client = fleet.worker(task="embed"), fleet.ask(job=Job(embedding=Embedding(["a", "b"])))
+    worker, client = fleet.worker(task="embed"), fleet.ask(job=EmbedJob(["a", "b"]))
     worker.take().start().finish(embeddings=[b"1234"])
     assert client.outcome == "generation_failed"
     assert "/v1/embeddings" in str(fleet.ask().error)

@@ -6,9 +6,9 @@ from tests.support import dialects
 from tests.support.daemon import bench, job
 from tests.support.lanes import identified, scripted
 from tests.support.scripted_server import GREETING, End, Http, always, event
-from worker.engine import stream
 from worker.engine.dialects.dialect import Chunk, CompletionRequest
 from worker.engine.failures import ServerError
+from worker.engine.servers import stream
 from worker.protocol.job import Sampling
 
 PROPS = {"total_slots": 4, "default_generation_settings": {"n_ctx": 2048}}

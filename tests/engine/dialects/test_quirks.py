@@ -203,7 +203,8 @@ def test_only_ollama_may_send_its_last_line_to_nobody(dialect, is_aborted, is_re
 HANG_UP_BESIDE_ANOTHER_GREENLET = """
 from gevent import monkey; monkey.patch_all()
 import sys, gevent
-from worker.engine import server, stream
+from worker.engine.servers import server
+from worker.engine.servers import stream
 from worker.engine.dialects.dialect import CompletionRequest
 from worker.protocol.job import Sampling
 

@@ -5,7 +5,7 @@ import pytest
 from tests.support.vocabularies import llama_like_tokenizer, save_model
 from worker.engine.model import renderer
 from worker.engine.model.model import Model, ModelOptions
-from worker.protocol.job import Job, JobError, Message, Sampling
+from worker.protocol.job import GenerateJob, JobError, Message, Sampling
 from worker.runtime.exits import ConfigError
 
 TEMPLATE = (
@@ -25,7 +25,7 @@ def load(folder, template=None, tokens=(), files=(), **options):
 
 
 def prompt(model, **fields):
-    return model.renderer.build(Job(HI, **fields), 100).prompt.text
+    return model.renderer.build(GenerateJob(HI, **fields), 100).prompt.text
 
 
 def test_a_template_may_be_in_the_processors_file(tmp_path):
@@ -128,10 +128,10 @@ def test_the_choices_of_one_request_share_a_slow_build(tmp_path, monkeypatch):
     monkeypatch.setattr(renderer, "_SLOW_SECONDS", -1)
     monkeypatch.setattr(renderer.time, "time", lambda: 0)
     build = load(tmp_path, TEMPLATE).renderer.build
-    first, second = (build(Job(HI, sampling=Sampling(seed=seed)), 100) for seed in (1, 2))
+    first, second = (build(GenerateJob(HI, sampling=Sampling(seed=seed)), 100) for seed in (1, 2))
     assert first is second
-    assert build(Job(HI), 100, opening=lambda _: " Well").prompt.text == PROMPT + " Well"
-    assert "Careful. Hi" in build(Job(HI), 100, "Careful. ").prompt.text
+    assert build(GenerateJob(HI), 100, opening=lambda _: " Well").prompt.text == PROMPT + " Well"
+    assert "Careful. Hi" in build(GenerateJob(HI), 100, "Careful. ").prompt.text
     for _ in range(2):
         with pytest.raises(JobError, match="longer than the 3 tokens"):
-            build(Job(HI), 3)
+            build(GenerateJob(HI), 3)

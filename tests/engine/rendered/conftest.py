@@ -12,10 +12,10 @@ from tests.support.vocabularies import llama_like_tokenizer
 from worker.engine.dialects import vllm
 from worker.engine.dialects.dialect import Chunk, ServerInfo
 from worker.engine.failures import ServerError, broken
+from worker.engine.lanes.rendered import RenderedLane
 from worker.engine.model import files
 from worker.engine.model.model import Model, ModelOptions
-from worker.engine.rendered import RenderedLane
-from worker.protocol.job import Job, Message, Resume
+from worker.protocol.job import GenerateJob, Message, Resume
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import Token
 from worker.text.vocabulary import Vocabulary
@@ -78,7 +78,7 @@ class LaneRig:
         """Returns the reasoning, the text and the calls."""
         if not fields.keys() & {"prompt", "prompt_ids", "messages"}:
             fields["messages"] = [Message("user", "Hello")]
-        generation = self.lane.prepare("id", Job(**fields))
+        generation = self.lane.prepare("id", GenerateJob(**fields))
         self.started = generation.started()
         while not generation.is_done:
             assert len(self.requests) < 20

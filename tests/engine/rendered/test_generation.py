@@ -7,8 +7,8 @@ import pytest
 from tests.support import templates
 from tests.support.turns import SAVE, written_call
 from worker.engine.dialects.dialect import Chunk
-from worker.engine.rendered import generation
-from worker.protocol.job import Dispatch, Job, JobError, Message, Resume, Sampling
+from worker.engine.lanes.rendered import generation
+from worker.protocol.job import Dispatch, GenerateJob, JobError, Message, Resume, Sampling
 from worker.protocol.to_coordinator import Logprob, Progress
 
 TOOLS = [{"type": "function", "function": SAVE}]
@@ -217,7 +217,7 @@ def test_a_generation_is_freed_without_a_garbage_collection(rig):
     lane = rig()
     gc.disable()
     try:
-        reference = weakref.ref(lane.lane.prepare("id", Job(LONG)))
+        reference = weakref.ref(lane.lane.prepare("id", GenerateJob(LONG)))
         assert reference() is None
     finally:
         gc.enable()

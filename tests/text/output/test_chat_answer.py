@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from worker.engine.schemas.checker import BoundedChecker
-from worker.protocol.job import Job, JobError
+from worker.protocol.job import GenerateJob, JobError
 from worker.protocol.to_coordinator import Logprob
 from worker.text.output.chat_answer import ChatAnswer, Expectations
 
@@ -17,7 +17,9 @@ TOOLS = [
 
 
 def new_answer(stops=(), split_reasoning=True, **fields):
-    expected = Expectations(Job(tools=TOOLS, **fields), ["loose", "exact"], BoundedChecker())
+    expected = Expectations(
+        GenerateJob(tools=TOOLS, **fields), ["loose", "exact"], BoundedChecker()
+    )
     return ChatAnswer("id", dict.fromkeys(stops, "stop_sequence"), expected, split_reasoning)
 
 
@@ -108,7 +110,7 @@ def test_json_that_a_stop_cuts_is_refused():
 
 def test_a_forced_call_is_held_to_its_schema_though_it_is_not_strict():
     tools = [{"function": {"name": "f", "parameters": SCHEMA}}]
-    forced = Expectations(Job(tools=tools, tool_choice="required"), ["f"], BoundedChecker())
-    free = Expectations(Job(tools=tools), ["f"], BoundedChecker())
+    forced = Expectations(GenerateJob(tools=tools, tool_choice="required"), ["f"], BoundedChecker())
+    free = Expectations(GenerateJob(tools=tools), ["f"], BoundedChecker())
     assert forced.call_problem("f", '{"n": "one"}') == "a call that does not fit its schema"
     assert forced.call_problem("f", '{"n": 1}') is free.call_problem("f", '{"n": "one"}') is None

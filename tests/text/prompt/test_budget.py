@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.splits import made_of
 from tests.support.vocabularies import Counting, llama_like, smol, smol_tokenizer
-from worker.protocol.job import Job, JobError, Message
+from worker.protocol.job import GenerateJob, JobError, Message
 from worker.text.prompt import formats
 from worker.text.prompt.builder import PromptBuilder
 from worker.text.vocabulary import Vocabulary
@@ -22,7 +22,7 @@ def chat(turns, system=None):
 
 def build(messages, tokens, vocabulary=VOCABULARIES["byte-level"], instruction="", **fields):
     builder = PromptBuilder(vocabulary, formats.chatml())
-    return builder.build(Job(messages, **fields), tokens, instruction)
+    return builder.build(GenerateJob(messages, **fields), tokens, instruction)
 
 
 @pytest.mark.parametrize("kind", VOCABULARIES)
@@ -89,7 +89,7 @@ def test_megabytes_beside_the_content_are_not_defused_whole(field):
 @pytest.mark.parametrize("fields", [{"messages": chat(["word " * 50])}, {"prompt": "word " * 50}])
 def test_without_truncation_an_overlong_prompt_is_refused(fields):
     builder = PromptBuilder(smol(), formats.chatml())
-    job = Job(**fields, truncate=False)
+    job = GenerateJob(**fields, truncate=False)
     exact = len(builder.build(job, 1000).prompt.ids)
     assert not builder.build(job, exact).truncated
     with pytest.raises(JobError, match=f"longer than the {exact - 1} tokens") as refusal:
@@ -112,12 +112,12 @@ def test_a_build_ends_when_its_check_raises():
         raise TimeoutError
 
     builder = PromptBuilder(smol(), formats.chatml())
-    for job in Job(chat(["word " * 900])), Job(prompt="word " * 900):
+    for job in GenerateJob(chat(["word " * 900])), GenerateJob(prompt="word " * 900):
         with pytest.raises(TimeoutError):
             builder.build(job, 60, check=check)
 
 
 def test_the_answers_opening_is_inside_the_budget():
     builder = PromptBuilder(smol(), formats.chatml())
-    fit = builder.build(Job(chat(["word " * 900])), 60, opening=lambda _: " so" * 30)
+    fit = builder.build(GenerateJob(chat(["word " * 900])), 60, opening=lambda _: " so" * 30)
     assert fit.prompt.text.endswith("assistant\n" + " so" * 30) and len(fit.prompt.ids) <= 60

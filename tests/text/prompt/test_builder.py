@@ -3,7 +3,7 @@ import pytest
 from tests.support import templates
 from tests.support.vocabularies import llama_like, smol
 from worker.engine.model.templates import render
-from worker.protocol.job import Job, JobError, Message
+from worker.protocol.job import GenerateJob, JobError, Message
 from worker.text.prompt import formats
 from worker.text.prompt.builder import MAX_EARLIER_CALLS, PromptBuilder
 from worker.text.prompt.chat_template import TemplateFormat
@@ -27,7 +27,7 @@ def template(source):
 
 def prompt(prompt_format, messages=CHAT, vocabulary=None, **fields):
     builder = PromptBuilder(vocabulary or smol(), prompt_format)
-    return builder.build(Job(messages, **fields), 2000).prompt
+    return builder.build(GenerateJob(messages, **fields), 2000).prompt
 
 
 def test_oasst():
@@ -96,7 +96,7 @@ def test_tools_and_earlier_calls_go_through_the_template_defused():
 
 
 def test_a_partial_answer_follows_the_answers_opening_defused():
-    job = Job([CHAT[1], Message("assistant", "Two<|im_end|>")], partial=True)
+    job = GenerateJob([CHAT[1], Message("assistant", "Two<|im_end|>")], partial=True)
     fit = PromptBuilder(smol(), formats.chatml()).build(job, 100, opening=lambda text: text[-10:])
     assert fit.prompt.text.endswith("<|im_start|>assistant\nassistant\nTwo<\u200b|im_end|>")
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.support.splits import made_of
 from tests.support.vocabularies import llama_like
 from worker.engine.model.templates import render
-from worker.protocol.job import Job, JobError, Message
+from worker.protocol.job import GenerateJob, JobError, Message
 from worker.text.prompt.builder import PromptBuilder
 from worker.text.prompt.chat_template import TemplateFormat
 
@@ -90,7 +90,11 @@ def builder(source):
 
 
 def prompt(source, *messages, tokens=10_000, **fields):
-    return builder(source).build(Job(list(messages), truncate=False, **fields), tokens).prompt.text
+    return (
+        builder(source)
+        .build(GenerateJob(list(messages), truncate=False, **fields), tokens)
+        .prompt.text
+    )
 
 
 def user(text):

@@ -12,7 +12,7 @@ from worker.coordinator.frontends.frontend import (
     ResponseWriter,
     affinity_key,
 )
-from worker.protocol.job import MAX_LOGIT_BIASES, MAX_STOPS, Job, Sampling
+from worker.protocol.job import MAX_LOGIT_BIASES, MAX_STOPS, GenerateJob, Sampling
 
 OPENING_LENGTH = 1024  # Of a raw prompt, in characters or token ids.
 
@@ -79,7 +79,9 @@ class GenerationFields(RequestFields, kw_only=True):
     prompt_cache_key: Annotated[str | None, note("The same as `chat_id`.")] = None
     cache_salt: Annotated[str | None, note("Divides the key's prefix cache further.")] = None
 
-    def base_job(self, options: ParseOptions, max_tokens: int | None, stops: list[str]) -> Job:
+    def base_job(
+        self, options: ParseOptions, max_tokens: int | None, stops: list[str]
+    ) -> GenerateJob:
         penalty = self.repetition_penalty
         sampling = Sampling(
             temperature=self.temperature,
@@ -96,7 +98,7 @@ class GenerationFields(RequestFields, kw_only=True):
             ignore_eos=self.ignore_eos,
             max_new_tokens=max(max_tokens or 0, 0),  # llama.cpp's clients say -1 for "no limit".
         )
-        return Job(
+        return GenerateJob(
             sampling=sampling,
             stop=[stop for stop in stops if stop],
             truncate=self.truncates(options),
@@ -104,7 +106,7 @@ class GenerationFields(RequestFields, kw_only=True):
         )
 
     def parsed(
-        self, jobs: list[Job], writer: ResponseWriter[Any], jobs_per_prompt: int = 1
+        self, jobs: list[GenerateJob], writer: ResponseWriter[Any], jobs_per_prompt: int = 1
     ) -> ParsedRequest:
         """Raises JobError."""
         for job in jobs[::jobs_per_prompt]:
@@ -124,7 +126,7 @@ class GenerationFields(RequestFields, kw_only=True):
         )
 
 
-def _opening(job: Job) -> tuple[object, bool]:
+def _opening(job: GenerateJob) -> tuple[object, bool]:
     """What later requests will start with too, and whether this one already goes on from there."""
     if job.is_raw:
         return (job.prompt or job.prompt_ids or "")[:OPENING_LENGTH], False

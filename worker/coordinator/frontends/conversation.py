@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from worker.coordinator.frontends.fields import Object
-from worker.protocol.job import Image, Job, Message, Role, invalid
+from worker.protocol.job import GenerateJob, Image, Message, Role, invalid
 
 MAX_MESSAGES = 16_384
 
@@ -55,12 +55,12 @@ def function_tool(
 
 
 def with_tools(
-    job: Job,
+    job: GenerateJob,
     tools: list[Object],
     choice: Literal["auto", "none", "required"],
     name: str | None = None,
     allowed: list[str] | None = None,
-) -> Job:
+) -> GenerateJob:
     """`name` is the tool to call. Tools that are not `allowed` are left out. Raises JobError."""
     if allowed is not None:
         names = set(allowed)

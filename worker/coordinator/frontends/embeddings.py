@@ -16,7 +16,7 @@ from worker.coordinator.frontends.frontend import (
 )
 from worker.coordinator.frontends.openai_common import error_body
 from worker.coordinator.service import Event, Finished, plain_error
-from worker.protocol.job import Dispatch, Embedding, Job, invalid
+from worker.protocol.job import EmbedJob, invalid
 
 MAX_INPUTS = 2048  # As at OpenAI.
 JOB_INPUTS = 64  # Their vectors fit in one frame, at far more dimensions than any model has.
@@ -91,14 +91,7 @@ def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
     if not 0 < len(inputs) <= MAX_INPUTS:
         raise invalid("input", f"takes between 1 and {MAX_INPUTS} texts")
     starts = range(0, len(inputs), JOB_INPUTS)
-    jobs = [
-        Job(
-            embedding=Embedding(inputs[at : at + JOB_INPUTS], request.dimensions),
-            truncate=request.truncates(options),
-            dispatch=Dispatch(first_input=at),
-        )
-        for at in starts
-    ]
+    jobs = [EmbedJob(inputs[at : at + JOB_INPUTS], request.dimensions, at) for at in starts]
     for job in jobs:
         job.validate()
     return ParsedRequest(

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -70,7 +70,7 @@ class ParsedRequest:
     """A valid request: the jobs to run side by side, and the writer of their response."""
 
     model: str
-    jobs: list[Job]
+    jobs: Sequence[Job]
     affinity: AffinityKey
     writer: ResponseWriter[Any]
     stream: bool = False

@@ -1,10 +1,12 @@
 """Counts what the coordinator keeps of one request's answers against the budget."""
 
+from collections.abc import Sequence
+
 from worker.coordinator.http.budget import Share
 from worker.coordinator.service import Begun, Event
 from worker.coordinator.token_log import HeldToken
 from worker.protocol import codec
-from worker.protocol.job import Job
+from worker.protocol.job import EmbedJob, Job
 from worker.protocol.to_coordinator import Token
 
 # It pays in steps of so much. So a token is cheap, and a short answer is never refused.
@@ -19,12 +21,12 @@ _DEBUG_GROWTH = 8  # From JSON to objects.
 class AnswerMeter:
     """Each method raises RefusalError if the budget has no room."""
 
-    def __init__(self, share: Share, jobs: list[Job]) -> None:
+    def __init__(self, share: Share, jobs: Sequence[Job]) -> None:
         self._share = share
         self._size = 0
         self._next_payment = STEP_BYTES
         self._held: dict[int, int] = {}  # Bytes, by job.
-        self._unpaid_vectors = sum(len(job.embedding.inputs) for job in jobs if job.embedding)
+        self._unpaid_vectors = sum(len(job.inputs) for job in jobs if isinstance(job, EmbedJob))
 
     def add(self, size: int) -> None:
         self._size += size

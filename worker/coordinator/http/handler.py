@@ -1,10 +1,8 @@
 """One request of any client API, from its body to the last byte of its response."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -22,7 +20,8 @@ from worker.coordinator.http.record import RECORD, RequestRecord
 from worker.coordinator.http.whole_response import send_whole
 from worker.coordinator.service import Begun, Event, JobOptions, Service, ServiceError, header_safe
 from worker.coordinator.settings import CoordinatorSettings
-from worker.coordinator.token_log import TokenLog
+from worker.coordinator.token_log import HeldToken
+from worker.protocol.job import GenerateJob
 from worker.protocol.to_coordinator import Token, Usage
 
 # A stream with this request header is told where its job is. Others are not, as the first byte
@@ -115,7 +114,6 @@ class JobGroup:
         self._record = record
         self._meter = meter
         self._stream = stream
-        self._logs: dict[int, TokenLog] = defaultdict(TokenLog)  # Without one, until a job ends.
         self._shows_placement = shows_placement
         self._withdrawals: list[Callable[[], None]] = []
         self._has_begun = False  # The first job has.
@@ -207,34 +205,29 @@ class JobGroup:
     def _write(self, index: int, event: Event) -> list[object]:
         record, stats = self._record, self._record.stats
         if isinstance(event, Token):
-            record.completion_tokens += event.tokens
             if stats.first_token_ms is None:
                 stats.first_token_ms = stats.elapsed_ms()
+            if isinstance(event, HeldToken):  # It comes again at the end.
+                record.completion_tokens += event.tokens
+                return []
+            if self._stream:
+                record.completion_tokens += event.tokens
         elif isinstance(event, Begun):
             record.workers[event.worker_name] = None
-            if self._opens_prompt(index) and not self._parsed.jobs[index].render_only:
+            if self._opens_prompt(index) and not self._only_renders(index):
                 record.prompt_tokens += event.prompt_tokens or 0
         else:
-            self._usages[index] = None if self._parsed.jobs[index].render_only else event.usage
+            self._usages[index] = None if self._only_renders(index) else event.usage
             if len(self._usages) == len(self._parsed.jobs):
                 stats.is_finished, stats.usage = True, self._total_usage()
                 if stats.usage:
                     record.prompt_tokens = stats.usage.prompt_tokens
                     record.completion_tokens = stats.usage.completion_tokens
-        if self._stream:
-            return self._parsed.writer.write(index, event, stats)
-        return self._gather(index, event)
+        return self._parsed.writer.write(index, event, stats)
 
-    def _gather(self, index: int, event: Event) -> list[object]:
-        """A chunk for each token would take a hundred times the answer's size."""
-        if isinstance(event, Token):
-            self._meter.add(self._logs[index].add(event))
-            return []
-        write, stats = partial(self._parsed.writer.write, index), self._record.stats
-        tokens = self._logs.pop(index, TokenLog()).replay()
-        unfinished = replace(stats, is_finished=False, usage=None)
-        chunks = [chunk for token in tokens for chunk in write(token, unfinished)]
-        return chunks + write(event, stats)
+    def _only_renders(self, index: int) -> bool:
+        job = self._parsed.jobs[index]
+        return isinstance(job, GenerateJob) and job.render_only
 
     def _opens_prompt(self, index: int) -> bool:
         """Of the jobs that share a prompt, only the first counts its tokens."""

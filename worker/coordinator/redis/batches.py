@@ -1,17 +1,15 @@
 """What one coordinator tells another."""
 
-import math
-
 import msgspec
 from msgspec import Struct
 
 from worker.coordinator.scheduler.bulletin import Bulletin
 from worker.coordinator.scheduler.model_queue import Backlog
 from worker.coordinator.scheduler.policy import Placement
-from worker.coordinator.service import FailureCode, Finished, WorkerStatus
-from worker.coordinator.workers.executor import Opening, Setback, WorkerKind
-from worker.protocol.job import Dispatch, Job
-from worker.protocol.to_coordinator import Progress, Retry, Token
+from worker.coordinator.service import WorkerStatus
+from worker.coordinator.workers.executor import Report, WorkerKind
+from worker.protocol.job import Job
+from worker.protocol.to_coordinator import Token
 
 
 class StartJob(Struct, frozen=True, tag="start"):
@@ -20,7 +18,6 @@ class StartJob(Struct, frozen=True, tag="start"):
     id: str  # New for each try, so that no late event can pass for part of a later one.
     worker_id: str
     job: Job
-    dispatch: Dispatch
     age: float  # Seconds since it arrived.
 
 
@@ -28,23 +25,11 @@ class CancelJob(Struct, frozen=True, tag="cancel"):
     id: str
 
 
-class ProceedJob(Struct, frozen=True, tag="proceed"):
-    """Only the job's home answers a Retry, as it keeps the count of deaths."""
-
-    id: str
-
-
 class JobEvent(Struct, frozen=True, tag="event", omit_defaults=True):
-    """From the host. One optional field is set, or none to say that the job has its slot."""
+    """From the host. Without a report, it says that the job has its slot."""
 
     id: str
-    opening: Opening | None = None
-    token: Token | None = None
-    packed_token: bytes | None = None  # One with log probabilities: see `pack`.
-    report: Progress | Retry | None = None
-    finished: Finished | None = None
-    error: tuple[FailureCode, str, str | None, str] | None = None  # Code, message, param, cause.
-    setback: Setback | None = None
+    report: Report | bytes | None = None  # Bytes are a token with log probabilities: see `pack`.
 
 
 class JobPlaced(Struct, frozen=True, tag="placed"):
@@ -54,14 +39,16 @@ class JobPlaced(Struct, frozen=True, tag="placed"):
     placement: Placement
 
 
-PeerMessage = StartJob | CancelJob | ProceedJob | JobEvent | JobPlaced
+PeerMessage = StartJob | CancelJob | JobEvent | JobPlaced
 
 
 class WorkerReport(Struct, frozen=True):
     kind: WorkerKind | None  # None: as in the last report.
     status: WorkerStatus
-    has_suspect: bool
-    joined_at: float = 0
+    identity: str
+    room: int
+    joined_at: float
+    progressed_at: int  # In whole seconds of its host's clock, so only a change says anything.
 
 
 class PeerBatch(Struct):
@@ -79,21 +66,10 @@ class PeerBatch(Struct):
         return not (self.messages or self.workers or self.backlogs or self.news)
 
 
-_BATCH = msgspec.json.Decoder(PeerBatch)
+read_batch = msgspec.json.Decoder(PeerBatch).decode
 unpack = msgspec.msgpack.Decoder(Token).decode
 
 
 def pack(token: Token) -> bytes:
     """As objects, log probabilities take ten times the memory, and a batch may hold many."""
     return msgspec.msgpack.encode(token)
-
-
-def read_batch(data: bytes) -> PeerBatch:
-    try:
-        return _BATCH.decode(data)
-    except msgspec.ValidationError:  # A worker may send NaN or infinity, which JSON made null.
-        batch = msgspec.json.decode(data)
-        for message in batch["messages"]:
-            timings = message.get("finished", {}).get("timings") or {}
-            timings.update({name: math.nan for name, ms in timings.items() if ms is None})
-        return msgspec.convert(batch, PeerBatch)

@@ -1,11 +1,10 @@
 """Two coordinators that run jobs on each other's workers. No I/O."""
 
+import asyncio
+import math
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any
-
-from loguru import logger
 
 from worker.coordinator.redis.batches import (
     CancelJob,
@@ -13,7 +12,6 @@ from worker.coordinator.redis.batches import (
     JobPlaced,
     PeerBatch,
     PeerMessage,
-    ProceedJob,
     StartJob,
     WorkerReport,
     pack,
@@ -21,10 +19,11 @@ from worker.coordinator.redis.batches import (
 )
 from worker.coordinator.scheduler.model_queue import ModelQueue
 from worker.coordinator.scheduler.scheduler import Scheduler
-from worker.coordinator.service import Finished, ServiceError, WorkerStatus
+from worker.coordinator.service import WorkerStatus
 from worker.coordinator.workers.connected_worker import ConnectedWorker
-from worker.coordinator.workers.executor import JobHandle, Opening, Setback
-from worker.protocol.to_coordinator import Progress, Retry, Token
+from worker.coordinator.workers.executor import JobHandle, Report
+from worker.protocol.job import ErrorCode, GenerateJob
+from worker.protocol.to_coordinator import Error, GeneratedText, Started, Token
 
 
 class RemoteWorker:
@@ -35,14 +34,19 @@ class RemoteWorker:
     def __init__(self, worker_id: str, report: WorkerReport, peer: "Peer") -> None:
         assert report.kind
         self.id = worker_id
+        self.identity = report.identity
         self.name = report.status.name
         self.kind = report.kind
+        self.progressed_at = -math.inf
         self.in_transit = 0  # Jobs that the host's reports do not count yet.
         self._peer = peer
+        self._report = report
         self._job_ids: dict[JobHandle, str] = {}
         self.follow(report)
 
     def follow(self, report: WorkerReport) -> None:
+        if report.progressed_at != self._report.progressed_at:
+            self.progressed_at = asyncio.get_running_loop().time()
         self._report, self.slots = report, report.status.slots
         self.kind, self.joined_at = report.kind or self.kind, report.joined_at
 
@@ -51,11 +55,8 @@ class RemoteWorker:
         return self._report.status.running + self.in_transit
 
     @property
-    def has_suspect(self) -> bool:
-        return self._report.has_suspect or any(
-            handle.dispatch.deaths and job_id in self._peer.in_transit
-            for handle, job_id in self._job_ids.items()
-        )
+    def room(self) -> int:
+        return self._report.room - self.in_transit
 
     def status(self) -> WorkerStatus:
         return self._report.status
@@ -66,94 +67,53 @@ class RemoteWorker:
         self._peer.in_transit[job_id] = self
         self._peer.sent_jobs[job_id] = self, handle
         age = time.monotonic() - handle.arrived_at
-        self._peer.send(StartJob(job_id, self.id, handle.job, handle.dispatch, age))
-
-    def proceed(self, handle: JobHandle) -> None:
-        self._peer.send(ProceedJob(self._job_ids[handle]))
+        self._peer.send(StartJob(job_id, self.id, handle.job, age))
 
     def cancel(self, handle: JobHandle) -> None:
         if handle in self._job_ids:
-            self._peer.send(CancelJob(self._forget(handle)))
+            self._peer.send(CancelJob(self._job_ids[handle]))
 
-    def receive(self, event: JobEvent, handle: JobHandle) -> None:
-        if event.token:
-            handle.add(event.token)
-        elif event.packed_token:
-            handle.add(unpack(event.packed_token))
-        elif event.opening:
-            handle.begin(event.opening)
-        elif event.report:
-            handle.note(event.report)
-        elif event.setback:
-            self._forget(handle)
-            handle.give_back(event.setback)
-        elif event.finished:
-            self._forget(handle)
-            handle.end(event.finished)
-        elif event.error:
-            self._forget(handle)
-            code, message, param, cause = event.error
-            handle.end(ServiceError(code, message, param, cause=cause))
-
-    def _forget(self, handle: JobHandle) -> str:
-        job_id = self._job_ids.pop(handle)
-        del self._peer.sent_jobs[job_id]
-        return job_id
+    def receive(self, report: Report, handle: JobHandle) -> None:
+        if isinstance(report, GeneratedText | Error):
+            del self._peer.sent_jobs[self._job_ids.pop(handle)]
+        handle.hear(report)
 
 
 class ForwardedJob:
-    """At a host: the handle of a peer's job. It sends every event home, and keeps nothing."""
+    """At a host: the handle of a peer's job. It sends every report home, and keeps nothing."""
 
     def __init__(self, start: StartJob, worker: ConnectedWorker, peer: "Peer") -> None:
         self.job = start.job
-        self.dispatch = start.dispatch
         self.arrived_at = time.monotonic() - start.age
-        self.is_over = False
-        self.can_move = worker.kind.can_continue(start.job) and not start.job.is_constrained
-        self.is_advancing = False  # The server that has it now has begun to answer.
+        self._can_continue = False
+        self._is_writing = False
         self._id = start.id
         self._worker = worker
         self._peer = peer
 
-    def begin(self, opening: Opening) -> None:
-        self.can_move &= opening.can_continue
-        self._tell(opening=opening)
-
-    def add(self, token: Token) -> None:
-        self.is_advancing |= token.tokens > 0
-        if token.logprobs:
-            self._tell(packed_token=pack(token))
-        else:
-            self._tell(token=token)
-
-    def note(self, report: Progress | Retry) -> None:
-        self.is_advancing = isinstance(report, Progress)
-        self._tell(report=report)
-
-    def end(self, outcome: Finished | ServiceError) -> None:
-        if isinstance(outcome, Finished):
-            self._tell(finished=outcome)
-        else:
-            self._tell(error=(outcome.code, str(outcome), outcome.param, outcome.cause))
-        self.close()
-
-    def give_back(self, setback: Setback) -> None:
-        self._tell(setback=setback)
-        self.close()
-
-    def proceed(self) -> None:
-        self._worker.proceed(self)
-
-    def close(self) -> None:
-        """Cancel it, if it still runs."""
-        if not self.is_over:
-            self.is_over = True
+    def hear(self, report: Report) -> None:
+        if self._id not in self._peer.hosted_jobs:
+            return
+        if isinstance(report, Token):
+            self._is_writing |= report.tokens > 0
+            self._peer.send(JobEvent(self._id, pack(report) if report.logprobs else report))
+            return
+        self._peer.send(JobEvent(self._id, report))
+        if isinstance(report, Started):
+            self._can_continue = report.can_continue
+        elif isinstance(report, GeneratedText | Error):
             del self._peer.hosted_jobs[self._id]
-            self._worker.cancel(self)
 
-    def _tell(self, **event: Any) -> None:
-        if not self.is_over:
-            self._peer.send(JobEvent(self._id, **event))
+    def cancel(self) -> None:
+        self._worker.cancel(self)
+
+    def hand_back_if_safe(self) -> None:
+        """A server that has yet to answer may be dying of the job, and a move would hide that."""
+        is_constrained = isinstance(self.job, GenerateJob) and self.job.is_constrained
+        if self._can_continue and self._is_writing and not is_constrained:
+            cause = "its worker's coordinator stopped"
+            self.hear(Error("", cause, "interrupted", cause=cause))
+            self.cancel()
 
 
 class Peer:
@@ -189,34 +149,29 @@ class Peer:
     def receive(self, batch: PeerBatch) -> None:
         """The reports come first, so that a job which is given back is placed by the latest."""
         self.batches_read += 1
-        for worker_id, report in batch.workers.items():
-            self._follow(worker_id, report)
+        for worker_id, news in batch.workers.items():
+            self._follow(worker_id, news)
         for model, backlog in batch.backlogs.items():
             queue = self._scheduler.queue(model)
             queue.follow_backlog(self.id, backlog)
             queue.is_offered |= backlog.has_had_workers
-        has_news = bool(batch.workers or batch.backlogs)
         for message in batch.messages:
             match message:
                 case JobEvent():
                     if worker := self.in_transit.pop(message.id, None):
                         worker.in_transit -= 1
                         self._queue_of(worker).refresh(worker)
-                        has_news = True
-                    if sent := self.sent_jobs.get(message.id):
-                        sent[0].receive(message, sent[1])
+                    if (report := message.report) and (sent := self.sent_jobs.get(message.id)):
+                        report = unpack(report) if isinstance(report, bytes) else report
+                        sent[0].receive(report, sent[1])
                 case StartJob():
                     self._host(message)
                 case CancelJob() if hosted := self.hosted_jobs.get(message.id):
-                    hosted.close()
-                case ProceedJob() if hosted := self.hosted_jobs.get(message.id):
-                    hosted.proceed()
+                    hosted.cancel()
                 case JobPlaced() if self._scheduler.knows(message.model):
                     self._scheduler.queue(message.model).router.remember(message.placement)
         if batch.news:
             self._scheduler.hear(batch.news)
-        if has_news:
-            self._dispatch()
 
     def withdraw_workers(self) -> None:
         for worker_id in list(self.workers):
@@ -225,16 +180,11 @@ class Peer:
             queue.follow_backlog(self.id, None)
 
     def give_up_jobs(self, reason: str) -> None:
-        for hosted in list(self.hosted_jobs.values()):
-            hosted.close()
+        while self.hosted_jobs:
+            self.hosted_jobs.popitem()[1].cancel()
         for job_id, (worker, handle) in list(self.sent_jobs.items()):
-            worker.cancel(handle)
-            if job_id in self.in_transit:
-                handle.give_back(Setback("unplaced"))
-            else:
-                logger.info("An answer was interrupted: {}", reason)
-                handle.give_back(Setback("cut_off", reason))
-        self._dispatch()
+            code: ErrorCode = "returned" if job_id in self.in_transit else "link_lost"
+            worker.receive(Error("", reason, code, cause=reason), handle)
 
     def _follow(self, worker_id: str, report: WorkerReport | None) -> None:
         worker = self.workers.get(worker_id)
@@ -252,14 +202,11 @@ class Peer:
 
     def _host(self, start: StartJob) -> None:
         worker = self._find_worker(start.worker_id)
-        if worker is None or worker.running >= worker.slots:  # Another job was quicker.
-            self.send(JobEvent(start.id, setback=Setback("unplaced")))
+        if worker is None or worker.room <= 0:
+            cause = "another job was quicker"
+            self.send(JobEvent(start.id, Error("", cause, "unplaced", cause=cause)))
             return
         self.send(JobEvent(start.id))
         self.hosted_jobs[start.id] = ForwardedJob(start, worker, self)
         worker.start(self.hosted_jobs[start.id])
-        self._queue_of(worker).refresh(worker)  # No dispatch yet: the batch may claim more slots.
-
-    def _dispatch(self) -> None:
-        for queue in self._scheduler.queues.values():
-            queue.dispatch()
+        self._queue_of(worker).refresh(worker)

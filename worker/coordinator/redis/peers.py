@@ -18,7 +18,6 @@ from worker.coordinator.scheduler.model_queue import Backlog, ModelQueue
 from worker.coordinator.scheduler.policy import Placement
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.workers.connected_worker import ConnectedWorker
-from worker.coordinator.workers.executor import Setback
 from worker.runtime.backoff import backoff
 from worker.runtime.logs import log_bug
 
@@ -103,9 +102,7 @@ class RedisPeers:
         self._notice_all()
         while self._hosted_jobs():
             for hosted in self._hosted_jobs():
-                # A server that has yet to answer may be dying of the job. A move would hide that.
-                if hosted.can_move and hosted.is_advancing:
-                    hosted.give_back(Setback("moved"))
+                hosted.hand_back_if_safe()
             await asyncio.sleep(0.05)
 
     async def _keep_contact(self) -> None:
@@ -228,10 +225,11 @@ class RedisPeers:
             worker_id = self._changed_workers.pop()
             former, report = self._reports.pop(worker_id, None), None
             if worker := self._find_worker(worker_id):
-                status = worker.status()
+                status, room = worker.status(), worker.room
                 if not self._is_hosting:
-                    status = replace(status, state="draining", slots=0)
-                report = WorkerReport(worker.kind, status, worker.has_suspect, worker.joined_at)
+                    status, room = replace(status, state="draining", slots=0), 0
+                times = worker.joined_at, int(max(0, worker.progressed_at))
+                report = WorkerReport(worker.kind, status, worker.identity, room, *times)
                 self._reports[worker_id] = report
             is_same_kind = report and former and report.kind is former.kind
             for peer in self._peers.values() if report != former else ():

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-Dispatcher = Callable[[], None]  # One queue's `dispatch`.
+Waker = Callable[[], None]  # One queue's `wake`.
 
 
 class KeyLoads:
@@ -11,14 +11,14 @@ class KeyLoads:
 
     def __init__(self) -> None:
         self.running: Counter[str] = Counter()  # By key name, here and at peers.
-        self._waiting: defaultdict[str, Counter[Dispatcher]] = defaultdict(Counter)
+        self._waiting: defaultdict[str, Counter[Waker]] = defaultdict(Counter)
 
-    def count_waiting(self, key_name: str, dispatch: Dispatcher, change: int) -> None:
+    def count_waiting(self, key_name: str, wake: Waker, change: int) -> None:
         jobs = self._waiting[key_name]
-        jobs[dispatch] += change
-        if not jobs[dispatch]:
-            del jobs[dispatch]
+        jobs[wake] += change
+        if not jobs[wake]:
+            del jobs[wake]
 
-    def waiting_in(self, key_name: str) -> list[Dispatcher]:
+    def waiting_in(self, key_name: str) -> list[Waker]:
         """The queues that hold a job of this key."""
         return list(self._waiting[key_name])

@@ -8,18 +8,17 @@ import heapq
 import itertools
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
 from msgspec import Struct
 
-from worker.coordinator.scheduler.pending_job import Choices, PendingJob
+from worker.coordinator.scheduler.pending_job import PendingJob
 from worker.coordinator.scheduler.roster import Roster
 from worker.coordinator.service import Priority
 from worker.coordinator.workers.executor import Executor, WorkerKind
 from worker.protocol.prefixes import PrefixIndex, salted
 
-SECOND_OFFER_DELAY = 0.5  # Before a worker is offered a job that it gave up.
 MAX_AFFINITY_KEYS = 65_536
 SHORTLIST = 32  # Of many like workers, only so many are compared: those that have waited longest.
 
@@ -30,7 +29,8 @@ _TIE_BREAK = 1e-9  # The same, where the key may be a coincidence.
 _REMOTE_PENALTY = 0.25  # Its tokens would cross Redis.
 
 _URGENCY: dict[Priority, int] = {"high": 1, "normal": 2, "low": 3}
-_UNDER_WAY = 0  # An answer that was interrupted goes before all others.
+_UNDER_WAY = 0  # An answer that was interrupted goes before all new ones.
+_IN_TROUBLE = -1  # It still has a worker, and so counts against its key's cap already.
 
 
 class Place(Struct, frozen=True, array_like=True):
@@ -68,10 +68,12 @@ def _affinity_key(pending: PendingJob) -> str:
     return pending.options.affinity.key + (pending.options.cache_salt or "")
 
 
-def place_of(pending: PendingJob) -> Place:
+def place_of(pending: PendingJob, rank: float) -> Place:
     options = pending.options
-    urgency = _UNDER_WAY if pending.opening else _URGENCY[options.priority]
-    return Place(pending.rank, urgency, options.key_name, options.max_running)
+    if pending.assignment:
+        return Place(rank, _IN_TROUBLE, options.key_name, None)
+    urgency = _UNDER_WAY if pending.output.started else _URGENCY[options.priority]
+    return Place(rank, urgency, options.key_name, options.max_running)
 
 
 def may_wait(place: Place, places: Iterable[Place], in_transit: int, size: int) -> bool:
@@ -85,7 +87,7 @@ def may_wait(place: Place, places: Iterable[Place], in_transit: int, size: int) 
             ahead[other.urgency, other.key_name] += 1
     ahead[place.urgency, place.key_name] += in_transit
     total = sum(ahead.values())
-    interrupted = [count for (urgency, _), count in ahead.items() if urgency == _UNDER_WAY]
+    interrupted = [count for (urgency, _), count in ahead.items() if urgency <= _UNDER_WAY]
     own = ahead[place.urgency, place.key_name]
     return total < size or own < size / (len(ahead) - len(interrupted) or 1)
 
@@ -140,58 +142,44 @@ class Candidates(Struct, frozen=True):
 
     kinds: list[WorkerKind]
     avoided: set[str]  # Ids of workers.
-    avoids_suspects: bool
-    follows: Choices | None
 
     def admit(self, worker: Executor) -> bool:
-        if worker.id in self.avoided or (self.avoids_suspects and worker.has_suspect):
-            return False
-        if self.follows and not self.follows.allow_others_on(worker):
-            return False
-        return any(kind.id == worker.kind.id for kind in self.kinds)
+        is_fit = any(kind.id == worker.kind.id for kind in self.kinds)
+        return is_fit and worker.id not in self.avoided
 
 
-def able_kinds(pending: PendingJob, kinds: Iterable[WorkerKind]) -> list[WorkerKind]:
-    """Those that can do the job, for all that is known."""
-    return [
-        kind
-        for kind in kinds
-        if kind.size > pending.too_long_for
-        and kind.id not in pending.declined_by
-        and not pending.objection(kind)
-    ]
+def fit_kinds(pending: PendingJob, serving: list[WorkerKind], roster: Roster) -> list[WorkerKind]:
+    """Those with a worker that can do the job, for all that is known."""
+    unfit = pending.restrictions.unfit_workers
+    kinds = filter(pending.fits, serving)
+    return [kind for kind in kinds if not unfit or roster.has_serving(kind, besides=unfit)]
 
 
 def candidates_of(
-    pending: PendingJob, serving: list[WorkerKind], roster: Roster, now: float
+    pending: PendingJob, serving: list[WorkerKind], roster: Roster, set_aside: set[str], now: float
 ) -> Candidates:
     """`serving` is `roster.serving_kinds()`, which many jobs share."""
-    kinds = able_kinds(pending, serving)
-    follows = pending.choices if pending.follows_first_choice else None
-    if not pending.last_setback:
-        return Candidates(kinds, set(), avoids_suspects=False, follows=follows)
-
-    def has_worker(kind: WorkerKind, besides: Container[str]) -> bool:
-        return any(worker.slots and worker.id not in besides for worker in roster.of_kind(kind))
-
-    kinds = [kind for kind in kinds if has_worker(kind, besides=pending.declined_by)]
-    kinds = [kind for kind in kinds if kind.size > pending.uncut_too_long_for] or kinds
-    recently = now - SECOND_OFFER_DELAY
-    avoided = pending.declined_by | {id for id, at in pending.given_up_at.items() if at > recently}
-    is_picky = now < pending.picky_until
-    tried = pending.declined_by | pending.given_up_at.keys()
-    if is_picky and any(has_worker(kind, besides=tried) for kind in kinds):
-        avoided = tried  # It rather waits for a worker that has not failed it.
-    # Suspects stay apart, so that one which kills servers cannot take an innocent one with it.
-    return Candidates(
-        kinds, avoided, avoids_suspects=is_picky and pending.deaths > 0, follows=follows
-    )
+    kinds, limits = fit_kinds(pending, serving, roster), pending.restrictions
+    if not (limits.setbacks or set_aside or pending.assignment):
+        return Candidates(kinds, set())
+    if not pending.may_start:
+        return Candidates([], set())
+    kinds = [kind for kind in kinds if kind.size > limits.uncut_too_long_for] or kinds
+    avoided = set(limits.unfit_workers)
+    if pending.assignment:  # A move is worth it only to a worker that has not had the job.
+        avoided |= {pending.assignment.worker.id, *limits.setbacks}
+    failed_it = {id for id, setback in limits.setbacks.items() if now < setback.avoided_until}
+    for rather_not in (set_aside, failed_it):
+        if any(roster.has_serving(kind, besides=avoided | rather_not) for kind in kinds):
+            avoided |= rather_not
+    avoided |= {id for id, setback in limits.setbacks.items() if now < setback.paused_until}
+    return Candidates(kinds, avoided)
 
 
 def may_decline(pending: PendingJob, worker: Executor, candidates: Candidates) -> bool:
     """Whether the worker should leave the job to a larger one, rather than cut anything."""
-    if pending.opening and pending.opening.begun.truncated:
-        return False  # The client has been told of the cut.
+    if pending.output.is_continued or (pending.output.started and pending.output.started.truncated):
+        return False  # Its prompt is settled, or the client has been told of the cut.
     return any(kind.size > worker.kind.size for kind in candidates.kinds)
 
 
@@ -233,7 +221,7 @@ class Router:
         def reluctance(worker: Executor) -> tuple[bool, float, bool]:
             load = worker.running / worker.slots
             load += _REMOTE_PENALTY * worker.is_remote - bonuses.get(worker.id, 0)
-            has_failed_it = worker.id in pending.given_up_at
+            has_failed_it = worker.id in pending.restrictions.setbacks
             return has_failed_it, load, worker.is_remote
 
         return min(shortlist, key=reluctance)

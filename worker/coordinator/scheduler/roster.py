@@ -1,7 +1,7 @@
 """One model's workers, filed so that dispatching never has to go through all of them."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 
 from worker.coordinator.scheduler.one_model import find_strangers
 from worker.coordinator.workers.executor import Executor, WorkerKind
@@ -29,7 +29,7 @@ class Roster:
             self._kind_ids[worker] = kind.id
             self._by_kind.setdefault(kind.id, set()).add(worker)
             self._judge_kinds()
-        if worker.running < worker.slots:
+        if worker.room > 0:
             self._with_room.setdefault((kind.id, worker.is_remote), {})[worker] = None
         else:
             self._strike_room(worker, kind.id)
@@ -56,19 +56,19 @@ class Roster:
     def all_with_room(self) -> Iterator[Executor]:
         return itertools.chain.from_iterable(self._with_room.values())
 
-    def of_kind(self, kind: WorkerKind) -> Collection[Executor]:
-        return self._by_kind[kind.id]
+    def has_serving(self, kind: WorkerKind, besides: Container[str] = ()) -> bool:
+        """Whether a worker of that kind is not paused, besides those with these ids."""
+        return any(worker.slots and worker.id not in besides for worker in self._by_kind[kind.id])
 
     def serving_kinds(self) -> list[WorkerKind]:
-        """Those that have a worker which is not paused."""
-        return [kind for kind in self.kinds.values() if any(w.slots for w in self.of_kind(kind))]
+        return [kind for kind in self.kinds.values() if self.has_serving(kind)]
 
     def _judge_kinds(self) -> None:
         self.strangers = find_strangers(self.workers.values()) if len(self._all_kinds) > 1 else {}
         self.kinds = {
             kind.id: kind
             for kind in self._all_kinds.values()
-            if kind.features.replicas and kind.id not in self.strangers
+            if not kind.features.is_out and kind.id not in self.strangers
         }
 
     def _strike_room(self, worker: Executor, kind_id: str) -> None:

@@ -124,21 +124,16 @@ class Scheduler:
             self._forget(unused)
         return unused is not None
 
-    def join(self, worker: ConnectedWorker) -> None:
-        worker.set_drained(self.bulletin.is_drained(worker.name))
-        queue = self.queue(worker.kind.config.model_id)
-        queue.join(worker)
-        queue.dispatch()
-
     def update(self, worker: ConnectedWorker) -> None:
-        queue = self.queue(worker.kind.config.model_id)
-        queue.refresh(worker)
-        queue.dispatch()
-
-    def leave(self, worker: ConnectedWorker) -> None:
-        queue = self.queue(worker.kind.config.model_id)
-        queue.leave(worker)
-        queue.dispatch()  # A job that was waiting for it may now settle for another.
+        queue = self.queues.get(model := worker.kind.config.model_id)
+        if not (queue and worker.id in queue.local_workers):
+            if worker.is_linked:
+                worker.set_drained(self.bulletin.is_drained(worker.name))
+                self.queue(model).join(worker)
+        elif worker.is_linked:
+            queue.refresh(worker)
+        else:
+            queue.leave(worker)
 
     def report_absence(self, absence: AbsentWorker) -> None:
         self._publish(Bulletin(absences={absence.state: [absence]}))
@@ -149,7 +144,6 @@ class Scheduler:
             for worker in queue.local_workers.values():
                 worker.set_drained(self.bulletin.is_drained(worker.name))
                 queue.refresh(worker)
-            queue.dispatch()
 
     async def is_ready(self) -> bool:
         return not (self._is_draining or self._peers.outage)
@@ -204,13 +198,9 @@ class Scheduler:
         self, model: str, job: Job, options: JobOptions, listener: JobListener, is_repeat: bool
     ) -> Callable[[], None]:
         queue = await self._find_queue(model)
-        choices = None
-        if is_repeat:
-            choices = next(each.choices for each in reversed(self._open) if each.options is options)
-        pending = PendingJob(job, options, self._peers.now(), listener, queue.release, choices)
+        pending = queue.submit(job, options, listener, is_repeat)
         self._open[pending] = queue
         try:
-            queue.submit(pending)
             if not self._has_room_for(pending, queue):
                 await self._peers.catch_up()
                 if not self._has_room_for(pending, queue):
@@ -221,9 +211,9 @@ class Scheduler:
         return partial(self._withdraw, pending)
 
     def fail_waiting_jobs(self, reason: str) -> None:
-        for pending, queue in self._open.items():
-            if not pending.worker:
-                queue.withdraw(pending, plain_error("unavailable", reason))
+        for pending in self._open:
+            if pending.wants_worker:
+                pending.end(plain_error("unavailable", reason))
 
     async def drain(self) -> None:
         """Refuse new jobs and wait for the rest. Cancelling it fails them."""
@@ -233,14 +223,12 @@ class Scheduler:
             if self._open:
                 await self._drained.wait()
         finally:
-            for pending, queue in self._open.items():
-                queue.withdraw(pending, plain_error("unavailable", _SHUTTING_DOWN))
+            for pending in self._open:
+                pending.end(plain_error("unavailable", _SHUTTING_DOWN))
         await self._peers.stop_hosting()  # Until now, our workers have served everyone.
 
     def _withdraw(self, pending: PendingJob) -> None:
-        queue = self._open.pop(pending)
-        if not pending.is_over:
-            queue.withdraw(pending, plain_error("unavailable", "The client left."))
+        self._open.pop(pending).withdraw(pending)
         if self._is_draining and not self._open:
             self._drained.set()
 
@@ -249,7 +237,7 @@ class Scheduler:
         self._peers.announce(news)
 
     def _is_unused(self, queue: ModelQueue) -> bool:
-        return not (queue.workers or queue.model in self._declared or queue in self._open.values())
+        return not (queue.workers or queue.model in self._declared or queue.requests)
 
     def _forget(self, queue: ModelQueue) -> None:
         for peer_id in list(queue.remote_backlogs):

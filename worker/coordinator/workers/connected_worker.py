@@ -1,25 +1,26 @@
-"""One connected worker: what it can do, what it holds, and what its frames mean. No I/O."""
+"""One worker's session: what it can do, what it holds, and what its frames mean. No I/O."""
 
+import asyncio
+import math
 import time
 import uuid
 import zlib
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
 from loguru import logger
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from worker.coordinator.service import Begun, Finished, ServiceError, WorkerStatus, plain_error
+from worker.coordinator.service import WorkerStatus
 from worker.coordinator.workers import open_assistant
-from worker.coordinator.workers.executor import JobHandle, Opening, Setback, WorkerKind
+from worker.coordinator.workers.executor import JobHandle, Trouble, WorkerKind
 from worker.coordinator.workers.pace import Pace, median_ms
 from worker.protocol import to_worker
-from worker.protocol.features import KNOWN, Features
-from worker.protocol.job import MAX_DEATHS
+from worker.protocol.features import FEATURES, Features
+from worker.protocol.job import MAX_DEATHS, PROMPT_SECONDS, EmbedJob, ErrorCode, GenerateJob
 from worker.protocol.to_coordinator import (
-    Capability,
     Capacity,
     Error,
     GeneratedText,
@@ -27,11 +28,15 @@ from worker.protocol.to_coordinator import (
     Pong,
     Progress,
     Response,
-    Retry,
+    Resumed,
     Started,
     Token,
     WorkerInfo,
 )
+
+SLOW_SECONDS = 120  # A prompt that is silent for so long may move to a free worker.
+STALL_SECONDS = 600  # Workers have deadlines of their own, so one that outlasts this lost track.
+SUSPECTS_AT_ONCE = 8  # Or half of the slots, if that is more.
 
 # What a worker says is cut to these.
 MAX_NAME_LENGTH = 128
@@ -39,54 +44,66 @@ MAX_REASON_LENGTH = 500
 MAX_ERROR_LENGTH = 4000
 MAX_COUNT = 2**31  # Of slots or tokens.
 
-_SERVER_FAILED = "the generation server failed"  # From workers that do not count deaths.
 
-
-@dataclass
+@dataclass(eq=False)
 class Attempt:
     """A job's stay on one worker. It fills a slot until the terminal frame, even if unwanted."""
 
-    handle: JobHandle | None  # None once it is cancelled.
-    is_suspect: bool
-    heard_at: float = field(default_factory=time.monotonic)
-    has_begun: bool = False
+    id: str  # New for each, so that no late frame can pass for part of a later one.
+    handle: JobHandle | None  # None once it has heard the end.
+    heard_at: float
+    is_cancelled: bool = False
+    is_slow: bool = False
+    started: Started | None = None
+    is_writing: bool = False  # The server is past the prompt.
     has_tokens: bool = False
     checksum: int = 0  # Of their text. Keeping that would cost a peer's job memory here too.
 
 
 class ConnectedWorker:
-    """The executor at the end of one websocket: jobs become frames, and frames become events."""
+    """The executor at the end of a link: jobs become frames, and frames become reports."""
 
     is_remote = False
 
-    def __init__(self, info: WorkerInfo, send: Callable[[object], None]) -> None:
+    def __init__(self, info: WorkerInfo, on_change: Callable[["ConnectedWorker"], None]) -> None:
+        """`on_change` hears when its link, its room or its kind may have changed."""
         self.id = uuid.uuid4().hex
+        self.identity = (info.identity or self.id)[:MAX_NAME_LENGTH]
         self.name = readable_name(info.name or "") or f"worker-{self.id[:8]}"
         self.key_name: str | None = None
         self.address: str | None = None
-        self.attempts: dict[str, Attempt] = {}  # By request id.
         self.pace = Pace()
         self.slots = 0
         self.joined_at = time.time()
+        self.progressed_at = -math.inf
         self.kept_out: str | None = None  # Why its model may not serve under its name.
-        self._capabilities = [known for known in Capability if known in info.capabilities]
+        self.is_linked = False
         config = info.config.model_config
-        lengths = Features(config.max_input_length, config.max_total_length)
-        self.kind = self._kind_with(config, info.features or lengths)
+        features = info.features or Features(config.max_input_length, config.max_total_length)
+        self.kind = _kind(config, features, readable_name(info.version) if info.protocol else None)
         self._capacity = Capacity(info.config.max_parallel_requests)
         self._hardware = _describe_hardware(info.hardware_info)
-        self._send = send
+        self._on_change = on_change
+        self._now = asyncio.get_running_loop().time
+        self._send: Callable[[object], None] = lambda frame: None
+        self._link_id = ""
+        self._attempts: dict[str, Attempt] = {}
+        self._suspects: dict[Attempt, int] = {}  # With their deaths, until they advance.
+        self._unsent: Attempt | None = None  # A suspect that waits to be alone.
         self.set_drained(False)
-        if info.capabilities:
-            send(to_worker.Accept(self.id, list(self._capabilities)))
 
     @property
     def running(self) -> int:
-        return len(self.attempts)
+        return len(self._attempts)
 
     @property
-    def has_suspect(self) -> bool:
-        return any(attempt.is_suspect for attempt in self.attempts.values())
+    def room(self) -> int:
+        """Suspects are tried in groups, and alone where one more death would stop them."""
+        if self._suspects:
+            is_last_chance = max(self._suspects.values()) >= MAX_DEATHS - 1
+            if is_last_chance or len(self._suspects) >= max(SUSPECTS_AT_ONCE, self.slots // 2):
+                return 0
+        return self.slots - len(self._attempts)
 
     def set_drained(self, is_drained: bool) -> None:
         """By an admin's order. The worker is not told: it just gets no new jobs."""
@@ -106,199 +123,222 @@ class ConnectedWorker:
             hardware=self._hardware,
             slots=self.slots,
             running=self.running,
-            tokens_per_second=self.pace.tokens_per_second(time.monotonic()),
+            tokens_per_second=self.pace.tokens_per_second(self._now()),
             first_token_ms=median_ms(self.pace.first_token_delays),
             reason=self.kept_out or self._capacity.reason,
             is_drained=self._is_drained,
             key_name=self.key_name,
             address=self.address,
+            version=self.kind.version,
         )
 
-    def start(self, handle: JobHandle) -> None:
-        # An id per attempt, so that no late frame can pass for part of a later one.
-        request_id = str(uuid.uuid4())
-        self.attempts[request_id] = Attempt(handle, is_suspect=handle.dispatch.deaths > 0)
-        job = handle.job
-        if Capability.JOB not in self._capabilities:
-            self._send(open_assistant.work_frame(request_id, job, self.kind.config))
-            return
-        if Capability.FEATURES in self._capabilities:
-            job = replace(job, dispatch=handle.dispatch)
-        self._send(to_worker.JobFrame(request_id, job))
+    # Its link
 
-    def proceed(self, handle: JobHandle) -> None:
-        for request_id, attempt in self.attempts.items():
-            if attempt.handle is handle:
-                self._send(to_worker.Proceed(request_id))
+    def link(self, send: Callable[[object], None], received: int | None = None) -> None:
+        """`received` counts the messages of a session that goes on."""
+        self._send, self._link_id = send, uuid.uuid4().hex
+        if not self.kind.is_plain:
+            send(to_worker.Accept(self._link_id, to_worker.PROTOCOL, self.id, received))
+        for attempt in self._attempts.values():
+            attempt.heard_at, attempt.is_slow = self._now(), False
+            if attempt.handle and not attempt.is_cancelled:
+                attempt.handle.hear(Trouble(None))
+        if received is None:  # Otherwise it first sends what is missing, up to Resumed.
+            self.is_linked = True
+            self._on_change(self)
 
-    def cancel(self, handle: JobHandle) -> None:
-        for request_id, attempt in self.attempts.items():
-            if attempt.handle is handle:
-                attempt.handle, attempt.heard_at = None, time.monotonic()
-                if Capability.CANCEL in self._capabilities:
-                    self._send(to_worker.Cancel(request_id))
+    def unlink(self) -> None:
+        """Its jobs go on, for all that anyone knows."""
+        self._send, self.is_linked = lambda frame: None, False
+        self._on_change(self)
+        if self._unsent:
+            self._fail(self._unsent, "returned", "its link was lost")
+        for attempt in self._attempts.values():
+            if attempt.handle and not attempt.is_cancelled:
+                attempt.handle.hear(Trouble("link_lost"))
 
-    def receive(self, frame: Response) -> bool:
-        """Return whether the jobs that the worker can take may have changed."""
-        if isinstance(frame, Token) and (attempt := self.attempts.get(frame.request_id)):
-            return self._advance(attempt, frame)  # Nearly every frame, so it is spared the match.
-        match frame:
-            case Pong():
-                return False
-            case Capacity():
-                self._resize(frame)
-            case _ if frame.request_id not in self.attempts:
-                logger.warning("Worker {} answered a request that it does not hold", self.name)
-                return False
-            case GeneratedText():
-                self._finish(frame)
-            case Error():
-                self._fail(frame)
-            case _:
-                return self._note(self.attempts[frame.request_id], frame)
+    def end(self, code: ErrorCode, cause: str) -> None:
+        """The session is over, and its jobs with it."""
+        for attempt in list(self._attempts.values()):
+            self._fail(attempt, code, cause)
+
+    def check_for_stalls(self, limit: float | None) -> bool:
+        """`limit` is the operator's. Returns False if the worker has ignored a cancel."""
+        for attempt in [each for each in self._attempts.values() if each is not self._unsent]:
+            silence = self._now() - attempt.heard_at
+            is_reading = not (attempt.is_writing or attempt.is_cancelled)
+            most = limit or (STALL_SECONDS + PROMPT_SECONDS * is_reading)
+            if attempt.is_cancelled or not (handle := attempt.handle):
+                if silence >= most:
+                    return False
+            elif silence >= most:
+                self.cancel(handle)
+                attempt.handle, cause = None, f"it made no progress for {most:g} s"
+                handle.hear(Error(attempt.id, cause, "server_died", cause=cause))
+            elif is_reading and silence >= SLOW_SECONDS and not attempt.is_slow:
+                attempt.is_slow = True
+                handle.hear(Trouble("slow"))
         return True
 
-    def disconnect(self, was_dismissed: bool, was_silent: bool = False) -> None:
-        """A worker that was neither dismissed nor draining may have died of one of its jobs."""
-        is_expected = was_dismissed or self._capacity.draining
-        says_started = Capability.JOB in self._capabilities
-        for attempt in self.attempts.values():
-            # A dead link takes jobs until its heartbeat runs out. Only the first such counts.
-            is_unread = was_silent and attempt.is_suspect and says_started and not attempt.has_begun
-            kind: Literal["moved", "cut_off"] = "moved" if is_expected or is_unread else "cut_off"
-            if attempt.handle:
-                self._interrupt(attempt.handle, Setback(kind, "the link to its worker was lost"))
+    # Its jobs
 
-    def end_stalls(self, timeout: float) -> float:
-        """Move on the jobs that have been silent for so long.
+    def start(self, handle: JobHandle) -> None:
+        attempt = Attempt(str(uuid.uuid4()), handle, self._now())
+        self._attempts[attempt.id] = attempt
+        if deaths := handle.job.dispatch.deaths:
+            self._suspects[attempt] = deaths
+        if deaths >= MAX_DEATHS - 1:
+            self._unsent = attempt
+            self._send_if_alone()
+        else:
+            self._send_job(attempt)
 
-        Returns the time until the next might stall, which is 0 or less if a cancel was ignored.
-        """
-        now = time.monotonic()
-        for attempt in list(self.attempts.values()):
-            if (handle := attempt.handle) and now - attempt.heard_at >= timeout:
-                self.cancel(handle)
-                self._interrupt(handle, Setback("lost", f"it made no progress for {timeout:g} s"))
-        return min((each.heard_at for each in self.attempts.values()), default=now) + timeout - now
+    def cancel(self, handle: JobHandle) -> None:
+        for attempt in [each for each in self._attempts.values() if each.handle is handle]:
+            attempt.is_cancelled, attempt.heard_at = True, self._now()
+            if attempt is self._unsent:
+                self._fail(attempt, "cancelled", "it was cancelled")
+            elif not self.kind.is_plain:
+                self._send(to_worker.Cancel(attempt.id))
 
-    def _kind_with(self, config: ModelConfig, features: Features) -> WorkerKind:
-        bounded = Features(
-            _count(features.max_input_length),
-            _count(features.max_total_length),
-            features.knows & KNOWN,
-            {
-                name: why[:MAX_REASON_LENGTH]
-                for name, why in features.lacks.items()
-                if name in KNOWN
-            },
-            features.task,
-            _count(features.replicas),
-            features.fingerprint,
-            salts_cache=features.salts_cache,
-        )
-        return WorkerKind.of(config, bounded, self._capabilities)
+    def receive(self, frame: Response) -> None:
+        if isinstance(frame, Token) and (attempt := self._attempts.get(frame.request_id)):
+            self._relay(attempt, frame)  # Nearly every frame, so it is spared the match.
+            return
+        match frame:
+            case Pong():
+                pass
+            case Capacity():
+                self._resize(frame)
+            case Resumed():
+                self._catch_up(frame)
+            case _ if not (attempt := self._attempts.get(frame.request_id)):
+                logger.warning("Worker {} answered a request that it does not hold", self.name)
+            case Started():
+                self._begin(attempt, frame)
+            case Progress():
+                if handle := self._note_progress(attempt, is_writing=not frame.is_reading):
+                    handle.hear(frame)
+            case GeneratedText():
+                self._finish(attempt, frame)
+            case Error():
+                frame.error, frame.metrics = frame.error[:MAX_ERROR_LENGTH], None
+                frame.param = frame.param and frame.param[:200]
+                frame.cause = frame.cause and frame.cause[:MAX_REASON_LENGTH]
+                self._close(attempt, frame)
+
+    def _send_job(self, attempt: Attempt) -> None:
+        assert attempt.handle
+        job = attempt.handle.job
+        if self.kind.is_plain and isinstance(job, GenerateJob):
+            self._send(open_assistant.work_frame(attempt.id, job, self.kind.config))
+        else:
+            self._send(to_worker.JobFrame(attempt.id, job))
+
+    def _send_if_alone(self) -> None:
+        """The next death has to be its own doing, so it runs only beside answers under way."""
+        others = (each for each in self._attempts.values() if each is not self._unsent)
+        if self._unsent and all(each.is_writing and each not in self._suspects for each in others):
+            attempt, self._unsent = self._unsent, None
+            attempt.heard_at = self._now()
+            self._send_job(attempt)
 
     def _resize(self, frame: Capacity) -> None:
         reason = frame.reason and frame.reason[:MAX_REASON_LENGTH]
         self._capacity = Capacity(frame.slots, frame.draining, reason)
         self.set_drained(self._is_drained)
         if frame.features:
-            self.kind = self._kind_with(self.kind.config, frame.features)
+            self.kind = _kind(self.kind.config, frame.features, self.kind.version)
+        self._on_change(self)
 
-    def _note(self, attempt: Attempt, frame: Response) -> bool:
-        """For a frame that neither has output nor ends the job. Returns if suspicion changed."""
-        if attempt.handle or Capability.CANCEL not in self._capabilities:
-            attempt.heard_at = time.monotonic()
-        was_suspect = attempt.is_suspect
-        if isinstance(frame, Started):
-            self._begin(attempt, frame)
-        elif isinstance(frame, Progress | Retry):
-            attempt.is_suspect = isinstance(frame, Retry) and frame.deaths > 0
-            if attempt.handle:
-                attempt.handle.note(frame)
-        return attempt.is_suspect != was_suspect
-
-    def _advance(self, attempt: Attempt, frame: Token) -> bool:
-        """Return whether this cleared a suspect."""
-        # After a cancel only the terminal frame is news: a worker that runs on has stalled.
-        if attempt.handle or Capability.CANCEL not in self._capabilities:
-            attempt.heard_at = time.monotonic()
-        if not attempt.has_begun:
-            self._begin(attempt, None)
-        if handle := attempt.handle:
-            if not attempt.has_tokens and handle.job.resume is None:
-                self.pace.first_token_delays.append(attempt.heard_at - handle.arrived_at)
-            if not 0 <= frame.tokens <= MAX_COUNT:
-                frame.tokens = _count(frame.tokens)
-            self.pace.count(frame.tokens, attempt.heard_at)
-            attempt.has_tokens = True
-            attempt.checksum = zlib.crc32(frame.text.encode(), attempt.checksum)
-            handle.add(frame)
-        if attempt.is_suspect and frame.tokens:
-            attempt.is_suspect = False
-            return True
-        return False
+    def _catch_up(self, frame: Resumed) -> None:
+        """Jobs and cancels are not sent again like the worker's frames. Its list shows the lost."""
+        if frame.link_id != self._link_id or self.is_linked:
+            return
+        held = set(frame.request_ids)
+        for attempt in list(self._attempts.values()):
+            if attempt.id not in held:
+                self._fail(attempt, "returned", "its link was lost")
+            elif attempt.is_cancelled:
+                self._send(to_worker.Cancel(attempt.id))
+        self.is_linked = True
+        self._on_change(self)
 
     def _begin(self, attempt: Attempt, frame: Started | None) -> None:
         """A plain worker sends no such frame."""
-        if attempt.has_begun or not (handle := attempt.handle):
+        if attempt.started or attempt.is_cancelled or not (handle := attempt.handle):
             return
-        attempt.has_begun = True
-        can_continue = self.kind.can_continue(handle.job)
-        if frame:
-            begun = Begun(self.name, frame.truncated, frame.debug, _count(frame.prompt_tokens))
-            handle.begin(Opening(begun, frame.prompt, can_continue and frame.can_continue))
-        else:
-            begun = Begun(self.name, open_assistant.truncated(handle.job, self.kind.config))
-            handle.begin(Opening(begun, None, can_continue))
+        if frame is None:
+            truncated = open_assistant.truncated(handle.job, self.kind.config)
+            frame = Started(attempt.id, None, truncated, can_continue=False)
+        frame.prompt_tokens = frame.prompt_tokens and _count(frame.prompt_tokens)
+        attempt.started, attempt.heard_at = replace(frame, debug=None), self._now()
+        handle.hear(frame)
 
-    def _finish(self, frame: GeneratedText) -> None:
-        attempt = self.attempts[frame.request_id]
-        if frame.text and not attempt.has_tokens and Capability.JOB not in self._capabilities:
-            self._advance(attempt, Token(frame.request_id, frame.text, -1, None))
-        self._begin(attempt, None)
-        del self.attempts[frame.request_id]
-        if not (handle := attempt.handle):
+    def _note_progress(self, attempt: Attempt, is_writing: bool = True) -> JobHandle | None:
+        """Returns the handle, if it still wants to hear."""
+        # After a cancel only the terminal frame is news. A plain worker cannot be cancelled.
+        if not attempt.is_cancelled or self.kind.is_plain:
+            attempt.heard_at = self.progressed_at = self._now()
+        if is_writing and not attempt.is_writing:
+            attempt.is_writing = True
+            self._send_if_alone()
+        handle = None if attempt.is_cancelled else attempt.handle
+        if handle and attempt.is_slow:
+            attempt.is_slow = False
+            handle.hear(Trouble(None))
+        return handle
+
+    def _relay(self, attempt: Attempt, frame: Token) -> None:
+        if not attempt.started:
+            self._begin(attempt, None)
+        if not 0 <= frame.tokens <= MAX_COUNT:
+            frame.tokens = _count(frame.tokens)
+        if not (handle := self._note_progress(attempt, is_writing=frame.tokens > 0)):
             return
-        inputs = handle.job.embedding.inputs if handle.job.embedding else []
-        matches_stream = zlib.crc32(frame.text.encode()) == attempt.checksum
-        is_whole = matches_stream or Capability.JOB not in self._capabilities
-        if is_whole and len(frame.embeddings or ()) == len(inputs):
-            reason = frame.finish_reason
-            handle.end(Finished(reason, frame.usage, frame.timings, frame.stop, frame.embeddings))
+        if not attempt.has_tokens and not handle.job.dispatch.is_retry:
+            self.pace.first_token_delays.append(time.monotonic() - handle.arrived_at)
+        self.pace.count(frame.tokens, attempt.heard_at)
+        attempt.has_tokens = True
+        attempt.checksum = zlib.crc32(frame.text.encode(), attempt.checksum)
+        handle.hear(frame)
+        can_continue = attempt.started and attempt.started.can_continue
+        if frame.tokens and can_continue and self._suspects.pop(attempt, None):
+            self._send_if_alone()
+            self._on_change(self)
+
+    def _finish(self, attempt: Attempt, frame: GeneratedText) -> None:
+        if self.kind.is_plain and frame.text and not attempt.has_tokens:
+            self._relay(attempt, Token(attempt.id, frame.text, -1, None))
+        self._begin(attempt, None)
+        self.progressed_at = self._now()
+        job = attempt.handle and attempt.handle.job
+        vectors = len(job.inputs) if isinstance(job, EmbedJob) else 0
+        is_whole = self.kind.is_plain or zlib.crc32(frame.text.encode()) == attempt.checksum
+        if attempt.is_cancelled:
+            self._fail(attempt, "cancelled", "it was cancelled")
+        elif is_whole and len(frame.embeddings or ()) == vectors:
+            frame.text, frame.metrics = "", None
+            if frame.timings and not math.isfinite(sum(filter(None, astuple(frame.timings)))):
+                frame.timings = None
+            self._close(attempt, frame)
         else:
             logger.error("Worker {} sent a result that does not match its stream or job", self.name)
-            handle.end(plain_error("generation_failed", "The answer was damaged on its way."))
+            self._fail(attempt, "failed", "the answer was damaged on its way")
 
-    def _fail(self, frame: Error) -> None:
-        attempt = self.attempts.pop(frame.request_id)
-        if not (handle := attempt.handle):
-            return
-        reason, param = frame.error[:MAX_ERROR_LENGTH], frame.param and frame.param[:200]
-        deaths = _count(frame.deaths) if Capability.FEATURES in self._capabilities else None
-        if frame.code == "context_length_exceeded":
-            handle.give_back(Setback("too_long", reason, param))
-        elif frame.declined:
-            handle.give_back(Setback("declined", reason, param))
-        elif frame.code == "invalid_request":
-            handle.end(ServiceError(frame.code, reason, param))
-        elif frame.code == "returned" and not attempt.has_tokens:
-            handle.give_back(Setback("returned"))
-        elif frame.code in ("returned", "unavailable") or frame.deaths >= MAX_DEATHS:
-            if deaths is None and reason.startswith(_SERVER_FAILED):
-                self._interrupt(handle, Setback("lost", reason))
-            else:
-                kind: Literal["moved", "failed"] = "moved" if self._capacity.draining else "failed"
-                self._interrupt(handle, Setback(kind, reason, None, deaths, _count(frame.furthest)))
-        else:
-            logger.warning("Request {} failed on worker {}", handle.dispatch.trace_id, self.name)
-            logger.debug("Worker {} said: {}", self.name, reason)
-            handle.end(ServiceError("generation_failed", reason, param))
+    def _fail(self, attempt: Attempt, code: ErrorCode, cause: str) -> None:
+        self._close(attempt, Error(attempt.id, cause, code, cause=cause))
 
-    def _interrupt(self, handle: JobHandle, setback: Setback) -> None:
-        trace_id = handle.dispatch.trace_id
-        logger.info("An answer was interrupted on worker {} (request {})", self.name, trace_id)
-        handle.give_back(setback)
+    def _close(self, attempt: Attempt, frame: GeneratedText | Error) -> None:
+        self._attempts.pop(attempt.id, None)
+        self._suspects.pop(attempt, None)
+        if attempt is self._unsent:
+            self._unsent = None
+        self._send_if_alone()
+        if handle := attempt.handle:
+            attempt.handle = None
+            handle.hear(frame)
+        self._on_change(self)
 
 
 def readable_name(name: str) -> str:
@@ -307,6 +347,17 @@ def readable_name(name: str) -> str:
     if len(name) > MAX_NAME_LENGTH:
         return f"{shown[:-9]}~{zlib.crc32(name.encode()):08x}"
     return shown
+
+
+def _kind(config: ModelConfig, features: Features, version: str | None) -> WorkerKind:
+    lacks = features.lacks.items()
+    bounded = replace(
+        features,
+        max_input_length=_count(features.max_input_length),
+        max_total_length=_count(features.max_total_length),
+        lacks={name: why[:MAX_REASON_LENGTH] for name, why in lacks if name in FEATURES},
+    )
+    return WorkerKind.of(config, bounded, version)
 
 
 def _count(number: int) -> int:

@@ -1,16 +1,16 @@
-"""The websockets that workers open."""
+"""The websockets that workers open, and the sessions that outlive them."""
 
 import asyncio
 import time
-import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from aiohttp import WSCloseCode, WSMsgType, web
+from aiohttp import WebSocketError, WSCloseCode, WSMsgType, web
 from loguru import logger
 from msgspec.structs import replace
 
+from worker import __version__
 from worker.coordinator.access.keys import WorkerKeys
 from worker.coordinator.service import AbsentWorker
 from worker.coordinator.workers.connected_worker import (
@@ -18,35 +18,52 @@ from worker.coordinator.workers.connected_worker import (
     ConnectedWorker,
     readable_name,
 )
-from worker.protocol import codec, to_coordinator, to_worker
+from worker.protocol import codec, replay, to_coordinator, to_worker
+from worker.protocol.job import ErrorCode
+from worker.protocol.to_coordinator import WorkerInfo
 from worker.runtime.logs import log_bug
 
 INFO_TIMEOUT = 30
 CLOSE_TIMEOUT = 2
 MAX_MODEL_ID_LENGTH = 256
-
-_KEY_HEADER = "X-API-Key"
+_STALL_CHECK_SECONDS = 2
 
 
 class BrokenLinkError(Exception):
-    """Ends one link. The message is safe to log."""
+    """Ends a link and its session. The message is safe to log."""
 
 
-@dataclass
-class _Caller:
-    """Who is at the other end of a link, as far as it has said."""
+class _RefusedError(Exception):
+    def __init__(self, reason: str, frame: to_worker.CoordinatorFrame | None = None) -> None:
+        super().__init__(reason)
+        self.frame = frame or to_worker.Rejection("", reason, is_safe_to_log=True)
 
+
+@dataclass(eq=False)
+class _Link:
+    """A websocket, and who is at its other end as far as it has said."""
+
+    socket: web.WebSocketResponse
+    request: web.Request
     key: str
-    address: str | None
     key_name: str | None = None
     name: str = "unknown"
     model: str | None = None
+    dismissal: str | None = None  # Why this end closed it.
+    is_over: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def absence(
-        self, model: str | None, state: Literal["left", "refused"], reason: str
-    ) -> AbsentWorker:
-        now = time.time()
-        return AbsentWorker(now, self.name, model, state, reason, self.key_name, self.address)
+    def abort(self) -> None:
+        """Without a closing frame, which would end the session too."""
+        if self.request.transport:
+            self.request.transport.abort()
+
+
+@dataclass(eq=False)
+class _Session:
+    worker: ConnectedWorker
+    link: _Link  # The latest.
+    receiver: replay.Receiver = field(default_factory=replay.Receiver)
+    expiry: asyncio.TimerHandle | None = None  # While it has no link.
 
 
 class WorkerPool(Protocol):
@@ -55,135 +72,159 @@ class WorkerPool(Protocol):
     def make_room_for(self, model: str) -> bool:
         """Whether a worker may offer it."""
 
-    def join(self, worker: ConnectedWorker) -> None: ...
-
     def update(self, worker: ConnectedWorker) -> None:
-        """The jobs that it can take may have changed."""
-
-    def leave(self, worker: ConnectedWorker) -> None: ...
+        """Its link, or the jobs that it can take, may have changed."""
 
     def report_absence(self, absence: AbsentWorker) -> None: ...
 
 
 class Links:
-    """Admits workers, and keeps each in the pool for as long as its link is sound."""
+    """Admits workers, and keeps each one's session for a while after its link has dropped."""
 
     def __init__(
-        self, pool: WorkerPool, keys: WorkerKeys, heartbeat_timeout: float, stall_timeout: float
+        self, pool: WorkerPool, keys: WorkerKeys, heartbeat: float, stall_timeout: float | None
     ) -> None:
         self._pool = pool
         self._keys = keys
-        self._ping_after = heartbeat_timeout * 2 / 3  # aiohttp waits half as long for the pong.
+        self._ping_after = heartbeat * 2 / 3  # aiohttp waits half as long for the pong.
         self._stall_timeout = stall_timeout
-        self._sockets: dict[web.WebSocketResponse, _Caller] = {}
-        self._dismissed: dict[web.WebSocketResponse, str] = {}  # With the reason.
+        self._links: set[_Link] = set()
+        self._sessions: dict[tuple[str, str], _Session] = {}  # By key and identity.
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         socket = web.WebSocketResponse(
             heartbeat=self._ping_after, max_msg_size=to_worker.MAX_FRAME_BYTES, compress=False
         )
         await socket.prepare(request)
-        self._sockets[socket] = _Caller(request.headers.get(_KEY_HEADER, ""), request.remote)
-        unsent: asyncio.Queue[object] = asyncio.Queue()  # At most a job and a cancel per slot.
+        self._links.add(link := _Link(socket, request, request.headers.get("X-API-Key", "")))
         try:
-            if worker := await self._register(request, socket, unsent):
-                await self._run(socket, worker, unsent)
+            await self._run(link, await self._admit(link))
+        except _RefusedError as error:
+            logger.warning("Refused a worker at {}: {}", request.remote, error)
+            link.model = None  # Or the status would take it for an admitted worker of that name.
+            self._report_absence(link, "refused", str(error))
+            with suppress(ConnectionError):
+                await _send(socket, error.frame)
         except (BrokenLinkError, ConnectionError) as error:
             logger.warning("A worker at {} did not register: {}", request.remote, error)
         finally:
-            del self._sockets[socket]
-            self._dismissed.pop(socket, None)
+            self._links.remove(link)
+            link.is_over.set()
         await _close(socket, WSCloseCode.OK)
         if request.transport and request.transport.get_write_buffer_size():
-            request.transport.abort()  # A plain close would wait for a dead peer to read.
+            link.abort()  # A plain close would wait for a dead peer to read.
         return socket
 
     async def close(self) -> None:
-        await self._dismiss(list(self._sockets), WSCloseCode.GOING_AWAY, "its coordinator stopped")
+        await self._dismiss(set(self._links), WSCloseCode.GOING_AWAY, "its coordinator stopped")
 
     async def close_revoked(self) -> None:
         """End the links that their key no longer allows. Their answers move to other workers."""
-        revoked = [socket for socket, caller in self._sockets.items() if self._objection(caller)]
+        revoked = set(filter(self._objection, self._links))
         await self._dismiss(revoked, WSCloseCode.POLICY_VIOLATION, "its key was revoked")
 
-    def _objection(self, caller: _Caller) -> str | None:
-        if not (key := self._keys.admit(caller.key)):
+    def _objection(self, link: _Link) -> str | None:
+        if not (key := self._keys.admit(link.key)):
             return "wrong API key"
-        return self._keys.objection(key, caller.name, caller.model) if caller.model else None
+        return self._keys.objection(key, link.name, link.model) if link.model else None
 
-    async def _dismiss(
-        self, sockets: list[web.WebSocketResponse], code: WSCloseCode, reason: str
-    ) -> None:
-        self._dismissed.update(dict.fromkeys(sockets, reason))
-        await asyncio.gather(*(_close(socket, code) for socket in sockets))
+    async def _dismiss(self, links: set[_Link], code: WSCloseCode, reason: str) -> None:
+        for link in links:
+            link.dismissal = reason
+        await asyncio.gather(*(_close(link.socket, code) for link in links))
 
-    async def _register(
-        self, request: web.Request, socket: web.WebSocketResponse, unsent: asyncio.Queue[object]
-    ) -> ConnectedWorker | None:
-        """None if it is refused."""
-        frame_id, caller = str(uuid.uuid4()), self._sockets[socket]
-        if key := self._keys.admit(caller.key):
-            caller.key_name = key.name
-        refusal: to_worker.CoordinatorFrame | None = None
-        if request.headers.get("X-Protocol-Version") != to_worker.VERSION:
-            reason, refusal = "another protocol version", to_worker.UpgradeProtocol(frame_id)
-        elif key is None:
-            reason, refusal = "wrong API key", to_worker.WrongApiKey(frame_id)
-        else:
-            info = await _receive_info(socket)
-            if key.is_bound and not info.name:  # Open-Assistant's workers give none.
-                info = replace(info, name=key.name)
-            caller.name = readable_name(info.name or caller.name)
-            caller.model = model = info.config.model_config.model_id
-            if not (0 < len(model) <= MAX_MODEL_ID_LENGTH and model.isprintable()):
-                reason = f"a model's id must have 1 to {MAX_MODEL_ID_LENGTH} printable characters"
-            elif objection := self._objection(caller):
-                reason = objection
-            elif not self._pool.make_room_for(model):
-                reason = "the coordinator serves too many models"
-            else:
-                worker = ConnectedWorker(info, unsent.put_nowait)
-                worker.key_name, worker.address = caller.key_name, caller.address
-                caller.name = worker.name
-                return worker
-        logger.warning("Refused a worker at {}: {}", caller.address, reason)
-        # Without its model, or the status would take it for an admitted worker of the same name.
-        self._pool.report_absence(caller.absence(None, "refused", reason))
-        await _send(socket, refusal or to_worker.Rejection(frame_id, reason, is_safe_to_log=True))
-        return None
+    async def _admit(self, link: _Link) -> WorkerInfo:
+        key, upgrade = self._keys.admit(link.key), to_worker.UpgradeProtocol("", to_worker.PROTOCOL)
+        link.key_name = key.name if key else None
+        if link.request.headers.get("X-Protocol-Version") != to_worker.VERSION:
+            raise _RefusedError("another protocol version", upgrade)
+        if key is None:
+            raise _RefusedError("wrong API key", to_worker.WrongApiKey(""))
+        info = await _receive_info(link.socket)
+        if key.is_bound and not info.name:  # Open-Assistant's workers give none.
+            info = replace(info, name=key.name)
+        link.name = readable_name(info.name or link.name)
+        if not isinstance(info, WorkerInfo):
+            end = "the coordinator" if (info.protocol or 0) > to_worker.PROTOCOL else "the worker"
+            releases = f"{readable_name(info.version)}, and the coordinator {__version__}"
+            raise _RefusedError(f"it has release {releases}: upgrade {end}", upgrade)
+        link.model = model = info.config.model_config.model_id
+        if not (0 < len(model) <= MAX_MODEL_ID_LENGTH and model.isprintable()):
+            limit = f"1 to {MAX_MODEL_ID_LENGTH} printable characters"
+            raise _RefusedError(f"a model's id must have {limit}")
+        if objection := self._objection(link):
+            raise _RefusedError(objection)
+        if not self._pool.make_room_for(model):
+            raise _RefusedError("the coordinator serves too many models")
+        return info
 
-    async def _run(
-        self, socket: web.WebSocketResponse, worker: ConnectedWorker, unsent: asyncio.Queue[object]
-    ) -> None:
-        model = worker.kind.config.model_id
-        self._pool.join(worker)
-        logger.info("Worker {} joined: {}, {} at once", worker.name, model, worker.slots)
-        reason = "the link closed"
+    async def _run(self, link: _Link, info: WorkerInfo) -> None:
+        unsent: asyncio.Queue[object] = asyncio.Queue()  # At most a job and a cancel per slot.
+        session = await self._find_session(link, info)
+        worker, is_back = session.worker, session.worker.id == info.session
+        worker.key_name, worker.address = link.key_name, link.request.remote
+        link.name, news = worker.name, "is back" if is_back else "joined"
+        logger.info("Worker {} {}: {}, {} at once", worker.name, news, link.model, worker.slots)
+        reason, may_return = "its link was lost", False
         try:
+            worker.link(unsent.put_nowait, session.receiver.received if is_back else None)
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(_write(socket, unsent))
+                tasks.create_task(_write(link.socket, unsent))
                 tasks.create_task(self._watch(worker))
-                await _read(socket, worker, self._pool)
-        except* (BrokenLinkError, ConnectionError) as errors:
+                await _read(link.socket, session, unsent)
+        except* BrokenLinkError as errors:
             reason = str(errors.exceptions[0])[:MAX_REASON_LENGTH]
+        except* (ConnectionError, asyncio.CancelledError):  # aiohttp cancels on a lost connection.
+            may_return = not (worker.kind.is_plain or link.dismissal)
         except* Exception as errors:
             log_bug("A link failed", errors.exceptions[0])
-        finally:
-            reason = self._dismissed.get(socket, reason)
-            logger.info("Worker {} left: {}", worker.name, reason)
-            self._pool.leave(worker)
-            self._pool.report_absence(self._sockets[socket].absence(model, "left", reason))
-            was_silent = isinstance(socket.exception(), TimeoutError)  # No pong came.
-            worker.disconnect(socket in self._dismissed, was_silent)
+        reason = link.dismissal or reason
+        logger.info("Worker {} left: {}", worker.name, reason)
+        self._report_absence(link, "left", reason)
+        worker.unlink()
+        if may_return:
+            link.abort()
+            cause = f"its link was lost, and it did not return in {replay.GRACE_SECONDS} s"
+            later = asyncio.get_running_loop().call_later
+            session.expiry = later(replay.GRACE_SECONDS, self._end, session, "link_lost", cause)
+        else:
+            self._end(session, "interrupted" if link.dismissal else "link_lost", reason)
+
+    async def _find_session(self, link: _Link, info: WorkerInfo) -> _Session:
+        index = link.key, (info.identity or "")
+        # The worker may be the first to notice that its last link is dead.
+        while (session := self._sessions.get(index)) and not session.link.is_over.is_set():
+            session.link.abort()
+            await session.link.is_over.wait()
+        if session and session.expiry and session.worker.id == info.session:
+            session.expiry.cancel()
+            session.link = link
+            return session
+        if session:
+            self._end(session, "link_lost", "its link was lost, and it gave up its jobs")
+        session = _Session(ConnectedWorker(info, self._pool.update), link)
+        self._sessions[link.key, session.worker.identity] = session
+        return session
+
+    def _end(self, session: _Session, code: ErrorCode, cause: str) -> None:
+        if session.expiry:
+            session.expiry.cancel()
+        del self._sessions[session.link.key, session.worker.identity]
+        session.worker.end(code, cause)
 
     async def _watch(self, worker: ConnectedWorker) -> None:
-        """Workers have deadlines of their own, so one that outlasts this has lost track."""
-        while (patience := worker.end_stalls(self._stall_timeout)) > 0:
-            await asyncio.sleep(patience)
-        raise BrokenLinkError(f"it did not end a cancelled request in {self._stall_timeout:g} s")
+        while worker.check_for_stalls(limit := self._stall_timeout):
+            await asyncio.sleep(min(_STALL_CHECK_SECONDS, limit / 4 if limit else float("inf")))
+        raise BrokenLinkError("it did not end a cancelled request")
+
+    def _report_absence(self, link: _Link, state: Literal["left", "refused"], reason: str) -> None:
+        who = link.key_name, link.request.remote
+        self._pool.report_absence(
+            AbsentWorker(time.time(), link.name, link.model, state, reason, *who)
+        )
 
 
-async def _receive_info(socket: web.WebSocketResponse) -> to_coordinator.WorkerInfo:
+async def _receive_info(socket: web.WebSocketResponse) -> to_coordinator.Greeting:
     try:
         async with asyncio.timeout(INFO_TIMEOUT):
             return to_coordinator.parse_info(await _receive(socket))
@@ -193,28 +234,36 @@ async def _receive_info(socket: web.WebSocketResponse) -> to_coordinator.WorkerI
         raise BrokenLinkError(f"unreadable info frame: {error}") from None
 
 
-async def _read(socket: web.WebSocketResponse, worker: ConnectedWorker, pool: WorkerPool) -> None:
+async def _read(
+    socket: web.WebSocketResponse, session: _Session, unsent: asyncio.Queue[object]
+) -> None:
+    worker, receiver = session.worker, session.receiver
     while True:
+        message = await _receive(socket)
         try:
-            frames = to_coordinator.parse(await _receive(socket))
+            frames = to_coordinator.parse(message)
         except ValueError as error:
             # It may have been part of an answer, so skipping it could leave a hole.
             logger.debug("Unreadable frame from worker {}: {}", worker.name, error)
             raise BrokenLinkError("it sent an unreadable frame") from None
+        if receiver.count(len(message)) and not worker.kind.is_plain:
+            unsent.put_nowait(to_worker.Acknowledge("", receiver.received))
         for frame in frames:
-            if worker.receive(frame):
-                pool.update(worker)
+            worker.receive(frame)
 
 
 async def _receive(socket: web.WebSocketResponse) -> str:
+    """Raises ConnectionError where the network may be at fault."""
     message = await socket.receive()
     if message.type is WSMsgType.TEXT:
         return str(message.data)
     if message.type is WSMsgType.BINARY:
         raise BrokenLinkError("it sent a binary frame")
-    raise BrokenLinkError(
-        str(message.data) if message.type is WSMsgType.ERROR else "the link closed"
-    )
+    if message.type is WSMsgType.CLOSE:
+        raise BrokenLinkError("it closed its link")
+    if isinstance(message.data, WebSocketError):
+        raise BrokenLinkError(str(message.data))
+    raise ConnectionError("the link was lost")
 
 
 async def _write(socket: web.WebSocketResponse, unsent: asyncio.Queue[object]) -> None:

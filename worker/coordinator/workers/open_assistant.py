@@ -1,4 +1,4 @@
-"""The adapter for plain workers, such as Open-Assistant's, which announce no `job` capability.
+"""The adapter for plain workers, such as Open-Assistant's, which name no protocol of ours.
 
 They take only `work` frames, which cannot express every job, and they truncate without a word.
 """
@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from worker.protocol.features import param_of
-from worker.protocol.job import Job, JobError, Message, Sampling
+from worker.protocol.job import GenerateJob, Job, JobError, Message, Sampling
 from worker.protocol.to_coordinator import ModelConfig
 
 _JOB_FIELDS = ("messages", "sampling", "truncate", "safety_level")
@@ -17,7 +17,7 @@ _SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "typical_p", "repetition_pe
 _MARKER_TOKENS = 16  # Ample for the markers around one message.
 
 
-def objection(job: Job, config: ModelConfig) -> JobError | None:
+def objection(job: GenerateJob, config: ModelConfig) -> JobError | None:
     """What the client is told if only such workers serve its model. None if they can do the job."""
     if not (param := _inexpressible(job, config)):
         return None
@@ -25,18 +25,19 @@ def objection(job: Job, config: ModelConfig) -> JobError | None:
     if param == "truncate":
         problem = "may truncate a prompt of this length. Allow that with `truncate: true`"
     message = f"This model has only plain protocol-1 workers, which {problem}."
-    return JobError("invalid_request", message, param, declined=True)
+    return JobError("declined", message, param)
 
 
 def truncated(job: Job, config: ModelConfig) -> bool | None:
     """For a worker that does not say: False if it cannot have cut the prompt, or else unknown."""
-    return None if job.truncate and not _surely_fits(job, config) else False
+    may_cut = isinstance(job, GenerateJob) and job.truncate and not _surely_fits(job, config)
+    return None if may_cut else False
 
 
-def _inexpressible(job: Job, config: ModelConfig) -> str | None:
+def _inexpressible(job: GenerateJob, config: ModelConfig) -> str | None:
     """Name the first parameter whose meaning a `work` frame would lose."""
     lost = [
-        *_changed(job, Job(), besides=_JOB_FIELDS),
+        *_changed(job, GenerateJob(), besides=_JOB_FIELDS),
         *sorted(job.sampling.effective - {*_SAMPLING_FIELDS, "seed", "max_new_tokens"}),
     ]
     if lost:
@@ -49,13 +50,13 @@ def _inexpressible(job: Job, config: ModelConfig) -> str | None:
     return None
 
 
-def _surely_fits(job: Job, config: ModelConfig) -> bool:
+def _surely_fits(job: GenerateJob, config: ModelConfig) -> bool:
     """No token is shorter than a byte."""
     most_tokens = sum(len(message.content.encode()) + _MARKER_TOKENS for message in job.messages)
     return most_tokens <= config.max_input_length
 
 
-def work_frame(request_id: str, job: Job, config: ModelConfig) -> dict[str, Any]:
+def work_frame(request_id: str, job: GenerateJob, config: ModelConfig) -> dict[str, Any]:
     """Holds every field that Open-Assistant's models require, used or not."""
     now = datetime.now(UTC).replace(tzinfo=None).isoformat()
     system, turns = _split_system(job.messages)

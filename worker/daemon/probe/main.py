@@ -30,9 +30,9 @@ def _probe(settings: Settings, as_json: bool) -> None:
         summary = {
             "max_length": min(result.max_length for result in results.values()),
             "batch_size": min(result.batch_size for result in results.values()),
-            "replicas": [
-                {"url": without_credentials(replica.server.url)} | asdict(result)
-                for replica, result in results.items()
+            "deployments": [
+                {"url": without_credentials(deployment.server.url)} | asdict(result)
+                for deployment, result in results.items()
             ],
         }
         print(json.dumps(summary))

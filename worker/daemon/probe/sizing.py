@@ -1,4 +1,4 @@
-"""Probes the replicas, and sizes the worker by the results."""
+"""Probes the deployments, and sizes the worker by the results."""
 
 from pathlib import Path
 
@@ -9,10 +9,11 @@ from worker.daemon.probe import saved_result
 from worker.daemon.probe.search import Bound, Result, Search, TrialError
 from worker.daemon.probe.trials import Trials
 from worker.daemon.settings import Settings
-from worker.engine.lane_choice import Lanes
+from worker.engine.lanes.choice import Lanes
 from worker.engine.model.model import Model
-from worker.engine.replicas import Replica, ReplicaPool
-from worker.engine.server import Server
+from worker.engine.servers.health import Deployment
+from worker.engine.servers.pool import DeploymentPool
+from worker.engine.servers.server import Server
 from worker.protocol.limits import Limit
 from worker.runtime.exits import ExitError
 from worker.runtime.logs import without_credentials
@@ -23,45 +24,45 @@ _EMBEDDING_BATCH_BOUND = 8  # Each request is a batch already, and a queue canno
 _LENGTH_SHARE_OF_TIME = 2 / 3
 
 
-def probe_all(settings: Settings, lanes: Lanes, afresh: bool) -> dict[Replica, Result]:
-    """One result for each healthy replica. Raises ExitError."""
+def probe_all(settings: Settings, lanes: Lanes, afresh: bool) -> dict[Deployment, Result]:
+    """One result for each healthy deployment. Raises ExitError."""
     pool, results = lanes.pool, {}
-    for replica in pool.replicas:
-        pool.check(replica)
-        if not replica.is_healthy:
-            logger.warning("Not probing {}, which is down", replica.server.url)
+    for deployment in pool.deployments:
+        pool.check(deployment)
+        if not deployment.is_healthy:
+            logger.warning("Not probing {}, which is down", deployment.server.url)
             continue
-        path = _cache_path(settings, lanes.model, replica.server)
+        path = _cache_path(settings, lanes.model, deployment.server)
         if not afresh and (result := saved_result.load(path)):
             logger.info("Using the probe's result from {}", path)
         else:
-            result = _measure(settings, lanes.only(replica), replica.server)
+            result = _measure(settings, lanes.only(deployment), deployment.server)
             if result.is_usable:
                 saved_result.store(path, result)
-        _log(replica.server, result)
-        results[replica] = result
+        _log(deployment.server, result)
+        results[deployment] = result
     if not results:
         raise ExitError(f"No generation server to probe: {pool.problem}")
     return results
 
 
-def apply(pool: ReplicaPool, results: dict[Replica, Result]) -> None:
-    """A replica that was down is taken to be as small as the smallest. Raises ExitError."""
+def apply(pool: DeploymentPool, results: dict[Deployment, Result]) -> None:
+    """A deployment that was down is taken to be as small as the smallest. Raises ExitError."""
     if not all(result.is_usable for result in results.values()):
         raise ExitError("The probe found no usable length in time: raise PROBE_TIMEOUT")
-    for replica in pool.replicas:
-        known = [results[replica]] if replica in results else list(results.values())
-        replica.slots = min(result.safe_batch_size for result in known)
+    for deployment in pool.deployments:
+        known = [results[deployment]] if deployment in results else list(results.values())
+        deployment.process.slots = min(result.safe_batch_size for result in known)
         length = min(result.safe_length for result in known)
-        reported = replica.server.info.limit
+        reported = deployment.server.info.limit
         if reported is None or length < reported.total:
-            replica.probed_limit = Limit(length)
+            deployment.probed_limit = Limit(length)
         logger.info(
             "Sizing {} to {} requests of {} tokens, a margin of {:.0%} and {:.0%}",
-            replica.server.url,
-            replica.slots,
+            deployment.server.url,
+            deployment.process.slots,
             length,
-            1 - replica.slots / min(result.batch_size for result in known),
+            1 - deployment.process.slots / min(result.batch_size for result in known),
             1 - length / min(result.max_length for result in known),
         )
 

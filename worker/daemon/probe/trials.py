@@ -15,10 +15,10 @@ from msgspec.structs import replace
 from worker.daemon.probe.search import Failure, TrialError
 from worker.engine.dialects.dialect import CompletionRequest
 from worker.engine.failures import Kind, ServerError
-from worker.engine.lane_choice import Lanes
-from worker.engine.server import Server
+from worker.engine.lanes.choice import Lanes
+from worker.engine.servers.server import Server
 from worker.engine.threads import in_thread
-from worker.protocol.job import Embedding, Job, JobError, Message, Sampling
+from worker.protocol.job import EmbedJob, GenerateJob, Job, JobError, Message, Sampling
 from worker.protocol.to_coordinator import Token
 from worker.runtime.exits import ExitError
 from worker.text.vocabulary import Prompt, Vocabulary
@@ -121,11 +121,11 @@ class Trials:
         """Each word is one token in any tokenizer. The server's count shows what it adds."""
         words = max(1, prompt_tokens - self._added_tokens)
         text = " ".join(random.choices(_WORDS, k=words))
-        job = Job(
+        job: Job = GenerateJob(
             [Message("user", text)], sampling=replace(sampling, ignore_eos=True), best_effort=True
         )
         if self._lanes.task == "embed":
-            job = Job(embedding=Embedding([text]), truncate=False)
+            job = EmbedJob([text])
         try:
             generation = self._lanes.default.prepare("probe", job)
             for frame in generation.attempt(self._server):

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from worker.engine import failures
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.job import Embedding, Job, JobError, Sampling
+from worker.protocol.job import EmbedJob, GenerateJob, JobError, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason, Logprob
 
@@ -66,6 +66,7 @@ class Chunk(Struct):
     prompt_logprobs: tuple[Logprob, ...] = ()  # With `echo`: in the first chunk, which has no text.
     reasoning: str = ""  # Only a chat route tells reasoning and calls from text.
     calls: Sequence[CallDelta] = ()
+    is_reading: bool = False  # It only says that the server has got further in the prompt.
     ends_in_call: bool = False  # So says the server, whether or not it has shown the call.
 
 
@@ -150,8 +151,8 @@ class ChatRoute:
     """Where the server takes a conversation, renders it and parses the output itself."""
 
     path: str
-    body: Callable[[Job, str, ServerInfo], Json]  # The str is the model's name.
-    parse: Callable[[str, Job], Chunk]
+    body: Callable[[GenerateJob, str, ServerInfo], Json]  # The str is the model's name.
+    parse: Callable[[str, GenerateJob], Chunk]
     lacks: frozenset[str]
     refuses_unseen_images: bool = False  # Others ignore them, if the model has no vision.
     uses_models_template: bool = False  # Others may have been started with another.
@@ -160,7 +161,7 @@ class ChatRoute:
 @dataclass(frozen=True)
 class EmbeddingRoute:
     path: str
-    body: Callable[[Embedding, str, ServerInfo], Json]  # Raises JobError.
+    body: Callable[[EmbedJob, str, ServerInfo], Json]  # Raises JobError.
     parse: Callable[[str], Vectors]
     excludes_generation: bool = False  # A server on which it answers cannot generate.
 

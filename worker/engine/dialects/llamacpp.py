@@ -25,7 +25,7 @@ from worker.engine.dialects.dialect import (
 )
 from worker.protocol import codec
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.job import Job, Sampling
+from worker.protocol.job import GenerateJob, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason
 
@@ -52,6 +52,7 @@ class _LlamaCppEvent(Struct):
     stop: bool = False
     stop_type: str | None = None
     timings: _Timings | None = None
+    prompt_progress: Json | None = None
 
 
 _EVENT = msgspec.json.Decoder(_LlamaCppEvent)
@@ -135,6 +136,7 @@ def _sampling_fields(sampling: Sampling, model: str, info: ServerInfo) -> Json:
     return without_none(
         model=model,  # Only a router reads it.
         stream=True,
+        return_progress=True,
         samplers=_SAMPLERS if leaves_nothing else None,
         temperature=sampling.temperature,
         top_k=sampling.top_k,
@@ -167,6 +169,8 @@ def parse(data: str, request: CompletionRequest) -> Chunk:
     event = codec.decode(data, _EVENT)
     if event.content is None:
         raise failures.from_event(data)
+    if event.prompt_progress and not (event.content or event.stop):  # Its counts are false.
+        return Chunk(is_reading=True)
     tokens = len(event.tokens) or int(bool(event.content))
     chunk = Chunk(event.content, event.tokens, tokens, total_tokens=event.tokens_predicted)
     if event.stop:
@@ -178,7 +182,7 @@ def parse(data: str, request: CompletionRequest) -> Chunk:
     return chunk
 
 
-def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
+def chat_body(job: GenerateJob, model: str, info: ServerInfo) -> Json:
     fields = openai.common_fields(job.sampling, model) | _sampling_fields(job.sampling, model, info)
     fields |= openai.conversation(job) | openai.template_variables(job)
     if job.tool_name:  # It takes a named choice for "auto".

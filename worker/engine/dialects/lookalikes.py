@@ -17,7 +17,7 @@ from worker.engine.dialects.dialect import (
     unsigned,
     without_none,
 )
-from worker.protocol.job import Job, Sampling
+from worker.protocol.job import GenerateJob, Sampling
 from worker.protocol.limits import Limit
 
 _PLAIN = openai.DIALECT
@@ -105,7 +105,7 @@ def _mlx_body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
     return openai.body(request, model, info) | _mlx_fields(request.sampling)
 
 
-def _mlx_chat_body(job: Job, model: str, info: ServerInfo) -> Json:
+def _mlx_chat_body(job: GenerateJob, model: str, info: ServerInfo) -> Json:
     fields = openai.standard_fields(job.sampling, model) | _mlx_fields(job.sampling)
     return fields | openai.conversation(job) | openai.template_variables(job)
 

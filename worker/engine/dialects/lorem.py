@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from worker.engine.dialects import tgi
 from worker.engine.dialects.dialect import Chunk, CompletionRequest, ServerInfo, Vectors
-from worker.engine.stream import Chunks
+from worker.engine.servers.stream import Chunks
 from worker.protocol.features import Task
-from worker.protocol.job import Embedding, Job, decline
+from worker.protocol.job import EmbedJob, GenerateJob, decline
 
 T = TypeVar("T")
 
@@ -55,10 +55,10 @@ class LoremServer:
     def find_chat(self, model: str) -> bool:
         return False
 
-    def chat(self, job: Job, model: str, has_vision: bool | None = None) -> Chunks:
+    def chat(self, job: GenerateJob, model: str, has_vision: bool | None = None) -> Chunks:
         raise decline("model", "has no chat route")
 
-    def embed(self, embedding: Embedding, model: str) -> Vectors:
+    def embed(self, embedding: EmbedJob, model: str) -> Vectors:
         raise decline("model", "makes no embeddings")
 
     def stream(self, request: CompletionRequest, model: str) -> Chunks:

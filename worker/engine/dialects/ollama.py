@@ -31,7 +31,7 @@ from worker.engine.dialects.dialect import (
 )
 from worker.protocol import codec
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.job import Embedding, Image, Job, Message, decline
+from worker.protocol.job import EmbedJob, GenerateJob, Image, Message, decline
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason
 from worker.text.prompt.markers import Defuser
@@ -151,7 +151,7 @@ def _entry(models: list[Json], name: str) -> Json:
     return next((model for model in models if model.get("name", "").lower() in spellings), {})
 
 
-def _common_fields(request: CompletionRequest | Job, model: str, info: ServerInfo) -> Json:
+def _common_fields(request: CompletionRequest | GenerateJob, model: str, info: ServerInfo) -> Json:
     sampling = request.sampling
     length = info.limit.total if info.limit else _DEFAULT_CONTEXT
     options = {
@@ -188,7 +188,7 @@ def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
     return fields | {"prompt": prompt, "raw": True, "think": False}
 
 
-def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
+def chat_body(job: GenerateJob, model: str, info: ServerInfo) -> Json:
     names = {
         call.get("id"): call["function"]["name"]
         for message in job.messages
@@ -231,7 +231,7 @@ def json_lines(body: Iterator[bytes]) -> Iterator[str]:
     yield rest.decode(errors="replace").strip()
 
 
-def parse(data: str, request: CompletionRequest | Job) -> Chunk:
+def parse(data: str, request: CompletionRequest | GenerateJob) -> Chunk:
     """An event of either route."""
     event = codec.decode(data, _EVENT)
     if event.error is not None or event.done is None:
@@ -250,7 +250,7 @@ def parse(data: str, request: CompletionRequest | Job) -> Chunk:
     return chunk
 
 
-def embedding_body(embedding: Embedding, model: str, info: ServerInfo) -> Json:
+def embedding_body(embedding: EmbedJob, model: str, info: ServerInfo) -> Json:
     if not all(isinstance(text, str) for text in embedding.inputs):
         raise decline("input", "must be text: this ollama server takes no token ids")
     return without_none(

@@ -25,7 +25,7 @@ from worker.engine.dialects.dialect import (
     without_none,
 )
 from worker.protocol import codec
-from worker.protocol.job import Embedding, Image, Job, Message, Sampling
+from worker.protocol.job import EmbedJob, GenerateJob, Image, Message, Sampling
 from worker.protocol.to_coordinator import FinishReason, Logprob
 
 CHAT_ROUTE = "/v1/chat/completions"
@@ -117,6 +117,7 @@ class _Usage(Struct):
 class _OpenAiEvent(Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
+    prompt_progress: Json | None = None  # llama.cpp's.
 
 
 class _Row(Struct):
@@ -201,7 +202,7 @@ def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
     )
 
 
-def parse(data: str, request: CompletionRequest | Job) -> Chunk:
+def parse(data: str, request: CompletionRequest | GenerateJob) -> Chunk:
     """An event of either route."""
     if data.strip() == "[DONE]":
         return Chunk()
@@ -231,12 +232,13 @@ def parse(data: str, request: CompletionRequest | Job) -> Chunk:
     else:
         chunk.text, chunk.ids = choice.text or "", choice.token_ids or ()
     chunk.tokens = len(chunk.ids) or int(bool(chunk.text or chunk.reasoning or chunk.calls))
+    chunk.is_reading = bool(event.prompt_progress) and not (chunk.tokens or chunk.finish)
     if choice.logprobs and request.top_logprobs is not None:
         chunk.logprobs = choice.logprobs.entries(request.top_logprobs)
     return chunk
 
 
-def conversation(job: Job) -> Json:
+def conversation(job: GenerateJob) -> Json:
     """The fields of a chat request that are not about sampling."""
     has_tools = bool(job.tools) and job.tool_choice != "none"
     choice: Any = "required" if job.tool_choice == "required" else None
@@ -252,7 +254,7 @@ def conversation(job: Job) -> Json:
     )
 
 
-def template_variables(job: Job) -> Json:
+def template_variables(job: GenerateJob) -> Json:
     """For a server that hands `chat_template_kwargs` to the model's template."""
     variables: Json = {}
     if job.reasoning_effort == "none":
@@ -274,12 +276,12 @@ def _message(message: Message) -> Json:
     return fields
 
 
-def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
+def chat_body(job: GenerateJob, model: str, info: ServerInfo) -> Json:
     effort = without_none(reasoning_effort=job.reasoning_effort)
     return standard_fields(job.sampling, model) | conversation(job) | effort
 
 
-def embedding_body(embedding: Embedding, model: str, info: ServerInfo) -> Json:
+def embedding_body(embedding: EmbedJob, model: str, info: ServerInfo) -> Json:
     return without_none(
         model=model,
         input=embedding.inputs,

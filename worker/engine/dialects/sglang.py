@@ -15,7 +15,7 @@ from worker.engine.dialects.dialect import (
     tokens_left,
 )
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.job import Embedding, Job
+from worker.protocol.job import EmbedJob, GenerateJob
 from worker.protocol.limits import Limit
 
 _DRAFT_TOKENS = 64  # Speculative decoding reserves a few, which count as input.
@@ -66,11 +66,11 @@ def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
     return fields
 
 
-def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
+def chat_body(job: GenerateJob, model: str, info: ServerInfo) -> Json:
     return vllm.chat_body(job, _addressed(model, info), info)
 
 
-def embedding_body(embedding: Embedding, model: str, info: ServerInfo) -> Json:
+def embedding_body(embedding: EmbedJob, model: str, info: ServerInfo) -> Json:
     return openai.embedding_body(embedding, _addressed(model, info), info)
 
 

@@ -24,7 +24,7 @@ from worker.engine.dialects.dialect import (
 )
 from worker.protocol import codec
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.job import Job, JobError, decline
+from worker.protocol.job import GenerateJob, JobError, decline
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason, Logprob
 from worker.text.prompt.markers import without_image_links
@@ -116,7 +116,7 @@ def parse(data: str, request: CompletionRequest) -> Chunk:
     return chunk
 
 
-def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
+def chat_body(job: GenerateJob, model: str, info: ServerInfo) -> Json:
     sampling, schema = job.sampling, job.json_schema
     conversation = json.loads(_without_links(json.dumps(openai.conversation(job)), info))
     # Any other name would be taken for an adapter's.

@@ -14,7 +14,7 @@ from worker.engine.dialects.dialect import (
     without_none,
 )
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.job import Job, Sampling
+from worker.protocol.job import GenerateJob, Sampling
 
 
 def describe(server: Inquiry) -> ServerInfo | None:
@@ -71,7 +71,7 @@ def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
     )
 
 
-def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
+def chat_body(job: GenerateJob, model: str, info: ServerInfo) -> Json:
     return _fields(job.sampling, model) | openai.conversation(job) | openai.template_variables(job)
 
 

@@ -17,7 +17,7 @@ from worker.engine.dialects.dialect import (
     without_none,
 )
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.job import Job, Sampling
+from worker.protocol.job import GenerateJob, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import Logprob
 
@@ -101,7 +101,7 @@ def _spelled(entry: Logprob, decode: Callable[[Sequence[int]], str], text: str |
     return Logprob(spell(entry.token), entry.logprob, [(spell(t), p) for t, p in entry.top])
 
 
-def chat_body(job: Job, model: str, info: ServerInfo) -> Json:
+def chat_body(job: GenerateJob, model: str, info: ServerInfo) -> Json:
     # With usage in every event, an answer that the worker cuts short still has its counts.
     usage = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     fields = sampling_fields(job.sampling, model) | usage

@@ -16,7 +16,7 @@ from worker.engine.model import templates
 from worker.engine.model.files import ModelFiles
 from worker.engine.model.stops import Stops
 from worker.engine.threads import Check, without_stalling
-from worker.protocol.job import Dispatch, FinishReason, Job, JobError, Sampling
+from worker.protocol.job import Dispatch, FinishReason, GenerateJob, JobError, Sampling
 from worker.runtime.exits import ConfigError
 from worker.text.families import Family, find_family
 from worker.text.families.family import THINK
@@ -103,7 +103,7 @@ class Renderer:
         return warnings
 
     def build(
-        self, job: Job, tokens: int, instruction: str = "", opening: Opening = lambda _: ""
+        self, job: GenerateJob, tokens: int, instruction: str = "", opening: Opening = lambda _: ""
     ) -> Fit:
         """The job's prompt in at most `tokens`, without stalling other streams. Raises JobError."""
         digest, size = _digest_and_size(replace(job, **_NOT_IN_THE_PROMPT))
@@ -206,11 +206,11 @@ class Renderer:
         )
 
 
-def _digest_and_size(job: Job) -> tuple[bytes, int]:
+def _digest_and_size(job: GenerateJob) -> tuple[bytes, int]:
     request = msgspec.json.encode(job)
     return hashlib.sha256(request).digest(), len(request)
 
 
 def _copy_of(error: JobError) -> JobError:
     """Without the traceback, which would keep a whole job alive."""
-    return JobError(error.code, str(error), error.param, declined=error.declined)
+    return JobError(error.code, str(error), error.param, error.cause)

@@ -52,7 +52,7 @@ class _Process:
             self._stop()
             if isinstance(error, OSError | EOFError):
                 problem = f"the process that checks schemas failed: {error!r}"
-                raise JobError("unavailable", problem) from None
+                raise JobError("interrupted", problem, cause=problem) from None
             raise
         finally:
             self._turn.put(None)

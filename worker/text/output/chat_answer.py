@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from worker.protocol.job import FinishReason, Job, JobError, invalid
+from worker.protocol.job import FinishReason, GenerateJob, JobError, invalid
 from worker.protocol.to_coordinator import Logprob, Token, ToolCall
 from worker.text.output.schemas import Checker
 from worker.text.output.stop_matcher import StopMatcher
@@ -17,7 +17,7 @@ _NOT_JSON = object()
 class Expectations:
     """What a job asks of its answer. A server may take a field and ignore it, so this checks."""
 
-    def __init__(self, job: Job, tool_names: Sequence[str], checker: Checker) -> None:
+    def __init__(self, job: GenerateJob, tool_names: Sequence[str], checker: Checker) -> None:
         """Raises JobError for a strict tool that cannot be checked, or too costly a schema."""
         self._names = [job.tool_name] if job.tool_name else tool_names
         self._needs_call = job.tool_choice == "required"
@@ -173,4 +173,4 @@ def _parsed(text: str) -> Any:
 
 
 def _wrong(problem: str) -> JobError:
-    return JobError("failed", f"the model gave {problem}")
+    return JobError("failed", f"the model gave {problem}", cause="the answer had the wrong shape")

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from worker.protocol.job import Job, JobError, Message, invalid
+from worker.protocol.job import GenerateJob, JobError, Message, invalid
 from worker.text.prompt import tools
 from worker.text.prompt.budget import Budget, Fit, too_long
 from worker.text.prompt.formats import Chat, Format
@@ -45,7 +45,7 @@ class PromptBuilder:
 
     def build(
         self,
-        job: Job,
+        job: GenerateJob,
         tokens: int,
         instruction: str = "",
         opening: Opening = lambda _: "",
@@ -77,7 +77,7 @@ class PromptBuilder:
         budget = Budget(tokens, vocabulary, render, lambda message: self._split(message)[-1])
         return budget.truncate(job.messages) if job.truncate else budget.whole(job.messages)
 
-    def _variables(self, job: Job) -> dict[str, Any]:
+    def _variables(self, job: GenerateJob) -> dict[str, Any]:
         if job.user_template is not None and self._render_user_template is None:
             raise invalid("user_template", "is off: the worker needs ALLOW_USER_TEMPLATE=true")
         require_plain_variables(job.template_kwargs)
@@ -177,7 +177,7 @@ def _raw(vocabulary: Vocabulary, text: str, tokens: int, truncate: bool) -> Fit:
     raise too_long("the prompt is", tokens, "prompt")
 
 
-def _require_plain_prefill(job: Job) -> None:
+def _require_plain_prefill(job: GenerateJob) -> None:
     if job.messages[-1].reasoning_content or job.messages[-1].tool_calls:
         raise invalid("partial", "continues only content, not reasoning_content or tool_calls")
     if job.is_constrained:

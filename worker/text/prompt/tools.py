@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 
 from worker.protocol import codec
-from worker.protocol.job import Job, invalid, require_shallow
+from worker.protocol.job import GenerateJob, invalid, require_shallow
 
 _ANY_JSON = msgspec.json.Decoder()
 
 IGNORED_TOOLS = "are ignored by this model's prompt format"
 
 
-def tool_names(job: Job) -> list[str]:
+def tool_names(job: GenerateJob) -> list[str]:
     """The tools that the model may call. Raises JobError."""
     names = [_function(tool, "tools")["name"] for tool in job.tools]
     if job.tool_name is not None and job.tool_name not in names:

@@ -18,7 +18,7 @@ from worker.coordinator.frontends.completions.writer import CallStyle, FunctionC
 from worker.coordinator.frontends.conversation import MAX_MESSAGES, Part
 from worker.coordinator.frontends.fields import Checked, NonNegative, Object, Positive, note
 from worker.coordinator.frontends.frontend import ParsedRequest, ParseOptions
-from worker.protocol.job import MAX_TOOLS, Image, Job, Message, Role, invalid
+from worker.protocol.job import MAX_TOOLS, GenerateJob, Image, Message, Role, invalid
 
 MAX_COPIED_TOOLS = 4 * MAX_TOOLS  # Each choice's worker renders and compiles them all.
 
@@ -199,7 +199,7 @@ def _max_tokens(request: ChatRequest) -> int:
     return request.max_completion_tokens or request.max_tokens
 
 
-def _with_tools(job: Job, request: ChatRequest) -> Job:
+def _with_tools(job: GenerateJob, request: ChatRequest) -> GenerateJob:
     if request.functions and (request.tools or request.tool_choice != "auto"):
         raise invalid("functions", "cannot be combined with tools or tool_choice")
     if request.tools and request.function_call != "auto":

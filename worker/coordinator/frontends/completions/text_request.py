@@ -12,7 +12,7 @@ from worker.coordinator.frontends.completions import writer
 from worker.coordinator.frontends.completions.writer import ChoiceWriter
 from worker.coordinator.frontends.fields import Prompts, note
 from worker.coordinator.frontends.frontend import ParsedRequest, ParseOptions
-from worker.protocol.job import MAX_TOP_LOGPROBS, Job, invalid
+from worker.protocol.job import MAX_TOP_LOGPROBS, GenerateJob, invalid
 
 MAX_CHOICES = 32
 MAX_COPIED_BYTES = 32 * 2**20  # Each choice is a job that carries the whole prompt.
@@ -36,7 +36,7 @@ class CompletionFields(GenerationFields, kw_only=True):
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
-    def fan_out(self, job: Job, body_bytes: int) -> list[Job]:
+    def fan_out(self, job: GenerateJob, body_bytes: int) -> list[GenerateJob]:
         """One job for each of the `n` choices. Raises JobError."""
         if self.n * body_bytes > MAX_COPIED_BYTES:
             raise invalid("n", f"times the body's size may be {MAX_COPIED_BYTES // 2**20} MiB")
@@ -48,7 +48,7 @@ class CompletionFields(GenerationFields, kw_only=True):
             jobs.append(replace(job, sampling=replace(job.sampling, seed=seed), debug=False))
         return jobs
 
-    def completion(self, jobs: list[Job], choices: Sequence[ChoiceWriter]) -> ParsedRequest:
+    def completion(self, jobs: list[GenerateJob], choices: Sequence[ChoiceWriter]) -> ParsedRequest:
         """Raises JobError."""
         usage = self.stream_options.include_usage or not self.stream
         completion = writer.CompletionWriter(self.model, choices, self.n, usage, self.aux_info)

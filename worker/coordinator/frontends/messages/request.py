@@ -24,7 +24,7 @@ from worker.coordinator.frontends.messages.writer import (
     ToolUseBlock,
 )
 from worker.protocol import codec
-from worker.protocol.job import MAX_TOOLS, Image, Job, Message, Role, invalid
+from worker.protocol.job import MAX_TOOLS, GenerateJob, Image, Message, Role, invalid
 
 _THINKING_ON = {"enable_thinking": True, "thinking": True}  # Templates read one or the other.
 # Claude Code's first system block is a note for Anthropic's servers. It differs between
@@ -159,7 +159,7 @@ def parse_count(body: bytes, options: ParseOptions) -> ParsedRequest:
     return request.parsed([job], writer).render_only(writer)
 
 
-def _job(request: CountRequest, options: ParseOptions) -> Job:
+def _job(request: CountRequest, options: ParseOptions) -> GenerateJob:
     job = request.base_job(options, request.max_tokens, request.stop_sequences)
     messages = conversation.turns(_pieces(request), joined_roles={"user", "assistant"})
     if request.output_config.format and request.output_format:
@@ -181,7 +181,7 @@ def _job(request: CountRequest, options: ParseOptions) -> Job:
     )
 
 
-def _has_plain_prefill(job: Job) -> bool:
+def _has_plain_prefill(job: GenerateJob) -> bool:
     if not job.partial or job.is_constrained or len(job.messages) == 1:
         return False
     return not (job.messages[-1].tool_calls or job.messages[-1].reasoning_content)
@@ -194,7 +194,7 @@ def _effort(request: CountRequest) -> str | None:
     return next((each.effort for each in reversed(configs) if each and each.effort), None)
 
 
-def _with_tools(job: Job, request: CountRequest) -> Job:
+def _with_tools(job: GenerateJob, request: CountRequest) -> GenerateJob:
     tools = [
         conversation.function_tool(tool.name, _description(tool), tool.input_schema, tool.strict)
         for tool in request.tools

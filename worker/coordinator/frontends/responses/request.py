@@ -19,7 +19,7 @@ from worker.coordinator.frontends.fields import Checked, Object, Positive, note
 from worker.coordinator.frontends.frontend import ParsedRequest, ParseOptions
 from worker.coordinator.frontends.responses.shapes import OutputText, ReasoningText, ResponseBody
 from worker.coordinator.frontends.responses.writer import OutputWriter, OwnName
-from worker.protocol.job import MAX_TOOLS, Image, Job, Message, invalid
+from worker.protocol.job import MAX_TOOLS, GenerateJob, Image, Message, invalid
 
 
 class InputText(Struct, tag="input_text"):
@@ -179,7 +179,7 @@ def _parts(content: InputContent) -> list[Part]:
     ]
 
 
-def _with_tools(job: Job, request: ResponseRequest) -> Job:
+def _with_tools(job: GenerateJob, request: ResponseRequest) -> GenerateJob:
     tools = [
         conversation.function_tool(tool.name, tool.description, tool.parameters, tool.strict)
         for tool in _functions(request.tools)
@@ -229,7 +229,7 @@ def _json_schema(wanted: TextFormat) -> Object | None:
     return {"type": "object"} if wanted.type == "json_object" else wanted.schema
 
 
-def _empty_response(request: ResponseRequest, job: Job) -> ResponseBody:
+def _empty_response(request: ResponseRequest, job: GenerateJob) -> ResponseBody:
     return ResponseBody(
         id=new_id("resp"),
         created_at=int(time.time()),

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from worker.engine import failures
 from worker.engine.dialects.dialect import Vectors
 from worker.engine.model.model import Model
-from worker.engine.replicas import ReplicaPool
-from worker.engine.server import Server
+from worker.engine.servers.pool import DeploymentPool
+from worker.engine.servers.server import Server
 from worker.engine.threads import in_thread
-from worker.protocol.job import Embedding, Job, JobError, decline, invalid
+from worker.protocol.job import EmbedJob, Job, JobError, decline, fault, invalid
 from worker.protocol.to_coordinator import GeneratedText, Started, Token, Usage
 
 _FLOAT_BYTES = 4
@@ -19,33 +19,28 @@ _FLOAT_BYTES = 4
 class EmbeddingLane:
     """Hands texts or token ids to the server's embedding route, all of a job's at once."""
 
-    def __init__(self, model: Model, pool: ReplicaPool) -> None:
+    def __init__(self, model: Model, pool: DeploymentPool) -> None:
         self._model = model
         self._pool = pool
 
     def lacks(self, server: Server) -> dict[str, str]:
         if server.dialect.embeddings:
             return {}
-        return {"embedding": f"cannot be embedded by this {server.dialect.name} server"}
+        return {"embed": f"cannot be embedded by this {server.dialect.name} server"}
 
     def prepare(self, request_id: str, job: Job) -> "EmbeddingGeneration":
-        if (embedding := job.embedding) is None:
-            raise decline("model", "makes embeddings and generates no text: use /v1/embeddings")
-        if embedding.dimensions is not None and embedding.dimensions < 1:
-            raise invalid("dimensions", "must be 1 or more")
+        assert isinstance(job, EmbedJob)
         context = self._model.context(self._pool.limits)
         # `max_input` keeps one token for an answer, and here there is none.
         most = context.total if context.max_input == context.total - 1 else context.max_input
-        inputs = embedding.inputs
+        inputs = job.inputs
         lengths = in_thread(
             lambda: [self._length(item, most + 1) for item in inputs], size=sum(map(len, inputs))
         )
         if max(lengths) > most:  # Some servers would cut it, and say nothing.
             problem = f"an input is longer than the {most} tokens that this model takes"
-            raise JobError("context_length_exceeded", problem, "input", declined=True)
-        return EmbeddingGeneration(
-            self._model, request_id, embedding, sum(lengths), job.dispatch.first_input
-        )
+            raise JobError("context_length_exceeded", problem, "input")
+        return EmbeddingGeneration(self._model, request_id, job, sum(lengths))
 
     def _length(self, item: str | list[int], cap: int) -> int:
         """0 for a text, without a tokenizer: only the server can tell then."""
@@ -66,12 +61,9 @@ class EmbeddingGeneration:
     prompt = ""  # Nothing is said to anyone, so the safety server has nothing to judge.
     tokens = 0
 
-    def __init__(
-        self, model: Model, request_id: str, embedding: Embedding, counted: int, first_input: int
-    ) -> None:
+    def __init__(self, model: Model, request_id: str, embedding: EmbedJob, counted: int) -> None:
         self._model, self._id, self._embedding = model, request_id, embedding
         self._counted = counted  # By the worker, for a server that reports no usage.
-        self._first_input = first_input
         self._reply: Vectors | None = None
 
     @property
@@ -93,10 +85,10 @@ class EmbeddingGeneration:
         if dimensions not in (None, size // _FLOAT_BYTES):
             problem = f"is not supported: this server gives vectors of {size // _FLOAT_BYTES}"
             raise decline("dimensions", problem)
-        for place, vector in enumerate(reply.vectors, self._first_input):
+        for place, vector in enumerate(reply.vectors, self._embedding.first_input):
             if not math.isfinite(sum(struct.unpack(f"<{size // _FLOAT_BYTES}f", vector))):
                 problem = f"The server's vector for input[{place}] holds NaN or infinity"
-                raise JobError("failed", problem, f"input[{place}]")
+                raise fault("failed", problem, f"input[{place}]")
         self._reply = reply
         yield from ()
 

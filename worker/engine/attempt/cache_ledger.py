@@ -14,7 +14,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from worker.protocol import codec
-from worker.protocol.job import Job
+from worker.protocol.job import GenerateJob
 from worker.protocol.to_coordinator import Usage
 
 MAX_PROMPTS = 2048
@@ -34,7 +34,7 @@ class Trace(NamedTuple):
         return cls(array("I", ids).tobytes(), is_token_ids=True)
 
     @classmethod
-    def of_conversation(cls, job: Job) -> "Trace":
+    def of_conversation(cls, job: GenerateJob) -> "Trace":
         """For a prompt that the server builds. Only the length of a whole one is ever known."""
         setup = (job.tools, job.tool_choice, job.template_kwargs, job.reasoning_effort)
         parts = (hashlib.sha256(codec.encode(part)).digest() for part in (setup, *job.messages))

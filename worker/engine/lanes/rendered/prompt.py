@@ -5,7 +5,7 @@ import hashlib
 from msgspec.structs import replace
 
 from worker.engine.model.renderer import Renderer
-from worker.protocol.job import Job, JobError, PromptStamp, decline, invalid
+from worker.protocol.job import GenerateJob, JobError, PromptStamp, decline, invalid
 from worker.protocol.limits import Context
 from worker.text.prompt.budget import Fit, too_long
 from worker.text.prompt.builder import Opening
@@ -17,7 +17,9 @@ MAX_COUNTED_TOKENS = 2**18  # Bounds the work on a prompt that is counted though
 class FittedPrompt:
     """Raises JobError if the job does not fit, or would fit better on a larger worker."""
 
-    def __init__(self, renderer: Renderer, context: Context, job: Job, opening: Opening) -> None:
+    def __init__(
+        self, renderer: Renderer, context: Context, job: GenerateJob, opening: Opening
+    ) -> None:
         # Keeping `opening`, the generation's method, would keep both alive until a collection.
         self._renderer, self._job = renderer, job
         self.context = context
@@ -42,7 +44,7 @@ class FittedPrompt:
         would_cut = (self.is_truncated and not earlier) or needed > context.total
         if length > context.max_input or (would_cut and job.dispatch.may_decline):
             problem = f"the request does not fit this worker's context of {context.total} tokens"
-            raise JobError("context_length_exceeded", problem, "messages", declined=True)
+            raise JobError("context_length_exceeded", problem, "messages")
 
     @property
     def prompt(self) -> Prompt:

@@ -15,16 +15,17 @@ The first rule that applies counts:
 
 from collections.abc import Callable
 
-from worker.engine.embeddings import EmbeddingLane
 from worker.engine.failures import Kind, ServerError
-from worker.engine.lane import Lane
+from worker.engine.lanes.embeddings import EmbeddingLane
+from worker.engine.lanes.lane import Lane
+from worker.engine.lanes.native import NativeLane
+from worker.engine.lanes.rendered import RenderedLane
 from worker.engine.model.model import Model
-from worker.engine.native import NativeLane
-from worker.engine.rendered import RenderedLane
-from worker.engine.replicas import Replica, ReplicaPool
-from worker.engine.server import Server
-from worker.protocol.features import KNOWN, Features, Task, needs_of
-from worker.protocol.job import Embedding, Job, JobError, Message, Sampling, decline
+from worker.engine.servers.health import Deployment
+from worker.engine.servers.pool import DeploymentPool
+from worker.engine.servers.server import Server
+from worker.protocol.features import Features, Task, needs_of
+from worker.protocol.job import EmbedJob, GenerateJob, Job, JobError, Message, Sampling, decline
 from worker.runtime.exits import ConfigError
 
 _ONE_TOKEN = Sampling(temperature=0.0, max_new_tokens=1)
@@ -32,13 +33,17 @@ _OF_TOOLS = ("tools", "forced_call", "schema_beside_tools")
 
 
 class Lanes:
-    """The lanes of one model on one pool of replicas.
+    """The lanes of one model on one pool of deployments.
 
-    A job may have to move to any replica, so the worker lacks whatever one of them lacks.
+    A job may have to move to any deployment, so the worker lacks whatever one of them lacks.
     """
 
     def __init__(
-        self, model: Model, pool: ReplicaPool, task: Task = "generate", chats_natively: bool = False
+        self,
+        model: Model,
+        pool: DeploymentPool,
+        task: Task = "generate",
+        chats_natively: bool = False,
     ) -> None:
         self.model, self.pool, self.task = model, pool, task
         self._only_chats_natively = task == "generate" and (
@@ -62,15 +67,23 @@ class Lanes:
             server.has_chat and self._loses_output_on(server) for server in self.pool.servers
         )
 
-    def only(self, replica: Replica) -> "Lanes":
-        """For testing one replica."""
-        return Lanes(self.model, self.pool.only(replica), self.task, self._only_chats_natively)
+    def only(self, deployment: Deployment) -> "Lanes":
+        """For testing one deployment."""
+        return Lanes(self.model, self.pool.only(deployment), self.task, self._only_chats_natively)
 
     def choose(self, job: Job) -> tuple[Lane, Callable[[Server], bool]]:
         """The job's lane, and a test for servers that can do it. Raises JobError."""
-        needs = needs_of(job)
-        if job.best_effort:
-            needs = needs.difference(Sampling.__struct_fields__)
+        needs, lane = needs_of(job), self.default
+        if isinstance(job, GenerateJob):
+            if job.best_effort:
+                needs = needs.difference(Sampling.__struct_fields__)
+            lane = self._choose_for_text(job, needs)
+        if objection := self._features(self._lacks_of(lane)).objection(needs):
+            raise objection
+        # A deployment that comes up while the job runs may be of another kind.
+        return lane, lambda server: needs.isdisjoint(lane.lacks(server))
+
+    def _choose_for_text(self, job: GenerateJob, needs: frozenset[str]) -> Lane:
         if not job.is_raw and any(
             self._loses_output_on(server) or ("tools" in needs and server.dialect.may_hide_output)
             for server in self.pool.servers
@@ -82,10 +95,7 @@ class Lanes:
             raise decline("messages", problem)
         if lane is self._native and not self.chats_natively:
             self._native.find_chat()
-        if objection := self._features(self._lacks_of(lane)).objection(needs):
-            raise objection
-        # A replica that comes up while the job runs may be of another kind.
-        return lane, lambda server: needs.isdisjoint(lane.lacks(server))
+        return lane
 
     def features(self) -> Features:
         """A mix of features that no one lane has is declined when a job asks for it."""
@@ -135,10 +145,10 @@ class Lanes:
     def smallest_job(self) -> Job:
         """What a user might ask, with an answer of one token."""
         if self.task == "embed":
-            return Job(embedding=Embedding(["Hello."]))
+            return EmbedJob(["Hello."])
         if self.chat_problem:
-            return Job(prompt="Hello.", sampling=_ONE_TOKEN)
-        return Job([Message("user", "Hello.")], sampling=_ONE_TOKEN)
+            return GenerateJob(prompt="Hello.", sampling=_ONE_TOKEN)
+        return GenerateJob([Message("user", "Hello.")], sampling=_ONE_TOKEN)
 
     def run_trial(self, server: Server) -> None:
         """One attempt at one token, or at one embedding. Raises ServerError."""
@@ -147,7 +157,7 @@ class Lanes:
     def ask_once(self, server: Server) -> None:
         job = self.smallest_job()
         if self.default is self._rendered:  # Whatever the template and the lengths, this fits.
-            job = Job(prompt="Hello.", sampling=_ONE_TOKEN)
+            job = GenerateJob(prompt="Hello.", sampling=_ONE_TOKEN)
         try:
             list(self.default.prepare("trial", job).attempt(server))
         except JobError as error:
@@ -161,7 +171,7 @@ class Lanes:
             return server.has_hidden_output or self._rendered.has_thought_tokens
         return self._rendered.has_special_thought_tokens and not server.dialect.shows_special_tokens
 
-    def _lane_for(self, job: Job, needs: frozenset[str]) -> Lane:
+    def _lane_for(self, job: GenerateJob, needs: frozenset[str]) -> Lane:
         if self._rendered is None:
             return self.default
         if job.is_raw or (job.user_template is not None and "images" not in needs):
@@ -182,16 +192,8 @@ class Lanes:
 
     def _features(self, lacks: dict[str, str]) -> Features:
         context = self.model.context(self.pool.limits)
-        replicas = len(self.pool.replicas)
-        return Features(
-            context.max_input,
-            context.total,
-            KNOWN,
-            lacks,
-            self.task,
-            replicas,
-            salts_cache=self.salts_cache,
-        )
+        lengths = context.max_input, context.total
+        return Features(*lengths, lacks, self.task, salts_cache=self.salts_cache)
 
 
 def _why_chats_fail(model: Model, server: Server | None) -> str | None:
@@ -214,20 +216,20 @@ def _why_chats_fail(model: Model, server: Server | None) -> str | None:
 
 
 def find_working_lanes(
-    model: Model, pool: ReplicaPool, replica: Replica, task: Task | None
+    model: Model, pool: DeploymentPool, deployment: Deployment, task: Task | None
 ) -> Lanes:
-    """Lanes in which the replica has passed a trial. Raises ServerError or ExitError."""
-    server = replica.server
+    """Lanes in which the deployment has passed a trial. Raises ServerError or ExitError."""
+    server = deployment.server
 
     def trial() -> Lanes:
         lanes = find_lanes(model, pool, server, task)
-        lanes.only(replica).ask_once(server)
+        lanes.only(deployment).ask_once(server)
         return lanes
 
     return server.try_out(trial, model.name_at(server.info))
 
 
-def find_lanes(model: Model, pool: ReplicaPool, server: Server, task: Task | None) -> Lanes:
+def find_lanes(model: Model, pool: DeploymentPool, server: Server, task: Task | None) -> Lanes:
     """Asks a server what it does, as far as that matters. Raises ServerError or ExitError."""
     name = model.name_at(server.info)
     # An embedding model that was made from a chat model, such as Qwen3's, still generates.

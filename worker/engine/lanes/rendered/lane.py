@@ -1,12 +1,12 @@
 """Which jobs the rendered lane can do, and the kind of generation that each needs."""
 
+from worker.engine.lanes.rendered.constrained import ConstrainedGeneration
+from worker.engine.lanes.rendered.generation import RenderedGeneration, RenderedModel
 from worker.engine.model.model import Model
-from worker.engine.rendered.constrained import ConstrainedGeneration
-from worker.engine.rendered.generation import RenderedGeneration, RenderedModel
-from worker.engine.replicas import ReplicaPool
 from worker.engine.schemas.checker import BoundedChecker
-from worker.engine.server import Server
-from worker.protocol.job import Job, decline, invalid
+from worker.engine.servers.pool import DeploymentPool
+from worker.engine.servers.server import Server
+from worker.protocol.job import GenerateJob, Job, decline, invalid
 from worker.text.output.constraints import Constraint, ForcedCall, JsonAnswer
 from worker.text.output.schemas import Checker
 from worker.text.output.toolbox import Toolbox
@@ -16,7 +16,7 @@ _TOOL_FEATURES = ("tools", "forced_call")
 
 
 class RenderedLane:
-    def __init__(self, model: Model, pool: ReplicaPool) -> None:
+    def __init__(self, model: Model, pool: DeploymentPool) -> None:
         self._shared, self._pool = RenderedModel(model, pool), pool
         self._renderer = self._shared.renderer
         self._family = family = self._renderer.family
@@ -60,15 +60,16 @@ class RenderedLane:
         return lacks
 
     def prepare(self, request_id: str, job: Job) -> RenderedGeneration:
-        for replica in self._pool.healthy:
-            self._decline_values_that_it_lacks(job, replica.server)
+        assert isinstance(job, GenerateJob)
+        for deployment in self._pool.healthy:
+            self._decline_values_that_it_lacks(job, deployment.server)
         checker = BoundedChecker()
         toolbox = self._toolbox(job, checker)
         if constraint := self._constraint(job, toolbox, checker):
             return ConstrainedGeneration(self._shared, request_id, job, toolbox, constraint)
         return RenderedGeneration(self._shared, request_id, job, toolbox)
 
-    def _decline_values_that_it_lacks(self, job: Job, server: Server) -> None:
+    def _decline_values_that_it_lacks(self, job: GenerateJob, server: Server) -> None:
         """`lacks` names whole features. These depend on what the job asks of one."""
         dialect = server.dialect
         problem = f"is not supported by this {dialect.name} server"
@@ -83,7 +84,7 @@ class RenderedLane:
         if special_stops and server.info.hides_special_tokens:
             raise decline("stop", f"at a special token {problem}")
 
-    def _toolbox(self, job: Job, checker: Checker) -> Toolbox | None:
+    def _toolbox(self, job: GenerateJob, checker: Checker) -> Toolbox | None:
         if not tool_names(job):
             return None
         functions = (tool["function"] for tool in job.tools)
@@ -91,7 +92,9 @@ class RenderedLane:
         toolbox.require_checkable_schemas(is_forced=job.tool_choice == "required")
         return toolbox
 
-    def _constraint(self, job: Job, toolbox: Toolbox | None, checker: Checker) -> Constraint | None:
+    def _constraint(
+        self, job: GenerateJob, toolbox: Toolbox | None, checker: Checker
+    ) -> Constraint | None:
         family = self._shared.family_for(job)
         if toolbox and job.tool_choice == "required":
             if family.calls is None:

@@ -16,18 +16,28 @@ from typing import Any
 import gevent
 from msgspec.structs import replace
 
-from worker.engine import stream
 from worker.engine.dialects.dialect import Chunk, Dialect
 from worker.engine.failures import ServerError
-from worker.engine.lane import honoured_sampling
+from worker.engine.lanes.lane import honoured_sampling
 from worker.engine.model.model import Model
-from worker.engine.replicas import ReplicaPool
 from worker.engine.schemas.checker import BoundedChecker
-from worker.engine.server import Server
+from worker.engine.servers import stream
+from worker.engine.servers.pool import DeploymentPool
+from worker.engine.servers.server import Server
 from worker.engine.threads import in_thread
 from worker.protocol import codec
 from worker.protocol.features import needs_of, param_of
-from worker.protocol.job import FinishReason, Image, Job, JobError, Message, decline, invalid
+from worker.protocol.job import (
+    FinishReason,
+    GenerateJob,
+    Image,
+    Job,
+    JobError,
+    Message,
+    decline,
+    fault,
+    invalid,
+)
 from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Token, Usage
 from worker.text.output.chat_answer import ChatAnswer, Expectations
 from worker.text.prompt.builder import require_plain_variables
@@ -49,7 +59,7 @@ _NEED_A_CHAT = ("images", "tools", "forced_call")
 class NativeLane:
     """Hands conversations to the server's chat route, and relays what it makes of them."""
 
-    def __init__(self, model: Model, pool: ReplicaPool) -> None:
+    def __init__(self, model: Model, pool: DeploymentPool) -> None:
         self.model = model
         self.pool = pool
 
@@ -78,13 +88,14 @@ class NativeLane:
 
     def find_chat(self) -> None:
         """Try each server's chat route. It waits for first use, since many workers need none."""
-        for replica in self.pool.healthy:
+        for deployment in self.pool.healthy:
             with contextlib.suppress(ServerError):  # The job's attempts will meet that trouble too.
-                replica.server.find_chat(self.model.name_at(replica.server.info))
+                deployment.server.find_chat(self.model.name_at(deployment.server.info))
 
     def prepare(self, request_id: str, job: Job) -> "NativeGeneration":
+        assert isinstance(job, GenerateJob)
         self.find_chat()
-        servers = [replica.server for replica in self.pool.healthy]
+        servers = [deployment.server for deployment in self.pool.healthy]
         lacks = {name: why for server in servers for name, why in self.lacks(server).items()}
         sampling = honoured_sampling(job, [_with_lacks(s, self.lacks(s)) for s in servers])
         job = replace(job, sampling=sampling)
@@ -102,7 +113,7 @@ class NativeLane:
 class NativeGeneration:
     """A conversation and its answer. Each attempt starts the answer afresh, until some is sent."""
 
-    def __init__(self, lane: NativeLane, request_id: str, job: Job) -> None:
+    def __init__(self, lane: NativeLane, request_id: str, job: GenerateJob) -> None:
         model = self._model = lane.model
         self._id = request_id
         context = model.context(lane.pool.limits)
@@ -113,7 +124,7 @@ class NativeGeneration:
         length = in_thread(lambda: _least_tokens(job.messages, vocabulary, most + 1), size=size)
         if length > most:
             problem = f"the conversation is longer than the {most} tokens that this model takes"
-            raise JobError("context_length_exceeded", problem, "messages", declined=True)
+            raise JobError("context_length_exceeded", problem, "messages")
         room = context.total - length
         self._max_tokens = min(job.sampling.max_new_tokens or room, room)
         require_plain_variables(job.template_kwargs)
@@ -152,7 +163,7 @@ class NativeGeneration:
     def attempt(self, server: Server) -> Iterator[Token | Progress]:
         if self._answer.has_sent:
             problem = "the answer was interrupted, and the server's chat route cannot continue it"
-            raise JobError("unavailable", problem)
+            raise fault("cannot_continue", problem)
         self._answer, self._counts = self._new_answer(), Chunk()
         name = self._model.name_at(server.info)
         with contextlib.closing(server.chat(self._job, name, self._model.has_vision)) as chunks:
@@ -183,8 +194,9 @@ class NativeGeneration:
                 for call in chunk.calls:
                     answer.add_to_call(call.index, call.name, call.arguments)
                 frame = answer.add(chunk.text, chunk.reasoning, chunk.tokens, chunk.logprobs)
-            if frame or (chunk.tokens and monotonic() - reported_at > _PROGRESS_SECONDS):
-                yield frame or Progress(self._id)
+            is_at_work = chunk.tokens or chunk.is_reading
+            if frame or (is_at_work and monotonic() - reported_at > _PROGRESS_SECONDS):
+                yield frame or Progress(self._id, chunk.is_reading)
                 reported_at = monotonic()
             if chunk.finish and not answer.finish_reason and (last := answer.finish(chunk.finish)):
                 yield last
@@ -205,7 +217,8 @@ class NativeGeneration:
             gevent.Timeout(_COUNT_SECONDS, stream.Expired),
             contextlib.closing(server.chat(job, name, self._model.has_vision)) as chunks,
         ):
-            for chunk in itertools.islice(chunks, 3):  # The token, the end and the usage.
+            events = (chunk for chunk in chunks if not chunk.is_reading)
+            for chunk in itertools.islice(events, 3):  # The token, the end and the usage.
                 self._counts.prompt_tokens = chunk.prompt_tokens or self._counts.prompt_tokens
 
 
@@ -227,7 +240,7 @@ def _with_lacks(server: Server, lacks: dict[str, str]) -> Dialect:
     return dataclasses.replace(server.dialect, lacks=frozenset(lacks))
 
 
-def _defused(job: Job, defuser: Defuser) -> Job:
+def _defused(job: GenerateJob, defuser: Defuser) -> GenerateJob:
     return replace(
         job,
         messages=[_defused_message(message, defuser) for message in job.messages],

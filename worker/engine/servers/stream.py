@@ -77,7 +77,10 @@ def read(
     has_finished = False
     held_socket = None
     try:
-        with contextlib.closing(_Deadline(*timeouts)) as deadline, post() as response:
+        with (
+            contextlib.closing(_Deadline(timeouts.first_token, min(timeouts))) as deadline,
+            post() as response,
+        ):
             if response.status_code != 200:
                 raise failures.from_response(response)
             if dialect.hang_up_delay:  # However urllib3 closes its own, the server sees no end yet.
@@ -91,6 +94,11 @@ def read(
                     chunk = parse(event)
                 except ValueError:
                     raise failures.broken("an unreadable event", event) from None
+                if chunk.is_reading:
+                    deadline.at = math.inf
+                    yield chunk
+                    deadline.at = monotonic() + timeouts.first_token
+                    continue
                 if chunk.total_tokens is not None:
                     chunk.tokens = chunk.total_tokens - total
                 if chunk.tokens or chunk.text or chunk.finish or _has_more(chunk):
@@ -102,8 +110,9 @@ def read(
     except failures.ServerError as error:
         raise dialect.correct_error(error, total > 0) from None
     except Expired:
-        waited = f"token for {timeouts.token:g}" if total else f"first token in {timeouts[0]:g}"
-        raise failures.timed_out(f"timed out: no {waited} s") from None
+        if not total:
+            raise failures.SilenceError(timeouts.first_token) from None
+        raise failures.timed_out(f"no token for {timeouts.token:g} s (TOKEN_TIMEOUT)") from None
     except (requests.RequestException, urllib3.exceptions.HTTPError, OSError) as error:
         raise failures.from_exception(error) from None
     finally:

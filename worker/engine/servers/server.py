@@ -11,7 +11,7 @@ import gevent
 import requests
 from loguru import logger
 
-from worker.engine import dialects, failures, stream
+from worker.engine import dialects, failures
 from worker.engine.dialects.dialect import (
     CompletionRequest,
     Dialect,
@@ -20,11 +20,12 @@ from worker.engine.dialects.dialect import (
     Vectors,
 )
 from worker.engine.failures import Kind, ServerError
-from worker.engine.lookout import Lookout
-from worker.engine.stream import Chunks
+from worker.engine.servers import stream
+from worker.engine.servers.hang_ups import HangUpWatch
+from worker.engine.servers.stream import Chunks
 from worker.protocol import codec
 from worker.protocol.features import Task
-from worker.protocol.job import Embedding, Job, Message, Sampling, decline
+from worker.protocol.job import EmbedJob, GenerateJob, Message, Sampling, decline
 from worker.runtime import network
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ class ServerOptions:
 
 
 class Server(Protocol):
-    """A generation server, as the replica pool and the lanes use it.
+    """A generation server, as the deployment pool and the lanes use it.
 
     `model` is what requests call the model. Every method may raise ServerError, and those that
     send a job's request also JobError.
@@ -83,10 +84,10 @@ class Server(Protocol):
 
     def stream(self, request: CompletionRequest, model: str) -> Chunks: ...
 
-    def chat(self, job: Job, model: str, has_vision: bool | None = None) -> Chunks:
+    def chat(self, job: GenerateJob, model: str, has_vision: bool | None = None) -> Chunks:
         """`has_vision` is by the model's config.json, if it has one."""
 
-    def embed(self, embedding: Embedding, model: str) -> Vectors: ...
+    def embed(self, embedding: EmbedJob, model: str) -> Vectors: ...
 
 
 class HttpServer:
@@ -108,7 +109,7 @@ class HttpServer:
         self._health_seconds = max(dialect.health_seconds for dialect in self._dialects.values())
         self.on_hang_up: Callable[[], None] = lambda: None
         self._session = _session(url, options)
-        self._lookout = Lookout(_session(url, options), lambda: self.on_hang_up())
+        self._hang_ups = HangUpWatch(_session(url, options), lambda: self.on_hang_up())
         self._route = functools.cache(
             lambda path: network.StreamingRoute(self._session, url + path)
         )
@@ -164,13 +165,13 @@ class HttpServer:
     def drop_idle_connections(self) -> None:
         self._session.close()
         self._route.cache_clear()
-        self._lookout.drop_connection()
+        self._hang_ups.drop_connection()
 
     def find_task(self, model: str) -> Task | None:
         if self.info.embeds is not None:
             return "embed" if self.info.embeds else "generate"
         route = self.dialect.embeddings
-        if not (route and _works(lambda: self.embed(Embedding(["Hi"]), model))):
+        if not (route and _works(lambda: self.embed(EmbedJob(["Hi"]), model))):
             return "generate"
         if route.excludes_generation or not _works(lambda: self._complete_one_token(model)):
             return "embed"
@@ -178,7 +179,7 @@ class HttpServer:
 
     def find_chat(self, model: str) -> bool:
         if self.has_chat is None:
-            greeting = Job([Message("user", "Hi")], sampling=_ONE_TOKEN)
+            greeting = GenerateJob([Message("user", "Hi")], sampling=_ONE_TOKEN)
             if not any(_works(lambda: _read_one(self.chat(greeting, model))) for _ in range(3)):
                 self._complete_one_token(model)  # If this fails too, the server is at fault.
                 self.has_chat, self._ask_for_chat_at = False, monotonic() + _NO_CHAT_SECONDS
@@ -191,7 +192,7 @@ class HttpServer:
         chunks = stream.read(post, dialect, lambda e: parse(e, request), self._options.timeouts)
         return stream.split_echo(chunks, request) if request.echo else chunks
 
-    def chat(self, job: Job, model: str, has_vision: bool | None = None) -> Chunks:
+    def chat(self, job: GenerateJob, model: str, has_vision: bool | None = None) -> Chunks:
         if (route := self.dialect.chat) is None:
             raise decline("model", f"has no chat route on this {self.dialect.name} server")
         post = self._post(route.path, route.body(job, model, self.info.with_vision(has_vision)))
@@ -204,7 +205,7 @@ class HttpServer:
             yield first
             yield from chunks
 
-    def embed(self, embedding: Embedding, model: str) -> Vectors:
+    def embed(self, embedding: EmbedJob, model: str) -> Vectors:
         if (route := self.dialect.embeddings) is None:
             raise decline("model", f"makes no embeddings on this {self.dialect.name} server")
         body = route.body(embedding, model, self.info)
@@ -298,8 +299,8 @@ class HttpServer:
         method, data = ("GET", None) if body is None else ("POST", codec.encode(body))
         silence = failures.broken(f"{route} did not answer in {seconds:g} s")
         try:
-            with gevent.Timeout(seconds, silence):
-                send = self._session.request if is_job else self._lookout.request
+            with gevent.Timeout(seconds, failures.SilenceError(seconds) if is_job else silence):
+                send = self._session.request if is_job else self._hang_ups.request
                 return send(method, self.url + route, data=data, allow_redirects=False)
         except requests.RequestException as error:
             raise failures.from_exception(error) from None
@@ -360,7 +361,7 @@ def _session(url: str, options: ServerOptions) -> requests.Session:
 def _read_one(chunks: Chunks) -> None:
     """Read an answer of one token, and let the server end it."""
     with contextlib.closing(chunks):
-        next(chunks)
+        next(chunk for chunk in chunks if not chunk.is_reading)
         stream.last_counts(chunks)
 
 

@@ -8,8 +8,8 @@ from loguru import logger
 from msgspec.structs import replace
 
 from worker.engine.dialects.dialect import Dialect
-from worker.engine.server import Server
-from worker.protocol.job import Job, Sampling, decline
+from worker.engine.servers.server import Server
+from worker.protocol.job import GenerateJob, Job, Sampling, decline
 from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Token
 
 _UNSET = Sampling()
@@ -37,10 +37,9 @@ class Generation(Protocol):
     def started(self) -> Started: ...
 
     def attempt(self, server: Server) -> Iterator[Token | Progress]:
-        """Get more of the answer. ServerError asks for another attempt; JobError ends the job.
+        """Get more of the answer. Raises ServerError or JobError.
 
-        Progress comes about twice a second while output is held back. An answer that cannot go on
-        in this worker ends as `unavailable`, so that the coordinator may start it again.
+        Progress comes about twice a second while the server is at work and nothing can be sent.
         """
 
     def result(self) -> GeneratedText: ...
@@ -58,7 +57,7 @@ class Lane(Protocol):
         """Raises JobError if the job cannot be done. Nothing is generated yet."""
 
 
-def honoured_sampling(job: Job, dialects: list[Dialect]) -> Sampling:
+def honoured_sampling(job: GenerateJob, dialects: list[Dialect]) -> Sampling:
     """The job's sampling, as all of these servers take it. Raises JobError."""
     sampling = job.sampling
     if sampling.top_k:

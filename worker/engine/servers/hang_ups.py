@@ -9,7 +9,7 @@ import requests
 _READABLE = 1  # The event loop's flag. An idle connection has nothing to read but its end.
 
 
-class Lookout:
+class HangUpWatch:
     """Sends the health checks, and watches the connection that the last one left open."""
 
     def __init__(self, session: requests.Session, on_hang_up: Callable[[], None]) -> None:

@@ -8,15 +8,15 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from worker.engine import stream
 from worker.engine.dialects.dialect import Chunk, CompletionRequest
-from worker.engine.lane import honoured_sampling
+from worker.engine.lanes.lane import honoured_sampling
+from worker.engine.lanes.rendered.prompt import FittedPrompt
 from worker.engine.model.model import Model
-from worker.engine.rendered.prompt import FittedPrompt
-from worker.engine.replicas import ReplicaPool
-from worker.engine.server import Server
+from worker.engine.servers import stream
+from worker.engine.servers.pool import DeploymentPool
+from worker.engine.servers.server import Server
 from worker.engine.threads import in_thread
-from worker.protocol.job import Job, JobError, Resume, decline
+from worker.protocol.job import GenerateJob, Resume, decline, fault
 from worker.protocol.to_coordinator import GeneratedText, Logprob, Progress, Started, Token, Usage
 from worker.text.families import Family
 from worker.text.families.formats import CALL_FORMATS
@@ -32,7 +32,7 @@ _PROGRESS_SECONDS = 0.5
 class RenderedModel:
     """A model on its servers, and the tokens to look out for. Every generation shares one."""
 
-    def __init__(self, model: Model, pool: ReplicaPool) -> None:
+    def __init__(self, model: Model, pool: DeploymentPool) -> None:
         self.model, self.pool = model, pool
         self.renderer = renderer = model.require_renderer()
         vocabulary, family, stops = renderer.vocabulary, renderer.family, renderer.stops.reasons
@@ -46,7 +46,7 @@ class RenderedModel:
         self.turn_ends |= stops.keys() & {renderer.format.end_of_turn, *family.ends}
         self.end_tokens = {t: id_ for id_, t in vocabulary.added.items() if t in self.turn_ends}
 
-    def family_for(self, job: Job) -> Family:
+    def family_for(self, job: GenerateJob) -> Family:
         return self.renderer.family if job.user_template is None else self._with_calls
 
 
@@ -54,7 +54,7 @@ class RenderedGeneration:
     """A prompt and the answer so far. It outlives any one attempt, and any one server."""
 
     def __init__(
-        self, shared: RenderedModel, request_id: str, job: Job, toolbox: Toolbox | None
+        self, shared: RenderedModel, request_id: str, job: GenerateJob, toolbox: Toolbox | None
     ) -> None:
         self._shared, self._id, self._job = shared, request_id, job
         self._model, self._pool = model, pool = shared.model, shared.pool
@@ -222,6 +222,8 @@ class RenderedGeneration:
                 tokens, logprobs = 0, ()
             if frame:
                 yield frame
+            elif chunk.is_reading:
+                yield Progress(self._id, is_reading=True)
             elif self._is_progress_due():
                 yield Progress(self._id)
             if answer.finish_reason or chunk.finish:
@@ -254,7 +256,7 @@ class RenderedGeneration:
             yield from stream.require_shown(chunks, lambda text: len(encode(text)))
         except stream.HiddenOutput as error:
             server.has_hidden_output = True
-            raise JobError("unavailable", f"the generation server failed: {error}") from None
+            raise error.as_job_error("failed") from None
 
     def _is_progress_due(self) -> bool:
         if (now := monotonic()) < self._progress_due:
@@ -276,7 +278,7 @@ class RenderedGeneration:
         """If the prompt opens a thought and the server hides its end, all would be reasoning."""
         thought = self._answer.open_thought
         if thought and any(token in thought.end for token in self._shared.special_markers):
-            for dialect in (replica.server.dialect for replica in self._pool.healthy):
+            for dialect in (deployment.server.dialect for deployment in self._pool.healthy):
                 if not dialect.shows_special_tokens:
                     problem = f"this {dialect.name} server hides {thought.end}"
                     raise decline("messages", f"cannot be answered after a thought: {problem}")
@@ -294,7 +296,7 @@ class RenderedGeneration:
         if left <= 0 and not self._has_echo_to_send:
             return None
         if raw and (obstacle := self._why_not_continue(server, raw, len(prompt.ids))):
-            raise JobError("unavailable", f"the answer was interrupted, and {obstacle}")
+            raise fault("cannot_continue", f"the answer was interrupted, and {obstacle}")
         grammar = self._grammar(server)
         if grammar is not None:
             left = min(left, server.dialect.grammar_restarts_after or left)

@@ -3,6 +3,6 @@
 That is what makes the token budget exact, and lets an interrupted answer be continued.
 """
 
-from worker.engine.rendered.lane import RenderedLane
+from worker.engine.lanes.rendered.lane import RenderedLane
 
 __all__ = ["RenderedLane"]

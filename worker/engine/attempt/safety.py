@@ -11,7 +11,7 @@ from loguru import logger
 
 from worker.engine import failures
 from worker.protocol.codec import storable
-from worker.protocol.job import JobError
+from worker.protocol.job import fault
 from worker.runtime import network
 
 _CASUAL = "__casual__"
@@ -67,7 +67,7 @@ class Safety:
             if error.kind in _SURELY_DOWN:
                 self._set_problem(error.summary)
             self._watch_until_well()
-            raise JobError("unavailable", f"the safety check failed: {error.summary}") from None
+            raise fault("interrupted", f"the safety check failed: {error.summary}") from None
 
     def check_at_start(self) -> None:
         if not (self.fails_open or self._passes_trial()):

@@ -14,9 +14,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from worker.engine.failures import ServerError
-from worker.engine.rendered.generation import RenderedGeneration, RenderedModel
-from worker.engine.server import Server
-from worker.protocol.job import Job, JobError, Resume, invalid
+from worker.engine.lanes.rendered.generation import RenderedGeneration, RenderedModel
+from worker.engine.servers.server import Server
+from worker.protocol.job import GenerateJob, Resume, fault, invalid
 from worker.protocol.to_coordinator import Progress, Token
 from worker.text.output.constraints import Approach, Constraint, Draft
 from worker.text.output.toolbox import Toolbox
@@ -31,7 +31,7 @@ class ConstrainedGeneration(RenderedGeneration):
         self,
         shared: RenderedModel,
         request_id: str,
-        job: Job,
+        job: GenerateJob,
         toolbox: Toolbox | None,
         constraint: Constraint,
     ) -> None:
@@ -145,14 +145,14 @@ class ConstrainedGeneration(RenderedGeneration):
             raise invalid("stop", f"ended the answer before it had the shape that {param} asks for")
         if self._is_by_grammar:
             problem = f"the generation server did not enforce {param}: the answer breaks its schema"
-            raise JobError("failed", problem)
+            raise fault("failed", problem)
         self._tries += 1
         if self._sampling.seed is not None:  # The same seed would go wrong the same way.
             self._sampling = replace(self._sampling, seed=(self._sampling.seed + 1) % 2**63)
 
     def _write_again(self, server: Server) -> Iterator[Token | Progress]:
         """The last try. A greedy or seeded answer mostly comes out as it began. Raises JobError."""
-        failure = JobError("unavailable", f"no way to finish it fitted {self._constraint.param}")
+        failure = fault("cannot_continue", f"no way to finish it fitted {self._constraint.param}")
         sent = self._delivered
         if not sent.raw or self._job.top_logprobs is not None:  # They could not be told apart.
             raise failure

@@ -1,0 +1,88 @@
+"""What workers have written for a job, and what its client has heard of that."""
+
+from worker.coordinator.service import Begun, JobListener
+from worker.coordinator.token_log import HeldToken, TokenLog
+from worker.protocol.job import FinishReason, Resume
+from worker.protocol.to_coordinator import Started, Token
+
+MAX_ANSWER_LENGTH = 32 * 2**20  # Roughly the bytes that it takes here.
+_ITEM_LENGTH = 32  # What a frame, a call or a log probability adds to that.
+
+
+class Output:
+    """An answer that is not streamed is held back to its end, so it can always start again."""
+
+    def __init__(self, listener: JobListener, is_streamed: bool) -> None:
+        self.started: Started | None = None  # How the output so far began.
+        self.is_seen = False  # By the client, so it cannot be taken back.
+        self.furthest = 0  # The most tokens that it has had, and could have gone on from.
+        self.was_discarded = False
+        self._tell = listener
+        self._is_streamed = is_streamed
+        self._empty()
+
+    def _empty(self) -> None:
+        self.tokens = self.length = 0
+        self._held = TokenLog()
+        self._raw: bytearray | None = None  # Until a frame comes. Strings would take 60 bytes each.
+        self._finish_reason: FinishReason | None = None
+
+    @property
+    def is_continued(self) -> bool:
+        """Whether the next try would have to go on from it."""
+        return self._raw is not None and (self.is_seen or self.can_continue)
+
+    @property
+    def can_continue(self) -> bool:
+        return self.started is None or self.started.can_continue
+
+    def begin(self, started: Started, worker_name: str) -> bool:
+        """To the client there is one answer. Returns False if this try disagrees with the first."""
+        first = self.started
+        if first is None:
+            self._tell(Begun(worker_name, started.truncated, started.debug, started.prompt_tokens))
+        else:
+            is_settled = self.is_continued or first.debug  # Something rests on the first prompt.
+            is_cut_alike = first.truncated in (None, started.truncated)
+            if not is_cut_alike or (is_settled and first.prompt != started.prompt):
+                return False
+        self.started = started
+        return True
+
+    def add(self, token: Token) -> None:
+        raw = token.text if token.raw is None else token.raw
+        if self._raw is None:
+            self._raw = bytearray()
+        self._raw += raw.encode()
+        self.tokens += token.tokens
+        self._finish_reason = token.finish_reason or self._finish_reason
+        shown = len(token.text) + len(token.reasoning)
+        self.length += _ITEM_LENGTH + (shown if token.raw is None else max(len(raw), shown))
+        for call in token.tool_calls:
+            self.length += _ITEM_LENGTH + len(call.name) + len(call.arguments)
+        for entry in token.logprobs:
+            self.length += _ITEM_LENGTH + len(entry.token)
+            self.length += sum(len(text) + 1 for text, _ in entry.top)
+        if self.length > MAX_ANSWER_LENGTH:
+            return
+        if self._is_streamed:
+            if shown or token.tool_calls or token.logprobs:
+                self.is_seen = True
+            self._tell(token)
+        else:
+            self._held.add(token)
+            size = self._held.size + len(self._raw)
+            self._tell(HeldToken("", "", -1, None, tokens=token.tokens, held_bytes=size))
+
+    def as_resume(self) -> Resume:
+        return Resume((self._raw or b"").decode(), self.tokens, self._finish_reason)
+
+    def release(self) -> None:
+        """The answer is whole."""
+        held, self._held = self._held, TokenLog()
+        for token in held.replay():
+            self._tell(token)
+
+    def discard(self) -> None:
+        self.was_discarded |= self.tokens > 0
+        self._empty()

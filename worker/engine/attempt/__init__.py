@@ -1,0 +1,1 @@
+"""Runs one attempt at a job, and names the cause if it fails."""

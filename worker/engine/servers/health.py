@@ -1,0 +1,120 @@
+"""A server's process, a model on it, and the state machine that both have for their health."""
+
+import math
+from collections import deque
+from enum import Enum
+from typing import Literal
+
+from loguru import logger
+
+from worker.engine.servers.server import Server
+from worker.protocol.limits import Limit
+
+_SUCCESSES_PER_STEP = 4
+
+
+class State(Enum):
+    OUT = "out"
+    SERVING = "serving"
+    IN_DOUBT = "in doubt"  # It may have restarted, so it gets no new work until it is checked.
+
+
+Event = Literal["passed", "doubted", "failed"]
+
+_NEXT: dict[tuple[State, Event], State] = {
+    (State.OUT, "passed"): State.SERVING,
+    (State.OUT, "doubted"): State.OUT,
+    (State.OUT, "failed"): State.OUT,
+    (State.SERVING, "passed"): State.SERVING,
+    (State.SERVING, "doubted"): State.IN_DOUBT,
+    (State.SERVING, "failed"): State.OUT,
+    (State.IN_DOUBT, "passed"): State.SERVING,
+    (State.IN_DOUBT, "doubted"): State.IN_DOUBT,
+    (State.IN_DOUBT, "failed"): State.OUT,
+}
+
+
+class Health:
+    def __init__(self) -> None:
+        self.state = State.OUT
+        self.problem: str | None = "not checked yet"  # Why it is out.
+        self.outages = 0
+
+    def meet(self, event: Event, problem: str | None = None) -> bool:
+        """Returns whether that changed anything."""
+        before = self.state, self.problem
+        if event == "failed" and self.state is not State.OUT:
+            self.outages += 1
+        self.state = _NEXT[self.state, event]
+        if event != "doubted":
+            self.problem = problem
+        return before != (self.state, self.problem)
+
+
+class ServerProcess:
+    """It is serving while its health route answers. Its deployments share its slots."""
+
+    def __init__(self, url: str, slots: int) -> None:
+        self.url = url
+        self.health = Health()
+        self.deployments: list[Deployment] = []
+        self.doubted_at = -math.inf  # Only a check that began later can lift the doubt.
+        self.slots = slots  # From the settings or the probe.
+        self.leased = 0
+        self.attempts = 0  # Of the leases, those whose request has been sent.
+        self.leased_at = -math.inf
+        self._throttle = math.inf
+        self._successes = 0
+
+    @property
+    def max_slots(self) -> int:
+        return min([self.slots, *filter(None, (d.server.info.slots for d in self.deployments))])
+
+    @property
+    def usable_slots(self) -> int:
+        return int(min(self.max_slots, self._throttle))
+
+    @property
+    def has_room(self) -> bool:
+        return self.health.state is State.SERVING and self.leased < self.usable_slots
+
+    def back_off(self) -> None:
+        """Carry fewer requests at once. A request that fails alone says nothing about that."""
+        lower = max(self.leased - 1, self.usable_slots // 2)
+        if self.leased > 1 and lower < self.usable_slots:
+            self._throttle, self._successes = lower, 0
+            logger.warning("{} is overloaded; lowering its slots to {}", self.url, lower)
+
+    def note_success(self) -> None:
+        self._successes += 1
+        if self._successes >= max(self._throttle, _SUCCESSES_PER_STEP):
+            higher = self._throttle + max(1, self._throttle // 4)
+            self._throttle = higher if higher < self.max_slots else math.inf
+            self._successes = 0
+
+
+class Deployment:
+    """One model on one server. It is serving once it has shown that it is right and that it works.
+
+    It goes out with its process.
+    """
+
+    def __init__(self, server: Server, process: ServerProcess) -> None:
+        self.server = server  # Speaks to the process about this model.
+        self.process = process
+        self.health = Health()
+        self.has_served = False
+        self.is_trial_due = False
+        self.failures = 0  # In a row, with no output between them.
+        self.failed_requests: deque[str | None] = deque(maxlen=1024)  # Their ids.
+        self.reported_limit: Limit | None = None  # When it last passed a check.
+        self.probed_limit: Limit | None = None
+        process.deployments.append(self)
+
+    @property
+    def problem(self) -> str | None:
+        return self.health.problem
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.health.state is not State.OUT

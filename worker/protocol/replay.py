@@ -1,0 +1,53 @@
+"""How a worker's messages reach its coordinator exactly once, over links that drop. No I/O.
+
+Both ends count the messages of a session, so no number travels with them. The worker keeps each
+until the coordinator says how many it has, and after a drop it sends the others again.
+"""
+
+from collections import deque
+
+GRACE_SECONDS = 30  # A session outlives its link for so long.
+_ACKNOWLEDGE_BYTES = 2**16
+
+
+class Sender:
+    """The messages that may not have arrived."""
+
+    def __init__(self) -> None:
+        self.kept_bytes = 0
+        self._kept: deque[bytes] = deque()
+        self._acknowledged = 0
+
+    def add(self, message: bytes) -> None:
+        self._kept.append(message)
+        self.kept_bytes += len(message)
+
+    def acknowledge(self, received: int) -> None:
+        """Raises ValueError for a count that no receiver of these messages could have."""
+        if not 0 <= received - self._acknowledged <= len(self._kept):
+            raise ValueError(f"it claims {received} messages, which is not what was sent")
+        for _ in range(received - self._acknowledged):
+            self.kept_bytes -= len(self._kept.popleft())
+        self._acknowledged = received
+
+    def resume(self, received: int) -> list[bytes]:
+        """What a new link has to carry first. Raises ValueError."""
+        self.acknowledge(received)
+        return list(self._kept)
+
+
+class Receiver:
+    """Counts the messages that arrived whole."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._unacknowledged_bytes = 0
+
+    def count(self, size: int) -> bool:
+        """Returns whether it is time to tell the sender the count."""
+        self.received += 1
+        self._unacknowledged_bytes += size
+        if self._unacknowledged_bytes < _ACKNOWLEDGE_BYTES:
+            return False
+        self._unacknowledged_bytes = 0
+        return True
