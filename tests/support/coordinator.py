@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -25,12 +26,15 @@ import websocket
 from prometheus_client.parser import text_string_to_metric_families
 from websocket import ABNF
 
+from worker import __version__
+from worker.protocol.to_worker import PROTOCOL
+
 ROOT = Path(__file__).parents[2]
 MODEL = "test-model"
 WORKER_KEY = "worker-secret"
 CLIENT_KEY = "client-secret"
-CAPABILITIES = ("job", "cancel", "capacity", "usage", "resume")
 PATIENCE = 30
+LENGTHS = {"max_input_length": 128, "max_total_length": 256}
 
 
 def wait_until(condition, timeout=PATIENCE):
@@ -148,23 +152,44 @@ class Coordinator:
         self._cleanup.callback(link.vanish)
         return link
 
-    def worker(self, name="fake", slots=1, capabilities=CAPABILITIES, key=WORKER_KEY):
-        """A registered worker. Without capabilities, it is a plain protocol-1 worker."""
+    def worker(self, name="fake", slots=1, plain=False, key=WORKER_KEY, **features):
+        """A registered worker. A plain one speaks only Open-Assistant's protocol."""
         worker = self.link(key)
-        config = {"model_id": self.model, "max_input_length": 128, "max_total_length": 256}
-        info = {
-            "config": {"model_config": config, "max_parallel_requests": slots},
-            "hardware_info": {},
-        }
-        if capabilities:
-            worker.send(**info, name=name, capabilities=capabilities)
-            worker.accepted = worker.receive("accept")["capabilities"]
-        else:
-            worker.send(**info)
+        if plain:
+            worker.send(**self.plain_info(slots))
             worker.settle()
+        else:
+            worker.register(self.info(name, slots, **features))
         if self.employer is not self:
             wait_until(lambda: self.workers() == self.employer.workers(self.model))
         return worker
+
+    def plain_info(self, slots=1):
+        config = {"model_id": self.model} | LENGTHS
+        return {
+            "config": {"model_config": config, "max_parallel_requests": slots},
+            "hardware_info": {},
+        }
+
+    def info(self, name="fake", slots=1, **features):
+        """The first frame of a new worker process."""
+        return self.plain_info(slots) | {
+            "name": name,
+            "protocol": PROTOCOL,
+            "version": __version__,
+            "identity": uuid.uuid4().hex,
+            "features": LENGTHS | features,
+        }
+
+    def reconnect(self, worker, holding=()):
+        """A new link that goes on with the worker's session, and with these assignments."""
+        link = self.link(worker.key)
+        link.register(worker.info | {"session": worker.accepted["session"]})
+        for work in holding:
+            work.worker = link
+        ids = [work.id for work in holding]
+        link.send(response_type="resumed", link_id=link.accepted["id"], request_ids=ids)
+        return link
 
     def _find_url(self):
         assert self.process.poll() is None, self.log
@@ -182,7 +207,13 @@ class FakeWorker:
             timeout=PATIENCE,
             http_no_proxy=["*"],
         )
+        self.key = key
+        self.acknowledged = 0
         self._early = []
+
+    def register(self, info):
+        self.send(**info)
+        self.info, self.accepted = info, self.receive("accept")
 
     def send(self, **frame):
         self.socket.send(json.dumps(frame))
@@ -211,14 +242,22 @@ class FakeWorker:
             return True
 
     def vanish(self):
-        """As if killed."""
+        """As if killed, or cut off. Its session waits for it."""
         self.socket.shutdown()
+
+    def leave(self):
+        """With a closing frame, which ends its session too."""
+        self.socket.close()
 
     def _next_frame(self):
         deadline = time.monotonic() + PATIENCE  # Pings alone would keep the socket's timeout away.
-        while (frame := self.socket.recv_data(control_frame=True))[0] == ABNF.OPCODE_PING:
+        while True:
+            opcode, data = self.socket.recv_data(control_frame=True)
+            if opcode == ABNF.OPCODE_TEXT and data.startswith(b'{"request_type":"acknowledge"'):
+                self.acknowledged = json.loads(data)["received"]
+            elif opcode != ABNF.OPCODE_PING:
+                return opcode, data
             assert time.monotonic() < deadline, "no frame came"
-        return frame
 
 
 class Assignment:
@@ -246,7 +285,7 @@ class Assignment:
         defaults = {"text": self._text, "finish_reason": "eos_token"}
         return self.send("generated_text", **defaults | fields)
 
-    def fail(self, code, error="it broke", **fields):
+    def fail(self, code="server_error", error="it broke", **fields):
         return self.send("error", code=code, error=error, **fields)
 
     def answer(self, *texts):

@@ -6,8 +6,7 @@ With two schedulers, the clients' one and the workers' one exchange real batches
 import asyncio
 import itertools
 
-import msgspec
-
+from worker import __version__
 from worker.coordinator.redis.batches import read_batch
 from worker.coordinator.redis.peers import RedisPeers
 from worker.coordinator.scheduler.scheduler import NoPeers, Scheduler
@@ -16,11 +15,11 @@ from worker.coordinator.settings import CoordinatorSettings
 from worker.coordinator.workers.connected_worker import ConnectedWorker
 from worker.protocol import codec, to_worker
 from worker.protocol import to_coordinator as frames
-from worker.protocol.features import KNOWN, Features
+from worker.protocol.features import Features
 from worker.protocol.job import GenerateJob, Message
+from worker.protocol.replay import GRACE_SECONDS
 
 MODEL = "m"
-RELEASED = ["job", "cancel", "capacity", "usage", "resume"]
 
 
 class SteppedLoop(asyncio.SelectorEventLoop):
@@ -57,7 +56,8 @@ class InProcessFleet:
         self._peers = {}
         self._numbers = itertools.count()
         given = CoordinatorSettings.model_construct(coordinator_startup_grace=0, **settings)
-        schedulers = []
+        self._stall_timeout = given.coordinator_stall_timeout
+        self._workers, schedulers = [], []
         for name in map(str, range(coordinators)):
             peers = LocalPeers(name, self._peers) if coordinators > 1 else NoPeers()
             schedulers.append(Scheduler(given, peers))
@@ -95,7 +95,11 @@ class InProcessFleet:
         self._loop.run_until_complete(turn())
 
     def wait(self, seconds):
+        """In one step, at whose end the links look for stalls."""
         self._loop.now += seconds
+        for worker in self._workers:
+            if worker.connected.is_linked:
+                self._loop.call_soon(worker.connected.check_for_stalls, self._stall_timeout)
         self.settle()
 
     def part(self):
@@ -103,12 +107,19 @@ class InProcessFleet:
         for peers in self._peers.values():
             self.do(peers._lose, peers._peers, "they have parted")
 
-    def worker(self, name="w", slots=1, length=1000, released=False, at=None, model=MODEL, **more):
-        features = None if released else Features(length, length + 1, **{"knows": KNOWN} | more)
+    def worker(self, name="w", slots=1, length=1000, plain=False, at=None, model=MODEL, **more):
+        """`more` are its features. A plain one speaks only Open-Assistant's protocol."""
         config = frames.WorkerConfig(frames.ModelConfig(model, length, length + 1), slots)
-        capabilities = RELEASED if released else [*RELEASED, "features"]
-        info = frames.WorkerInfo(config, {}, name, capabilities, features)
-        return ScriptedWorker(self, at or self.host, info)
+        info = frames.WorkerInfo(config, {}, name=name)
+        if not plain:
+            info.protocol, info.version = to_worker.PROTOCOL, __version__
+            info.features = Features(length, length + 1, **more)
+            info.identity = f"process-{next(self._numbers)}"
+        return self.admit(info, at)
+
+    def admit(self, info, at=None):
+        self._workers.append(ScriptedWorker(self, at or self.host, info))
+        return self._workers[-1]
 
     def ask(self, text="Hi", job=None, at=None, model=MODEL, options=None, is_repeat=False, **more):
         job = job or GenerateJob([Message("user", text)])
@@ -169,47 +180,67 @@ class ScriptedWorker:
     """`jobs` are those that it was sent, and that the test has not taken yet."""
 
     def __init__(self, fleet, scheduler, info):
-        self.jobs, self.cancels, self.proceeds = [], [], []
-        self._fleet, self._scheduler = fleet, scheduler
-        self.connected = ConnectedWorker(info, self._hear)
-        fleet.do(scheduler.join, self.connected)
+        self.jobs, self.cancels = [], []
+        self.info = info
+        self._fleet = fleet
+        self.connected = fleet.do(ConnectedWorker, info, scheduler.update)
+        fleet.do(self.connected.link, self._hear)
 
     def take(self):
         return self.jobs.pop(0)
 
     def send(self, frame):
-        def receive():
-            if self.connected.receive(frame):
-                self._scheduler.update(self.connected)
-
-        self._fleet.do(receive)
+        self._fleet.do(self.connected.receive, frame)
 
     def resize(self, slots, **fields):
         self.send(frames.Capacity(slots, **fields))
 
-    def die(self):
-        def leave():
-            self._scheduler.leave(self.connected)
-            self.connected.disconnect(was_dismissed=False)
+    def drop(self):
+        """Its link is lost. Unless it reconnects in time, its session ends."""
 
-        self._fleet.do(leave)
+        def unlink():
+            self.connected.unlink()
+            end = self.connected.end, "link_lost", "its link was lost, and it did not return"
+            self._expiry = asyncio.get_running_loop().call_later(GRACE_SECONDS, *end)
+
+        self._fleet.do(unlink)
+
+    def reconnect(self, holding=(), replay=()):
+        """It goes on with its session: first the frames to `replay`, then the jobs it holds."""
+        self._expiry.cancel()
+        self._fleet.do(self.connected.link, self._hear, 0)
+        for frame in replay:
+            self.send(frame)
+        self.send(frames.Resumed(self._link_id, [work.id for work in holding]))
+
+    def die(self):
+        """Its link and its session end at once."""
+
+        def end():
+            self.connected.unlink()
+            self.connected.end("link_lost", "its link was lost")
+
+        self._fleet.do(end)
 
     def _hear(self, frame):
-        if isinstance(frame, to_worker.JobFrame):
-            self.jobs.append(ScriptedAttempt(self, frame))
-        elif isinstance(frame, to_worker.Cancel):
-            self.cancels.append(frame.id)
-        elif isinstance(frame, to_worker.Proceed):
-            self.proceeds.append(frame.id)
+        match frame:
+            case to_worker.Accept():
+                self._link_id = frame.id
+            case to_worker.JobFrame():
+                self.jobs.append(ScriptedAttempt(self, frame.id, frame.job))
+            case {"request_type": "work"}:
+                self.jobs.append(ScriptedAttempt(self, frame["id"], None))
+            case to_worker.Cancel():
+                self.cancels.append(frame.id)
 
 
 class ScriptedAttempt:
     """Its methods chain."""
 
-    def __init__(self, worker, frame):
-        self.worker, self.id, self.job = worker, frame.id, frame.job
-        self.fields = msgspec.to_builtins(frame.job)
-        self.question = frame.job.messages[0].content if frame.job.messages else None
+    def __init__(self, worker, id, job):
+        self.worker, self.id, self.job = worker, id, job  # A plain worker gets no job.
+        messages = getattr(job, "messages", None)
+        self.question = messages[0].content if messages else None
         self._text = ""
 
     def start(self, prompt_tokens=5, **fields):
@@ -221,17 +252,19 @@ class ScriptedAttempt:
         self.worker.send(frames.Token(self.id, text, -1, None, **fields))
         return self
 
-    def retry(self, deaths, is_ready=False):
-        self.worker.send(frames.Retry(self.id, deaths, is_ready))
+    def progress(self, is_reading=False):
+        self.worker.send(frames.Progress(self.id, is_reading))
         return self
 
     def finish(self, **fields):
         self.worker.send(frames.GeneratedText(self.id, self._text, "eos_token", **fields))
         return self
 
-    def fail(self, code="unavailable", error="it broke", **fields):
+    def fail(self, code="server_error", error="it broke", **fields):
         self.worker.send(frames.Error(self.id, error, code, **fields))
         return self
 
     def answer(self, text="Done"):
-        return self.start().token(text).finish()
+        if self.job is not None:
+            self.start()
+        return self.token(text).finish()
