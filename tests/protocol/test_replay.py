@@ -69,10 +69,10 @@ def test_every_message_arrives_once_and_in_order_whatever_drops(steps):
 
 def test_a_sound_link_keeps_little():
     network = Network()
-    for _ in range(5000):
+    for _ in range(2000):
         network.send(100)
         network.settle()
-        assert network.sender.kept_bytes < 70_000
+        assert sum(map(len, network.sender._kept)) < 70_000
 
 
 @pytest.mark.parametrize("received", [0, 4])

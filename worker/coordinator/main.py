@@ -18,7 +18,8 @@ from worker.coordinator.access.access_policy import AccessPolicy
 from worker.coordinator.http.routes import build_app
 from worker.coordinator.http.site import BACKLOG, HttpSite
 from worker.coordinator.redis.peers import RedisPeers
-from worker.coordinator.scheduler.scheduler import NoPeers, Scheduler
+from worker.coordinator.scheduler.peers import Peers
+from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.settings import CoordinatorSettings
 from worker.coordinator.workers.links import Links
 from worker.protocol import to_worker
@@ -89,7 +90,7 @@ async def _run(
     tls: ssl.SSLContext | None,
 ) -> None:
     redis_url = settings.redis_url and settings.redis_url.get_secret_value()
-    peers = RedisPeers(redis_url) if redis_url else NoPeers()
+    peers = RedisPeers(redis_url) if redis_url else Peers()
     scheduler = Scheduler(settings, peers)
     async with peers.joined(scheduler):
         await _serve(settings, policy, scheduler, listener, tls)

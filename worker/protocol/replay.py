@@ -14,20 +14,18 @@ class Sender:
     """The messages that may not have arrived."""
 
     def __init__(self) -> None:
-        self.kept_bytes = 0
         self._kept: deque[bytes] = deque()
         self._acknowledged = 0
 
     def add(self, message: bytes) -> None:
         self._kept.append(message)
-        self.kept_bytes += len(message)
 
     def acknowledge(self, received: int) -> None:
         """Raises ValueError for a count that no receiver of these messages could have."""
         if not 0 <= received - self._acknowledged <= len(self._kept):
             raise ValueError(f"it claims {received} messages, which is not what was sent")
         for _ in range(received - self._acknowledged):
-            self.kept_bytes -= len(self._kept.popleft())
+            self._kept.popleft()
         self._acknowledged = received
 
     def resume(self, received: int) -> list[bytes]:

@@ -15,6 +15,7 @@ from worker.coordinator.redis.forwarding import ForwardedJob, Peer
 from worker.coordinator.redis.mailbox import REDIS_TIMEOUT, Mailbox, redis_client
 from worker.coordinator.scheduler.bulletin import Bulletin
 from worker.coordinator.scheduler.model_queue import Backlog, ModelQueue
+from worker.coordinator.scheduler.peers import Peers
 from worker.coordinator.scheduler.policy import Placement
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.workers.connected_worker import ConnectedWorker
@@ -29,8 +30,8 @@ _NEWS_SECONDS = 0.25  # Ample for a batch to arrive.
 _NO_REDIS = "The coordinator cannot reach Redis. Try again shortly."
 
 
-class RedisPeers:
-    """The scheduler's `Peers`: whoever has a mailbox in the same Redis."""
+class RedisPeers(Peers):
+    """Whoever has a mailbox in the same Redis."""
 
     _scheduler: Scheduler
 

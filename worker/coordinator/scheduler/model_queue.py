@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from loguru import logger
 from msgspec import Struct
@@ -15,8 +14,8 @@ from msgspec.structs import replace
 
 from worker.coordinator.scheduler import policy
 from worker.coordinator.scheduler.blame import RULES, explain
-from worker.coordinator.scheduler.key_loads import KeyLoads
 from worker.coordinator.scheduler.one_model import ResponseModel, Seniority
+from worker.coordinator.scheduler.peers import Peers
 from worker.coordinator.scheduler.pending_job import PendingJob
 from worker.coordinator.scheduler.policy import Candidates, KeyShare, Place, Placement
 from worker.coordinator.scheduler.roster import Roster
@@ -50,21 +49,6 @@ class Backlog(Struct, frozen=True):
     has_had_workers: bool = False
 
 
-class QueueListener(Protocol):
-    """A queue's view of the other coordinators."""
-
-    def now(self) -> float:
-        """By a clock that all of them share."""
-
-    def news_delay(self) -> float:
-        """The time in which they usually hear of a change. 0 if there are none."""
-
-    def notice(self, queue: "ModelQueue", worker: ConnectedWorker | None) -> None:
-        """The queue's backlog, and the worker if one is given, may have changed."""
-
-    def notice_placement(self, model: str, placement: Placement) -> None: ...
-
-
 @dataclass
 class _Request:
     """The jobs of one request. Some follow another, and get a place only after it.
@@ -89,8 +73,9 @@ class ModelQueue:
     """
 
     def __init__(
-        self, model: str, timeout: float | None, peers: QueueListener, loads: KeyLoads
+        self, model: str, timeout: float | None, peers: Peers, running: Counter[str]
     ) -> None:
+        """All queues share `running`, as a key's `max_running` spans them."""
         self.model = model
         self.created = int(time.time())
         self.has_had_workers = False  # Of this coordinator's own.
@@ -102,16 +87,17 @@ class ModelQueue:
         self.requests: dict[JobOptions, _Request] = {}
         self.waiting: dict[PendingJob, Place] = {}
         self.router = policy.Router(self._roster)
-        self.standings = Standings(self.workers)
+        self.standings = Standings(self._roster)
         self.timeout = timeout or STANDSTILL_SECONDS
         self._is_timeout_fixed = timeout is not None
         self._peers = peers
-        self._loads = loads
+        self._running = running
         self._loop = asyncio.get_running_loop()
         self._is_awake = self._is_ticking = False
         self._departed: dict[str, tuple[WorkerKind, float]] = {}  # By id, with when one last left.
         self._shares: dict[str, KeyShare] = {}  # Of this coordinator's jobs, by key name.
         self._seniority = Seniority()
+        self._kept_out: set[ConnectedWorker] = set()  # As last logged.
 
     @property
     def is_served(self) -> bool:
@@ -164,15 +150,12 @@ class ModelQueue:
                 # Or a stranger that has waited longer would oust it once the earliest leaves.
                 worker.joined_at = earliest
                 self._peers.notice(self, worker)
-            reason = self._roster.strangers.get(worker.kind.id)
-            if reason != worker.kept_out:
-                if reason:
-                    logger.warning(
-                        "Worker {} is kept out of {}. {}", worker.name, self.model, reason
-                    )
-                worker.keep_out(reason)
-                self._roster.file(worker)
-                self._peers.notice(self, worker)
+        strangers = self._roster.strangers
+        kept_out = {each for each in self.local_workers.values() if each.kind.id in strangers}
+        for worker in kept_out - self._kept_out:
+            reason = strangers[worker.kind.id]
+            logger.warning("Worker {} is kept out of {}. {}", worker.name, self.model, reason)
+        self._kept_out = kept_out
 
     def _lately_departed(self) -> list[tuple[WorkerKind, float]]:
         since = self.now() - RETURN_SECONDS
@@ -233,7 +216,6 @@ class ModelQueue:
             self._enqueue(pending)
             self._tell_if_waiting(pending)
         elif self.waiting.pop(pending, None):
-            self._loads.count_waiting(pending.options.key_name, self.wake, -1)
             self._peers.notice(self, None)
         if pending in request.followers and self._has_led(pending):
             for follower in request.followers.pop(pending):
@@ -247,11 +229,11 @@ class ModelQueue:
     def follow_backlog(self, peer_id: str, backlog: Backlog | None) -> None:
         """A peer's latest, or None to forget it."""
         for key_name, share in self.remote_backlogs.pop(peer_id, Backlog()).shares.items():
-            self._loads.running[key_name] -= share.running
+            self._running[key_name] -= share.running
         if backlog:
             self.remote_backlogs[peer_id] = backlog
             for key_name, share in backlog.shares.items():
-                self._loads.running[key_name] += share.running
+                self._running[key_name] += share.running
         self.wake()
 
     def wake(self) -> None:
@@ -264,8 +246,6 @@ class ModelQueue:
         return has_started or leader.is_answered
 
     def _enqueue(self, pending: PendingJob) -> None:
-        if pending not in self.waiting:
-            self._loads.count_waiting(pending.options.key_name, self.wake, +1)
         rank = self.requests[pending.options].ranks[pending]
         self.waiting[pending] = policy.place_of(pending, rank)
         self._peers.notice(self, None)
@@ -278,11 +258,8 @@ class ModelQueue:
         share = self._shares.get(options.key_name, KeyShare())
         served_at = self._peers.now() if change > 0 else share.served_at
         self._shares[options.key_name] = KeyShare(share.running + change, served_at)
-        self._loads.running[options.key_name] += change
+        self._running[options.key_name] += change
         self._peers.notice(self, None)
-        if options.max_running is not None and change < 0:
-            for wake in self._loads.waiting_in(options.key_name):
-                wake()
 
     # Placing them
 
@@ -301,7 +278,7 @@ class ModelQueue:
             return reserved.get(worker, 0) < worker.room
 
         own = {id(place): pending for pending, place in self.waiting.items()}
-        turns = policy.Turns(self._places(), self._share_of, self._loads.running.__getitem__)
+        turns = policy.Turns(self._places(), self._share_of, self._running.__getitem__)
         serving, set_aside = self._roster.serving_kinds(), self.standings.set_aside(self.now())
         for place in turns:
             if pending := own.get(id(place)):
@@ -341,7 +318,7 @@ class ModelQueue:
     # Giving up
 
     def _tick(self) -> None:
-        """Time alone ends pauses and waits."""
+        """Time alone ends pauses and waits, and another model's job may have freed a key."""
         self._is_ticking = False
         for pending in list(self.waiting):
             error = None
@@ -433,7 +410,10 @@ class ModelQueue:
 
     def _status_of(self, worker: Executor) -> WorkerStatus:
         status = worker.status()
-        if status.state == "serving" and (reason := self.standings.reason(worker, self.now())):
+        reason = self._roster.strangers.get(worker.kind.id)
+        if status.state == "serving" and (
+            reason := reason or self.standings.reason(worker, self.now())
+        ):
             return replace(status, state="paused", slots=0, reason=reason)
         return status
 

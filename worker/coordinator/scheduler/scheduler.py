@@ -2,18 +2,17 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import suppress
 from functools import partial
-from typing import Protocol
 
 from msgspec.structs import replace
 
 from worker.coordinator.scheduler.bulletin import Bulletin, DrainOrder, newest_first
-from worker.coordinator.scheduler.key_loads import KeyLoads
-from worker.coordinator.scheduler.model_queue import ModelQueue, QueueListener
+from worker.coordinator.scheduler.model_queue import ModelQueue
+from worker.coordinator.scheduler.peers import Peers
 from worker.coordinator.scheduler.pending_job import PendingJob
-from worker.coordinator.scheduler.policy import Placement
 from worker.coordinator.service import (
     AbsentWorker,
     FailedRequest,
@@ -35,59 +34,6 @@ ABSENCE_SECONDS = 900  # For so long, the status shows a worker that left or was
 _SHUTTING_DOWN = "The coordinator is shutting down."
 
 
-class Peers(QueueListener, Protocol):
-    """The other coordinators. They put their workers and backlogs into the scheduler's queues."""
-
-    outage: str | None  # Why they cannot be reached.
-
-    def joined(self, scheduler: "Scheduler") -> AbstractAsyncContextManager[None]:
-        """Serve, and close the workers' links, inside this."""
-
-    def announce(self, news: Bulletin) -> None: ...
-
-    def count_in_transit(self, model: str) -> int:
-        """Jobs on their way to a peer, which may yet return them."""
-
-    async def catch_up(self) -> None:
-        """Let news that is on its way arrive, before a request is refused."""
-
-    async def stop_hosting(self) -> None:
-        """Return once none of their jobs runs here."""
-
-
-class NoPeers:
-    """For a coordinator on its own."""
-
-    outage: str | None = None
-
-    def joined(self, scheduler: "Scheduler") -> AbstractAsyncContextManager[None]:
-        return nullcontext()
-
-    def now(self) -> float:
-        return time.monotonic()
-
-    def news_delay(self) -> float:
-        return 0
-
-    def notice(self, queue: ModelQueue, worker: ConnectedWorker | None) -> None:
-        pass
-
-    def notice_placement(self, model: str, placement: Placement) -> None:
-        pass
-
-    def announce(self, news: Bulletin) -> None:
-        pass
-
-    def count_in_transit(self, model: str) -> int:
-        return 0
-
-    async def catch_up(self) -> None:
-        pass
-
-    async def stop_hosting(self) -> None:
-        pass
-
-
 class Scheduler:
     """The one implementation of `Service`, with or without peers."""
 
@@ -97,7 +43,7 @@ class Scheduler:
         self._settings = settings
         self._peers = peers
         self._open: dict[PendingJob, ModelQueue] = {}
-        self._loads = KeyLoads()
+        self._running: Counter[str] = Counter()  # Jobs by key name, over all models and peers.
         self._is_draining = False
         self._drained = asyncio.Event()
         self._early_arrivals: set[asyncio.Event] = set()
@@ -112,7 +58,7 @@ class Scheduler:
         """This makes the model known."""
         if model not in self.queues:
             timeout = self._settings.coordinator_queue_timeout
-            self.queues[model] = ModelQueue(model, timeout, self._peers, self._loads)
+            self.queues[model] = ModelQueue(model, timeout, self._peers, self._running)
             self._wake_early_arrivals()
         return self.queues[model]
 

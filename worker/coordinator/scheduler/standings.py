@@ -1,12 +1,12 @@
 """Judges a model's workers by their real work, and sets aside those that keep failing it."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from loguru import logger
 
+from worker.coordinator.scheduler.roster import Roster
 from worker.coordinator.workers.executor import Executor
 
 MAX_STRIKES = 3
@@ -37,8 +37,8 @@ class _Record:
 class Standings:
     """A worker that is set aside gets only the jobs that no other can do."""
 
-    def __init__(self, workers: Mapping[str, Executor]) -> None:
-        self._workers = workers
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
         self._records: dict[str, _Record] = {}  # By id. Most workers have none.
 
     def strike(self, strike: Strike, now: float, cost_an_answer: bool = False) -> None:
@@ -66,7 +66,7 @@ class Standings:
         return {
             id
             for id, record in self._records.items()
-            if record.seconds and (worker := self._workers.get(id))
+            if record.seconds and (worker := self._roster.workers.get(id))
             if now < record.until or (worker.running and record.strikes > MAX_STRIKES - 2 * _CREDIT)
         }
 
@@ -79,6 +79,5 @@ class Standings:
         return None
 
     def _has_sound_worker(self) -> bool:
-        records = self._records
-        serving = (id for id, worker in self._workers.items() if worker.slots)
-        return any(id not in records or records[id].strikes < 1 for id in serving)
+        struck = {id for id, record in self._records.items() if record.strikes >= 1}
+        return any(self._roster.has_serving(kind, struck) for kind in self._roster.kinds.values())

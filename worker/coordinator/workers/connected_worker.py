@@ -76,7 +76,6 @@ class ConnectedWorker:
         self.slots = 0
         self.joined_at = time.time()
         self.progressed_at = -math.inf
-        self.kept_out: str | None = None  # Why its model may not serve under its name.
         self.is_linked = False
         config = info.config.model_config
         features = info.features or Features(config.max_input_length, config.max_total_length)
@@ -108,12 +107,7 @@ class ConnectedWorker:
     def set_drained(self, is_drained: bool) -> None:
         """By an admin's order. The worker is not told: it just gets no new jobs."""
         self._is_drained = is_drained
-        self.slots = 0 if is_drained or self.kept_out else _count(self._capacity.slots)
-
-    def keep_out(self, reason: str | None) -> None:
-        """None lets it in."""
-        self.kept_out = reason
-        self.set_drained(self._is_drained)
+        self.slots = 0 if is_drained else _count(self._capacity.slots)
 
     def status(self) -> WorkerStatus:
         is_draining = self._is_drained or self._capacity.draining
@@ -125,7 +119,7 @@ class ConnectedWorker:
             running=self.running,
             tokens_per_second=self.pace.tokens_per_second(self._now()),
             first_token_ms=median_ms(self.pace.first_token_delays),
-            reason=self.kept_out or self._capacity.reason,
+            reason=self._capacity.reason,
             is_drained=self._is_drained,
             key_name=self.key_name,
             address=self.address,
