@@ -1,9 +1,12 @@
+import weakref
+
 import pytest
 
 from tests.support.turns import NOW, SAVE, written_call
+from worker.daemon.outbox import Outbox
 from worker.engine.dialects.dialect import Chunk
-from worker.protocol.job import JobError, Sampling
-from worker.protocol.to_coordinator import Progress
+from worker.protocol.job import GenerateJob, JobError, Message, Sampling
+from worker.protocol.to_coordinator import Logprob, Progress, Token
 from worker.text.families.formats import CALL_FORMATS
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
@@ -21,6 +24,37 @@ def test_json_follows_a_closed_thought(rig):
     lane = rig(['{"a": 1}'])
     assert lane.run(json_schema=SCHEMA, template_kwargs={"enable_thinking": True})[1] == '{"a": 1}'
     assert lane.requests[0].text.endswith("<think>\n\n</think>\n\n")
+
+
+def json_generation(lane, **fields):
+    job = GenerateJob(messages=[Message("user", "Hi")], json_schema=SCHEMA, **fields)
+    return lane.lane.prepare("id", job)
+
+
+def test_json_stays_whole_when_a_slow_link_merges_its_frames(rig):
+    lane, outbox = rig(['{"a": 12}']), Outbox()
+    outbox._is_writing = True
+    generation = json_generation(lane)
+    for frame in generation.attempt(lane):
+        if isinstance(frame, Token):
+            outbox.put_token(frame)
+    assert generation.result().text == '{"a": 12}'
+
+
+def test_json_keeps_no_log_probabilities_that_it_has_sent(rig):
+    class Alternatives(list):
+        """A plain list takes no weak reference."""
+
+    def script():
+        top = Alternatives()
+        references.append(weakref.ref(top))
+        yield Chunk('{"a": 1}', tokens=1, logprobs=(Logprob("a", -1.0, top),))
+
+    references = []
+    lane = rig(script())
+    generation = json_generation(lane, top_logprobs=1)
+    assert sum(len(getattr(frame, "logprobs", ())) for frame in generation.attempt(lane)) == 1
+    assert generation.is_done and references[0]() is None
 
 
 def test_json_goes_on_without_the_grammar_until_the_whole_fits(rig):
@@ -53,7 +87,7 @@ def test_a_rest_that_never_fits_is_never_sent(rig, again):
     lane = rig(['{"a": ', ...], *[["well"]] * 3, [again])
     with pytest.raises(JobError) as failed:
         lane.run(json_schema=SCHEMA)
-    assert (failed.value.code, len(lane.requests)) == ("unavailable", 5)
+    assert (failed.value.code, len(lane.requests)) == ("cannot_continue", 5)
     assert "".join(frame.text for frame in lane.frames if frame != Progress("id")) == '{"a": '
 
 

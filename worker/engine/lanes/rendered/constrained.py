@@ -58,8 +58,7 @@ class ConstrainedGeneration(RenderedGeneration):
                 if isinstance(frame, Progress):
                     yield frame
                 elif is_streamed and not frame.finish_reason:
-                    self._sent.append(frame)
-                    yield frame
+                    yield self._note_sent(frame)
                 else:
                     self._held.append(frame)
                     if self._is_progress_due():
@@ -68,8 +67,7 @@ class ConstrainedGeneration(RenderedGeneration):
             self._is_draft_lost = self._is_by_grammar
             raise
         if self.is_done and (last := self._conclude()):
-            self._sent.append(last)
-            yield last
+            yield self._note_sent(last)
 
     def _opening(self, rendered: str) -> str:
         """The prompt has to leave room for the longest."""
@@ -88,6 +86,11 @@ class ConstrainedGeneration(RenderedGeneration):
         if schema is None or self._answer.raw or server.dialect.schema_problem(schema):
             return None
         return schema
+
+    def _note_sent(self, frame: Token) -> Token:
+        """Keeps a copy, as the outbox merges later frames into one that waits."""
+        self._sent.append(replace(frame, logprobs=()))  # They take kilobytes for each token.
+        return frame
 
     def _text(self) -> str:
         return "".join(frame.text for frame in self._sent)
@@ -175,8 +178,7 @@ class ConstrainedGeneration(RenderedGeneration):
         if not self._constraint.fulfil(whole, self._approach, by_grammar=True):
             raise failure
         if last := self._last_frame(whole):
-            self._sent.append(last)
-            yield last
+            yield self._note_sent(last)
 
     def _last_frame(self, output: Draft) -> Token | None:
         """All that was held, as one frame: a hand-over must never start from a part of it."""
