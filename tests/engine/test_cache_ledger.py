@@ -1,5 +1,7 @@
 import random
 
+import pytest
+
 from worker.engine.attempt import cache_ledger
 from worker.engine.attempt.cache_ledger import CacheLedger, Trace
 from worker.protocol.job import GenerateJob, Message
@@ -39,8 +41,9 @@ def test_a_conversation_counts_the_earlier_request_that_it_goes_on_from():
     assert reported(ledger, "bob", trace("a", "b"), 20) == 0
 
 
-def test_the_oldest_prompts_are_forgotten(monkeypatch):
-    monkeypatch.setattr(cache_ledger, "MAX_BYTES", 16)
+@pytest.mark.parametrize("room_for_two", [("MAX_PROMPTS", 2), ("MAX_BYTES", 80)])
+def test_the_oldest_prompts_are_forgotten(monkeypatch, room_for_two):
+    monkeypatch.setattr(cache_ledger, *room_for_two)
     ledger = CacheLedger()
     assert [reported(ledger, "ann", Trace.of_ids([n, n]), 2) for n in (1, 2, 3, 2, 1)] == [
         0,
