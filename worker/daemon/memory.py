@@ -9,14 +9,14 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 BUDGET_BYTES = 384 * 2**20  # Six of the largest requests, with four bytes for each character.
-_SMALL_FRAME_BYTES = 2**16
+SMALL_FRAME_BYTES = 2**16
 _CONTAINERS = (dict, list, tuple, Struct)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def size_of(work: Struct, frame_bytes: int) -> int:
     """The bytes that a decoded request takes. A small one counts as nothing, and always fits."""
-    if frame_bytes <= _SMALL_FRAME_BYTES:
+    if frame_bytes <= SMALL_FRAME_BYTES:
         return 0
     size = 0
     level: list[Any] = [work]

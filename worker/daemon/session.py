@@ -159,6 +159,8 @@ class Session:
                 if self._is_open:
                     self._handle(data, is_first)
                 is_first = False
+                if len(data) > memory.SMALL_FRAME_BYTES:
+                    gevent.sleep(0.001)  # Or a row of large jobs would stall all streams as one.
         except Exception as error:
             self._error, self._is_open = error, False
             self._ended.set()
