@@ -193,6 +193,9 @@ class Service(Protocol):
     def share(self) -> list[ModelStatus]:
         """This coordinator's own clients and workers, so that metrics add up over a fleet."""
 
+    def report_absence(self, absence: AbsentWorker) -> None:
+        """Put it into the status of every coordinator."""
+
     def report_failure(self, failure: FailedRequest) -> None:
         """Put it into the status of every coordinator."""
 

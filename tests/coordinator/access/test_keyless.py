@@ -44,3 +44,5 @@ def test_the_side_without_keys_is_closed_to_proxies_and_other_host_names(unset):
                 response = hub.http.get(hub.url + route, headers=headers, timeout=PATIENCE)
                 assert response.status_code == (403 if unset == "CLIENT_API_KEYS" else 200)
                 assert response.ok or "set CLIENT_API_KEYS" in response.text
+        reasons = [worker["reason"] for worker in hub.get("/status").json()["absent_workers"]]
+        assert any("set WORKER_API_KEYS" in r for r in reasons) == (unset == "WORKER_API_KEYS")

@@ -1,6 +1,7 @@
 """What every request passes through: its id, its key, and the account of how it ended."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
@@ -13,7 +14,7 @@ from worker.coordinator.http import cors
 from worker.coordinator.http.errors import RefusalError, error_response, problem_of
 from worker.coordinator.http.metrics import CoordinatorMetrics
 from worker.coordinator.http.record import RECORD, RequestRecord, request_id_of
-from worker.coordinator.service import Service
+from worker.coordinator.service import AbsentWorker, Service
 from worker.protocol import to_worker
 from worker.runtime.logs import log_bug
 
@@ -80,6 +81,11 @@ class Gate:
                 "Without keys, the coordinator answers only direct requests to localhost or a "
                 f"loopback address. For a proxy or another host name, set {setting}."
             )
+            if request.path == to_worker.PATH:
+                absence = AbsentWorker(
+                    time.time(), "unknown", None, "refused", message, address=request.remote
+                )
+                self._service.report_absence(absence)
             raise RefusalError(403, "keys_required", message)
 
     @web.middleware
