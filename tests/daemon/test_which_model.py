@@ -47,3 +47,20 @@ def test_a_server_that_lists_no_model_yet_is_waited_for(count):
             assert bench.next_link().info["config"]["model_config"]["model_id"] == names[0]
         else:
             assert daemon.exit_code() == 2 and "second): set MODEL_ID" in daemon.log
+
+
+@pytest.mark.parametrize(
+    "dialect, pages",
+    [
+        ("ollama", {"/api/tags": {"models": [{"name": "first"}, {"name": "second"}]}}),
+        ("llamacpp", {"/props": {"role": "router", "default_generation_settings": {}}}),
+        ("openai", {"/v1/models/no/model": {"data": []}}),
+    ],
+    ids=["ollama", "router", "mlx-lm"],
+)
+def test_a_server_with_several_models_exits_2(dialect, pages):
+    with new_bench(dialect) as bench:
+        bench.server.pages["/v1/models"] = listing({"id": "first"}, {"id": "second"})
+        bench.server.pages |= {route: Http(200, page) for route, page in pages.items()}
+        daemon = bench.launch(MODEL_ID="")
+        assert daemon.exit_code() == 2 and "(first, second): set MODEL_ID" in daemon.log

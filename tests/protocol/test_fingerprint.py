@@ -19,6 +19,7 @@ def vector(*numbers):
         ("unsloth/Qwen3-8B-unsloth-bnb-4bit", "mlx-community/Qwen3-8B-8bit", True),
         ("bartowski/google_gemma-3-4b-it-GGUF", "google/gemma-3-4b-it", True),
         ("nvidia/Qwen3-8B-NVFP4", "Qwen/Qwen3-8B@main", True),
+        ("LoneStriker/Qwen2-7B-4.0bpw-h6-exl2", "ISTA-DASLab/Qwen2-7B-AQLM-2Bit-1x16", True),
         ("openai-community/gpt2", "distilbert/distilgpt2", False),
         ("org/SmolLM2-135M", "org/SmolLM2-135M-Instruct", False),
         ("NousResearch/Hermes-3-Llama-3.1-8B", "meta-llama/Llama-3.1-8B", False),

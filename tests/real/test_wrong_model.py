@@ -47,3 +47,7 @@ def test_another_size_of_the_family_fails_the_check(server):
 def test_so_does_a_routers_model_that_was_not_loaded_yet():
     with llama_router({"smol": MODEL_ID}, "--ctx-size", "512") as router:
         require_failing_check(router, SERVED_MODEL_NAME="smol")
+
+
+def test_so_does_llama_cpp_by_its_openai_routes_alone(llama):
+    require_failing_check(llama, INFERENCE_SERVER_API="openai")

@@ -21,7 +21,8 @@ MIN_COSINE = 0.9  # MiniLM has 0.96 or more with its quantizations, and 0.74 wit
 _COMPARED_IDS = 6  # The last ones, as converters disagree about a space before the first word.
 _PACKAGING = re.compile(
     r"[-_.:@](gguf|awq|gptq|bnb|hf|ud|mlx|exl\d|onnx|qat|quantized|unsloth|autoround|main|i?q\d"
-    r"|(b|nv|mx)?fp?\d+|int\d|\d+-?bits?|w\da\d+)(?![a-z0-9]).*"
+    r"|aqlm|hqq|marlin|smoothquant|torchao|bitsandbytes|gptqmodel|sharded|safetensors"
+    r"|(b|n|nv|mx)?fp?\d+|int\d|\d+-?bits?|\d([._]\d+)?bpw|w\da(fp)?\d+)(?![a-z0-9]).*"
 )
 
 

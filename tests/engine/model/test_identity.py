@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.lanes import identified, scripted
+from tests.support.scripted_server import Http
 from tests.support.vocabularies import llama_like
 from worker.engine.dialects.dialect import SAMPLE_TEXT, ServerInfo
 from worker.engine.model.files import ModelFiles
@@ -66,6 +68,7 @@ def test_a_borrowed_tokenizer_says_nothing_of_the_size():
         ("Qwen/Qwen-1_8B", 1.8e9, False),
         ("mistralai/Mixtral-8x7B-v0.1", 46.7e9, False),
         ("meta-llama/Llama-4-Scout-17B-16E", 109e9, False),
+        ("TinyLlama/TinyLlama-1.1B-step-50K-105b", 1.1e9, False),
         ("qwen2.5:72b", 494e6, False),  # A label.
     ],
 )
@@ -92,3 +95,20 @@ def test_only_a_hub_name_is_evidence(source, is_out, tmp_path):
     assert bool(expected("org/tiny").objection(server(hub_name=source))) == is_out
     assert expected(str(tmp_path)).objection(server(hub_name=source)) is None
     assert expected("org/tiny").objection(ServerInfo(source, [source], source)) is None
+
+
+def test_a_models_files_count_for_more_than_a_number_in_its_name():
+    model = expected("org/distilled-from-405b", config=QWEN_32B)
+    assert model.objection(server(parameters=32_763_876_352)) is None
+
+
+@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
+def test_model_id_may_name_an_adapter_or_its_base(dialect):
+    cards = [{"id": "base", "root": "org/base"}, {"id": "poet", "root": "else/poet-lora"}]
+    with scripted(dialect) as peer:
+        peer.pages["/v1/models"] = Http(200, {"data": [c | {"owned_by": dialect} for c in cards]})
+        peer.pages["/model_info"] = Http(200, {"model_path": "org/base"})
+        info = identified(peer, served_model_name="poet").info
+    assert info.fingerprint.hub_name == "else/poet-lora"  # So it is never mixed with its base.
+    for model_id, is_out in [("org/base", False), ("else/poet-lora", False), ("org/other", True)]:
+        assert bool(ExpectedModel(model_id, model_id, None).objection(info)) == is_out

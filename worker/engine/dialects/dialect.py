@@ -98,6 +98,7 @@ class ServerInfo:
     names: Sequence[str] = ()  # What a request may call the model.
     name: str | None = None  # What our requests call it, where the server goes by names.
     weights: str | None = None  # Changes when they do.
+    is_adapter: bool = False  # Our requests get an adapter, and `model` is its base.
     limit: Limit | None = None
     slots: int | None = None
     version: str = ""

@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from worker.engine import failures
 from worker.engine.dialects import openai
@@ -24,7 +25,6 @@ from worker.engine.dialects.dialect import (
     without_none,
 )
 from worker.protocol import codec
-from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import GenerateJob, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason
@@ -66,10 +66,11 @@ def describe(server: Inquiry) -> ServerInfo | None:
     if props.get("role") != "router":
         return _about_model(props, (models[0].get("meta") or {}) if models else {})
     names = [model["id"] for model in models]
-    name = server.choose(names)
+    if not (name := server.choose(names)):
+        return ServerInfo(names=names)
     if name == server.known.name and _is_best_left_alone(server, name):
         return server.known
-    if not (props := server.get(f"/props?model={quote(name or '')}", loads_model=True)):
+    if not (props := server.get(f"/props?model={quote(name)}", loads_model=True)):
         raise failures.broken(f"it has no model {name}: set SERVED_MODEL_NAME to one of {names}")
     launch = _status(server, name).get("args") or ()
     # Only a loaded model has `meta`, so it takes a newer list than the one above.
@@ -108,12 +109,7 @@ def _about_model(props: Json, meta: Json) -> ServerInfo:
     return ServerInfo(
         model=props.get("model_alias") or file,
         weights=f"{file}, {size} bytes" if size else file,
-        fingerprint=Fingerprint(
-            parameters=first_positive(meta.get("n_params")) or 0,
-            width=first_positive(meta.get("n_embd")) or 0,
-            vocabulary_size=first_positive(meta.get("n_vocab")) or 0,
-            end_tokens=(end,) if end else (),
-        ),
+        fingerprint=replace(openai.fingerprint_in(meta), end_tokens=(end,) if end else ()),
         limit=Limit(total) if total else None,
         slots=first_positive(props.get("total_slots")),
         version=f"{props.get('build_info', '')} {props.get('model_path', '')}".strip(),

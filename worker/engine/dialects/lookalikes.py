@@ -3,6 +3,7 @@
 Each is the plain dialect, with what is known of that server added.
 """
 
+import re
 from dataclasses import replace
 
 from worker.engine.dialects import openai
@@ -17,6 +18,7 @@ from worker.engine.dialects.dialect import (
     unsigned,
     without_none,
 )
+from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import GenerateJob, Sampling
 from worker.protocol.limits import Limit
 
@@ -62,18 +64,42 @@ def _describe_lm_studio(server: Inquiry) -> ServerInfo | None:
     cards = server.get("/api/v1/models").get("models")
     if not cards or not (info := openai.describe(server)):
         return None
-    card: Json = next((card for card in cards if card.get("key") == info.name), {})
+    card, instances = _lm_studio_model(cards, info.name or "")
     # A request loads the model, perhaps with less than its longest context.
-    loaded = [each.get("config", {}) for each in card.get("loaded_instances") or ()]
+    lengths = (instance.get("config", {}).get("context_length") for instance in instances)
     before = server.known.limit.total if server.known.limit else None
-    lengths = (config.get("context_length") for config in loaded)
     total = first_positive(*lengths, before, card.get("max_context_length"))
+    size = re.fullmatch(r"(\d+(?:\.\d+)?)([MB])", card.get("params_string") or "")
+    is_gguf = card.get("format") == "gguf"  # MLX has other names for architectures.
     return replace(
         info,
+        model=card.get("key") or info.model,
+        name=info.name or card.get("key"),
+        weights=card.get("key"),
+        fingerprint=Fingerprint(
+            architecture=(is_gguf and card.get("architecture")) or "",
+            parameters=round(float(size[1]) * (1e6 if size[2] == "M" else 1e9)) if size else 0,
+        ),
         limit=Limit(total) if total else None,
         has_vision=(card.get("capabilities") or {}).get("vision"),
         embeds=card["type"].startswith("embedding") if "type" in card else None,
     )
+
+
+def _lm_studio_model(cards: list[Json], name: str) -> tuple[Json, list[Json]]:
+    """The model that answers to this name, and those of its loaded instances that may."""
+    loaded = [(card, each) for card in cards for each in card.get("loaded_instances") or ()]
+    for card, instance in loaded:
+        if instance.get("id") == name:
+            return card, [instance]
+    for card in cards:
+        if card.get("key", "").lower() == name.lower().partition("@")[0]:  # KEY@QUANTIZATION
+            return card, card.get("loaded_instances") or []
+    # With a single model loaded, it gives that one for a name that it does not know.
+    if len(loaded) == 1:
+        card, instance = loaded[0]
+        return card, [instance]
+    return {}, []
 
 
 def _describe_mlx(server: Inquiry) -> ServerInfo | None:
@@ -81,9 +107,10 @@ def _describe_mlx(server: Inquiry) -> ServerInfo | None:
     if _owners(server) - {None} or server.get("/v1/models/no/model").get("data") != []:
         return None
     # It lists the hub's cache, loaded or not, and then its model's folder if it was given one.
-    folders = [model["id"] for model in openai.models(server) if model["id"].startswith("/")]
-    name = server.choose(folders)
-    return ServerInfo(name, [name] if name else [], name, embeds=False)
+    listed = [model["id"] for model in openai.models(server)]
+    folders = [name for name in listed if name.startswith("/")]
+    name = server.choose(folders) or server.choose(listed)
+    return ServerInfo(name, [name] if name else listed, name, embeds=False)
 
 
 def _mlx_fields(sampling: Sampling) -> Json:

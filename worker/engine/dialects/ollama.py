@@ -89,6 +89,8 @@ def describe(server: Inquiry) -> ServerInfo | None:
     if not name or not (shown := server.post("/api/show", {"model": name})):
         if "models" not in tags:  # Other servers have a version too.
             return None
+        if not name:
+            return ServerInfo(names=names)
         raise failures.broken(f"it has no model {name}: set SERVED_MODEL_NAME to one of {names}")
     about, can = shown.get("model_info") or {}, shown.get("capabilities") or ["completion"]
     architecture = about.get("general.architecture", "")

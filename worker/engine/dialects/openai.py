@@ -22,9 +22,11 @@ from worker.engine.dialects.dialect import (
     Json,
     ServerInfo,
     Vectors,
+    first_positive,
     without_none,
 )
 from worker.protocol import codec
+from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import EmbedJob, GenerateJob, Image, Message, Sampling
 from worker.protocol.to_coordinator import FinishReason, Logprob
 
@@ -153,7 +155,19 @@ def describe(server: Inquiry) -> ServerInfo | None:
     if "data" not in server.get("/v1/models"):
         return None
     names = [model["id"] for model in models(server)]
-    return ServerInfo(names[0] if len(names) == 1 else None, names, server.choose(names))
+    name = server.choose(names)
+    meta = next((model.get("meta") for model in models(server) if model["id"] == name), None)
+    fingerprint = fingerprint_in(meta) if isinstance(meta, dict) else Fingerprint()
+    return ServerInfo(names[0] if len(names) == 1 else None, names, name, fingerprint=fingerprint)
+
+
+def fingerprint_in(meta: Json) -> Fingerprint:
+    """llama.cpp lists this with its model, also through a gateway that hides its other routes."""
+    return Fingerprint(
+        parameters=first_positive(meta.get("n_params")) or 0,
+        width=first_positive(meta.get("n_embd")) or 0,
+        vocabulary_size=first_positive(meta.get("n_vocab")) or 0,
+    )
 
 
 def signed(seed: int | None) -> int | None:

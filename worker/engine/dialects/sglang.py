@@ -33,13 +33,16 @@ def describe(server: Inquiry) -> ServerInfo | None:
     total = min(filter(None, map(first_positive, lengths)), default=None)
     ranks = state.get("internal_states") or ()
     slots = sum(rank.get("effective_max_running_requests_per_dp") or 0 for rank in ranks)
-    path = about.get("model_path") or names[0]
+    name = server.choose(names)
+    adapter = next((model for model in models[1:] if model["id"] == name), None)
+    source = adapter.get("root") if adapter else about.get("model_path")
     return ServerInfo(
-        model=path,
+        model=about.get("model_path") or names[0],
         names=names,
-        name=server.choose(names),
-        weights=path,
-        fingerprint=Fingerprint(hub_name=about.get("model_path") or ""),
+        name=name,
+        weights=source or (adapter or models[0])["id"],
+        is_adapter=adapter is not None,
+        fingerprint=Fingerprint(hub_name=source or ""),
         limit=Limit(total) if total else None,
         slots=slots or None,
         has_chat_defaults=state.get("sampling_defaults") == "model",

@@ -39,6 +39,7 @@ def describe(server: Inquiry) -> ServerInfo | None:
         names=names,
         name=name,
         weights=ours.get("root") or ours["id"],
+        is_adapter=ours.get("root") != base.get("root"),
         fingerprint=Fingerprint(hub_name=ours.get("root") or ""),
         limit=Limit(total) if total else None,
         version=str(server.get("/version").get("version", "")),

@@ -51,7 +51,7 @@ class ExpectedModel:
             is_borrowed = self._tokenizer_id != self._model_id
             setting = "TOKENIZER_ID" if is_borrowed else "MODEL_ID"
             facts = f"which has {found.first}, but {self._tokenizer_id} has {found.second}"
-        elif self._is_other_repository(shown.hub_name):
+        elif self._is_other_repository(shown.hub_name) and not self._may_be_base_of(server):
             setting, facts = "MODEL_ID", f"which is not {self._model_id}"
         elif self._is_other_size(shown.parameters):
             size = f"{shown.parameters / 1e9:.3g}B parameters"
@@ -59,23 +59,32 @@ class ExpectedModel:
         else:
             return None
         served = shown.hub_name or server.model or "a model"
-        return (
-            f"it serves {served}, {facts}. Set {setting} to the server's model, or start the "
-            "server with this one"
-        )
+        remedy = "start the server with this one"
+        if len(server.names) > 1:
+            remedy = "SERVED_MODEL_NAME to the server's name for this one"
+        return f"it serves {served}, {facts}. Set {setting} to the server's model, or {remedy}"
 
     def _is_other_repository(self, hub_name: str) -> bool:
         ours = self._model_id, self._tokenizer_id
         is_ours = any(is_same_repository(hub_name, name.rstrip("/")) for name in ours)
         return bool(hub_name) and self._is_hub_name and not is_ours
 
+    def _may_be_base_of(self, server: ServerInfo) -> bool:
+        """MODEL_ID may name an adapter's base, which has the tokenizer."""
+        base = server.model or ""
+        is_other = _HUB_NAME.fullmatch(base) and self._is_other_repository(base)
+        return server.is_adapter and not is_other
+
     def _is_other_size(self, parameters: int) -> bool:
-        """A repository's name gives a rough size even where its files cannot be read."""
+        """A repository's name gives a rough size, where its files give none.
+
+        Another number in it may count the tokens that it was trained on, or a teacher's size.
+        """
         sizes = _SIZE_IN_NAME.findall(self._model_id.rpartition("/")[2].lower())
-        if not (self._is_hub_name and sizes and parameters):
+        if self.fingerprint.parameters or not (self._is_hub_name and sizes and parameters):
             return False
-        ratio = max(map(float, sizes)) * 1e9 / parameters
-        return not 1 / _ROUNDING_IN_NAMES < ratio < _ROUNDING_IN_NAMES
+        ratios = (float(size) * 1e9 / parameters for size in sizes)
+        return not any(1 / _ROUNDING_IN_NAMES < ratio < _ROUNDING_IN_NAMES for ratio in ratios)
 
 
 def _is_hub_name(name: str) -> bool:
