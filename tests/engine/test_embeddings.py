@@ -89,6 +89,21 @@ def test_a_vector_that_is_not_finite_is_an_error_that_names_its_input(peer, numb
         embed(peer, "a", "b", first_input=64)
 
 
+@pytest.mark.parametrize("peer", ["ollama"], indirect=True)
+@pytest.mark.parametrize(
+    "words",
+    [
+        "failed to encode response: json: unsupported value: NaN",
+        "embedding contains NaN or Inf values",
+    ],
+)
+def test_the_input_is_found_where_the_server_fails_a_whole_batch_for_nan(peer, words):
+    failure = Http(500, {"error": words})
+    peer.embed = lambda body: failure if "b" in body["input"] else [[1, 0]] * len(body["input"])
+    with pytest.raises(JobError, match=r"input\[65\] holds NaN"):
+        embed(peer, "a", "b", "c", first_input=64)
+
+
 @pytest.mark.parametrize("peer", ["llamacpp"], indirect=True)
 def test_input_over_llama_cpps_batch_is_not_the_servers_fault(peer):
     words = "input (600 tokens) is too large to process. increase the physical batch size"

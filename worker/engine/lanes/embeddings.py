@@ -1,8 +1,11 @@
 """The native lane for a model that embeds: texts in, one vector each out."""
 
 import math
+import re
 import struct
 from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from worker.engine import failures
 from worker.engine.dialects.dialect import Vectors
@@ -14,6 +17,7 @@ from worker.protocol.job import EmbedJob, Job, JobError, decline, fault, invalid
 from worker.protocol.to_coordinator import GeneratedText, Started, Token, Usage
 
 _FLOAT_BYTES = 4
+_NOT_FINITE = re.compile(r"unsupported value: (NaN|[+-]Inf)|contains NaN|not JSON compliant")
 
 
 class EmbeddingLane:
@@ -78,7 +82,11 @@ class EmbeddingGeneration:
 
     def attempt(self, server: Server) -> Iterator[Token]:
         inputs, dimensions = self._embedding.inputs, self._embedding.dimensions
-        reply = server.embed(self._embedding, self._model.name_at(server.info))
+        if (reply := self._ask(server, inputs)) is None:
+            for place, item in enumerate(inputs, self._embedding.first_input):
+                if self._ask(server, [item]) is None:
+                    raise _not_finite(place)
+            raise failures.broken("it made NaN of inputs that it can embed one by one")
         size, *other_sizes = set(map(len, reply.vectors)) or [0]
         if len(reply.vectors) != len(inputs) or other_sizes or not size or size % _FLOAT_BYTES:
             raise failures.broken(f"it did not give {len(inputs)} vectors of one length")
@@ -87,8 +95,7 @@ class EmbeddingGeneration:
             raise decline("dimensions", problem)
         for place, vector in enumerate(reply.vectors, self._embedding.first_input):
             if not math.isfinite(sum(struct.unpack(f"<{size // _FLOAT_BYTES}f", vector))):
-                problem = f"The server's vector for input[{place}] holds NaN or infinity"
-                raise fault("failed", problem, f"input[{place}]")
+                raise _not_finite(place)
         self._reply = reply
         yield from ()
 
@@ -96,3 +103,18 @@ class EmbeddingGeneration:
         assert self._reply
         usage = Usage(self._reply.prompt_tokens or self._counted, 0)
         return GeneratedText(self._id, "", "eos_token", usage=usage, embeddings=self._reply.vectors)
+
+    def _ask(self, server: Server, inputs: list[str | list[int]]) -> Vectors | None:
+        """None if a vector is not finite, and the server fails them all for it, as Ollama does."""
+        embedding = replace(self._embedding, inputs=inputs)
+        try:
+            return server.embed(embedding, self._model.name_at(server.info))
+        except failures.ServerError as error:
+            if _NOT_FINITE.search(error.words):
+                return None
+            raise
+
+
+def _not_finite(place: int) -> JobError:
+    problem = f"The server's vector for input[{place}] holds NaN or infinity"
+    return fault("failed", problem, f"input[{place}]")
