@@ -28,7 +28,7 @@ from worker.engine.model.model import Model, ModelOptions
 from worker.engine.servers.health import Deployment
 from worker.engine.servers.pool import DeploymentPool
 from worker.engine.servers.server import HttpServer, Server, ServerOptions
-from worker.engine.servers.stream import Timeouts
+from worker.engine.servers.stream import Expired, Timeouts
 from worker.engine.threads import in_thread
 from worker.protocol.features import Features
 from worker.protocol.to_coordinator import WorkerConfig, WorkerInfo
@@ -40,6 +40,7 @@ from worker.runtime.logs import without_credentials
 Report = Callable[[str], None]
 
 _POLL_SECONDS = 0.5
+_QUICK_TRIAL_SECONDS = 20
 _AFTER_PROBE_SECONDS = 10
 
 
@@ -171,6 +172,12 @@ def lanes_to_probe(settings: Settings, pool: DeploymentPool, report: Report = lo
 
 def guess_lanes(settings: Settings, model: Model, pool: DeploymentPool) -> Lanes:
     """If no server can show what it does, the caller's own requests will show what is wrong."""
+    for deployment in pool.healthy:  # Only a trial shows which of them merely look like their kind.
+        with (
+            contextlib.suppress(ServerError, Expired),
+            gevent.Timeout(_QUICK_TRIAL_SECONDS, Expired),
+        ):
+            find_working_lanes(model, pool, deployment, settings.task)
     for deployment in pool.healthy:
         with contextlib.suppress(ServerError):
             return find_lanes(model, pool, deployment.server, settings.task)
