@@ -59,6 +59,29 @@ def test_mlx_lm_is_not_asked_for_a_model_that_it_only_has_in_its_cache():
         assert identified(peer, model_id="org/b").info.name == "org/b"
 
 
+@pytest.mark.parametrize(
+    "name, key, parameters, length",
+    [
+        ("Org/Large", "org/large", 7_600_000_000, 32768),
+        ("org/large@q4_k_m", "org/large", 7_600_000_000, 32768),
+        ("nickname", "small", 270_000_000, 2048),
+        ("org/unknown", "small", 270_000_000, 2048),
+    ],
+)
+def test_lm_studio_is_judged_by_the_model_that_would_answer(name, key, parameters, length):
+    small = {"key": "small", "params_string": "270M", "format": "gguf", "architecture": "gemma3"}
+    small["loaded_instances"] = [{"id": "nickname", "config": {"context_length": 2048}}]
+    large = {"key": "org/large", "params_string": "7.6B", "format": "mlx", "architecture": "x_y"}
+    large |= {"loaded_instances": [], "max_context_length": 32768}
+    listed = {"data": [{"id": "nickname"}, {"id": "org/large"}]}
+    with scripted("openai") as peer:
+        publish(peer, {"/v1/models": listed, "/api/v1/models": {"models": [large, small]}})
+        info = identified(peer, model_id=name).info
+    shown = info.fingerprint
+    assert (info.weights, shown.parameters, info.limit.total) == (key, parameters, length)
+    assert shown.architecture == ("gemma3" if key == "small" else "")
+
+
 @pytest.mark.parametrize("pages", [{"/props": PROPS}, OLLAMAS_PAGES], ids=["llamacpp", "ollama"])
 def test_a_server_without_its_kinds_route_is_plain_and_keeps_its_limit(pages):
     with scripted("openai") as peer:
@@ -147,3 +170,30 @@ def test_a_server_that_fails_its_kinds_trial_serves_as_a_plain_one():
         running.server.chat_script = always(GREETING, End())
         assert running.connect().ask().text == GREETING
         assert "looks like llamacpp" in running.daemon.log
+
+
+def test_an_ollama_that_hides_tokens_delivers_no_answer_with_a_gap():
+    end = b'{"response": "", "done": true, "done_reason": "stop", "eval_count": 30}\n'
+    with bench("ollama") as running:
+        publish(running.server, {"/api/version": {"version": "0.34.2"}})
+        running.server.script = always(end)
+        running.server.chat_script = always("From its chat.", End())
+        link = running.connect()
+        link.accept_extensions()
+        assert "did not show" in link.send(job()).error
+        assert link.send(job()).text == "From its chat."
+
+
+@pytest.mark.parametrize("version, may_run_on", [("0.24.0", False), ("0.30.0", True)])
+def test_an_ollama_that_hides_tokens_cannot_be_stopped_at_one(version, may_run_on):
+    with scripted("ollama") as peer:
+        publish(peer, {"/api/version": {"version": version}})
+        assert identified(peer).dialect.may_ignore_stop_tokens == may_run_on
+
+
+@pytest.mark.parametrize("command", ["check", "probe"])
+def test_the_other_commands_take_it_for_a_plain_one_too(command):
+    with bench("openai") as running:
+        publish(running.server, {"/props": PROPS})
+        running.server.chat_script = always(GREETING, End())
+        assert running.launch(command, MAX_TOTAL_LENGTH=256).exit_code() == 0

@@ -167,8 +167,10 @@ class Lanes:
         """Whether a completion there has lost a part of an answer, or could lose the reasoning."""
         if self._rendered is None:
             return False
+        if server.has_hidden_output:
+            return True
         if server.dialect.may_hide_output:
-            return server.has_hidden_output or self._rendered.has_thought_tokens
+            return self._rendered.has_thought_tokens
         return self._rendered.has_special_thought_tokens and not server.dialect.shows_special_tokens
 
     def _lane_for(self, job: GenerateJob, needs: frozenset[str]) -> Lane:

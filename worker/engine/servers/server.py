@@ -133,7 +133,9 @@ class HttpServer:
             listed = dialect.describe(inquiry) or info
             info = dataclasses.replace(info, names=listed.names)
         if info.hides_special_tokens:
-            dialect = dataclasses.replace(dialect, shows_special_tokens=False)
+            dialect = dataclasses.replace(
+                dialect, shows_special_tokens=False, may_ignore_stop_tokens=True
+            )
         info = dataclasses.replace(info, lacks=info.lacks | self._found_lacks)
         self.info = dataclasses.replace(info, sample_ids=ids if isinstance(ids, list) else None)
         may_have_gained_chat = not self.has_chat and monotonic() > self._ask_for_chat_at

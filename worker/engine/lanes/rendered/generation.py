@@ -114,7 +114,8 @@ class RenderedGeneration:
             yield frame
         if request := self._next_request(server):
             chunks = server.stream(request, self._model.name_at(server.info))
-            if server.dialect.may_hide_output:
+            # Past its end, a model may write special tokens by the dozen.
+            if not (server.dialect.shows_special_tokens or self._sampling.ignore_eos):
                 chunks = self._wholly_shown(chunks, server)
             with contextlib.closing(chunks):
                 if request.echo:
@@ -255,7 +256,7 @@ class RenderedGeneration:
         try:
             yield from stream.require_shown(chunks, lambda text: len(encode(text)))
         except stream.HiddenOutput as error:
-            server.has_hidden_output = True
+            server.has_hidden_output |= not self._job.is_raw  # A raw prompt can ask for anything.
             raise error.as_job_error("failed") from None
 
     def _is_progress_due(self) -> bool:
