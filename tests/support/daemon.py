@@ -5,10 +5,12 @@ import itertools
 import json
 import os
 import queue
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
+import uuid
 from pathlib import Path
 
 import requests
@@ -19,8 +21,10 @@ from tests.support.coordinator import PATIENCE, clean_environment, wait_until
 from tests.support.ports import free_port
 from tests.support.scripted_server import ScriptedServer
 from tests.support.vocabularies import smol_folder
+from worker.protocol.replay import Receiver
+from worker.protocol.to_worker import PROTOCOL
 
-EXTENSIONS = ["job", "cancel", "capacity", "usage", "resume"]
+PLAIN = None  # In place of a version of our protocol: Open-Assistant's.
 _ids = itertools.count()
 
 
@@ -37,7 +41,11 @@ def work(*turns, level=0, sampling=None, **parameters):
 
 def job(question="Hi", **fields):
     messages = [] if "prompt" in fields else [{"role": "user", "content": question}]
-    return {"request_type": "job", "job": {"messages": messages} | fields}
+    return {"request_type": "job", "job": {"task": "generate", "messages": messages} | fields}
+
+
+def embed_job(*inputs):
+    return {"request_type": "job", "job": {"task": "embed", "inputs": inputs}}
 
 
 class Daemon:
@@ -58,8 +66,12 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def daemon(*args, **settings):
+def daemon(*args, grace_seconds=None, **settings):
     """Run `python -m worker` with these variables, in a folder of its own."""
+    program = ["-m", "worker"]
+    if grace_seconds:  # It is no setting, and too long for a test.
+        shorten = f"from worker.protocol import replay; replay.GRACE_SECONDS = {grace_seconds}"
+        program = ["-c", f"{shorten}; import runpy; runpy.run_module('worker', None, '__main__')"]
     for_the_hub = {
         name: value for name, value in os.environ.items() if name.startswith(("HF_", "SSL_"))
     }
@@ -68,7 +80,7 @@ def daemon(*args, **settings):
         defaults = {"XDG_CACHE_HOME": folder, "HF_HOME": smol_folder().parents[3]}
         with (folder / "log").open("wb") as log, (folder / "output").open("wb") as output:
             process = subprocess.Popen(
-                [sys.executable, "-m", "worker", *args],
+                [sys.executable, *program, *args],
                 env=clean_environment(**for_the_hub | defaults | settings),
                 cwd=folder,
                 stdout=output,
@@ -114,57 +126,93 @@ class Reply:
         assert self.last["response_type"] == "error", self.last
         return self.last["error"]
 
+    @property
+    def code(self):
+        assert self.last["response_type"] == "error", self.last
+        return self.last.get("code", "failed")
+
     def wait_for(self, text):
         wait_until(lambda: self.streamed == text)
         return self
 
 
+class Session:
+    """What a coordinator keeps from one link of a worker to the next."""
+
+    def __init__(self):
+        self.id = uuid.uuid4().hex
+        self.receiver = Receiver()
+        self.replies = {}
+
+
 class Link:
     """The coordinator's end of one connection."""
 
-    def __init__(self, connection):
-        self.connection = connection
+    def __init__(self, connection, protocol):
+        self.connection, self.protocol = connection, protocol
         self.info = json.loads(connection.recv())
-        self.others = []  # Frames that belong to no request sent on this link.
+        self.session = Session()
+        self.capacities = []
+        self.others = []  # Further frames that belong to no request of this session.
         self.closed = threading.Event()
         self.reading = threading.Event()
         self.reading.set()
-        self.lets_retries_proceed = True
-        self._replies = {}
+
+    def accept(self, earlier_session):
+        frame = {"request_type": "accept", "id": f"link-{next(_ids)}", "protocol": self.protocol}
+        if earlier_session:
+            self.session = earlier_session
+            frame["received"] = earlier_session.receiver.received
+        self.connection.send(json.dumps(frame | {"session": self.session.id}))
 
     def send(self, frame):
         reply = Reply(frame.get("id") or f"request-{next(_ids)}")
-        self._replies.setdefault(reply.id, reply)
+        reply = self.session.replies.setdefault(reply.id, reply)
         self.connection.send(json.dumps({"id": reply.id} | frame))
-        return self._replies[reply.id]
+        return reply
 
-    def ask(self, *turns, **options):
-        return self.send(work(*turns or ["Hi"], **options))
-
-    def accept_extensions(self):
-        self.send({"request_type": "accept", "capabilities": EXTENSIONS})
-        return self
-
-    def accept_features(self):
-        self.send({"request_type": "accept", "capabilities": [*EXTENSIONS, "features"]})
-        return self
+    def ask(self, question="Hi", **fields):
+        """As this kind of coordinator would."""
+        return self.send((work if self.protocol is PLAIN else job)(question, **fields))
 
     def ping(self):
         """Also proves that the worker has read all that was sent before."""
         reply = self.send({"request_type": "ping"})
         return wait_until(lambda: reply.frames)[0]
 
+    def wait_for_slots(self, slots):
+        """Returns the latest capacity frame, once it offers so many."""
+        return wait_until(lambda: [c for c in self.capacities[-1:] if c["slots"] == slots])[0]
+
+    def drop(self):
+        """As a network does: with no closing frame, and losing what has not been read."""
+        self.closed.set()
+        self.connection.socket.shutdown(socket.SHUT_RDWR)
+        self.reading.set()
+
     def read(self):
         with contextlib.suppress(ConnectionClosed):
             for message in self.connection:
-                assert isinstance(message, str)
-                frame = json.loads(message)
-                reply = self._replies.get(frame.get("request_id"))
-                (reply.frames if reply else self.others).append(frame)
-                if frame.get("is_ready") and self.lets_retries_proceed:
-                    self.send({"request_type": "proceed", "id": reply.id})
                 self.reading.wait()
+                if self.closed.is_set():
+                    break
+                self._take(message)
         self.closed.set()
+
+    def _take(self, message):
+        assert isinstance(message, str)
+        frames, receiver = json.loads(message), self.session.receiver
+        is_plain = self.protocol is PLAIN
+        for frame in [frames] if is_plain or isinstance(frames, dict) else frames:
+            if reply := self.session.replies.get(frame.get("request_id")):
+                reply.frames.append(frame)
+            elif frame["response_type"] == "capacity" and not is_plain:
+                self.capacities.append(frame)
+            else:
+                self.others.append(frame)
+        if receiver.count(len(message)) and not is_plain:
+            frame = {"request_type": "acknowledge", "id": "", "received": receiver.received}
+            self.connection.send(json.dumps(frame))
 
 
 class Bench:
@@ -174,6 +222,11 @@ class Bench:
         self._cleanup = cleanup
         self.server = self.add_server(dialect, tokenizer, tls)
         self.links = queue.Queue()
+        self.protocol = PROTOCOL  # For the links to come.
+        self.sessions = {}
+        self.accepting = threading.Event()  # While it is clear, a new link gets no answer.
+        self.accepting.set()
+        cleanup.callback(self.accepting.set)
         listener = serve(self._accept, "127.0.0.1", 0, ssl=tls, max_size=None, close_timeout=1)
         threading.Thread(target=listener.serve_forever, daemon=True).start()
         cleanup.callback(listener.shutdown)
@@ -204,7 +257,8 @@ class Bench:
         self.link = self.links.get_nowait()
         return self.link
 
-    def connect(self, **settings):
+    def connect(self, protocol=PROTOCOL, **settings):
+        self.protocol = protocol
         self.launch(**settings)
         return self.next_link()
 
@@ -219,9 +273,14 @@ class Bench:
         return next(float(line.split()[-1]) for line in lines if line.startswith(f"{name} "))
 
     def _accept(self, connection):
-        link = Link(connection)
-        self.links.put(link)
-        link.read()
+        with contextlib.suppress(ConnectionClosed):
+            link = Link(connection, self.protocol)
+            self.accepting.wait()
+            if link.protocol is not PLAIN:
+                link.accept(self.sessions.get(link.info.get("session")))
+                self.sessions[link.session.id] = link.session
+            self.links.put(link)
+            link.read()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The engine with fake servers and a fake clock: no process, socket or real time."""
+"""The engine with fake servers: no process or socket."""
 
 import dataclasses
 
@@ -16,7 +16,7 @@ from worker.engine.lanes.choice import Lanes
 from worker.engine.model import files
 from worker.engine.model.model import Model, ModelOptions
 from worker.engine.servers.pool import DeploymentPool
-from worker.protocol.job import GenerateJob, JobError, Sampling
+from worker.protocol.job import Dispatch, GenerateJob, JobError, Sampling
 from worker.protocol.to_coordinator import Token
 
 END = Chunk(finish="eos_token")
@@ -24,21 +24,25 @@ CUT = failures.CutError("cut")
 DOWN = ServerError(Kind.UNREACHABLE, "refused")
 
 
+def crash(server):
+    server.health_error = DOWN
+    raise CUT
+
+
+def hang(server):
+    """The engine is dead, though the health route still answers."""
+    server.trial_script = [failures.timed_out("no first token")]
+    raise failures.SilenceError(1)
+
+
+def swap(server):
+    server.info = dataclasses.replace(server.info, weights="other.gguf")
+
+
 def tiny_model(monkeypatch, templates=None, **options):
     loaded = files.ModelFiles(llama_like())._replace(templates=templates or {})
     monkeypatch.setattr(files, "load", lambda *_: loaded)
     return Model(ModelOptions(**options), "tiny")
-
-
-class FakeClock:
-    def __init__(self):
-        self.sleeps = []
-
-    def monotonic(self):
-        return 100 + sum(self.sleeps)
-
-    def sleep(self, seconds):
-        self.sleeps.append(seconds)
 
 
 class FakeServer:
@@ -95,27 +99,27 @@ class FakeServer:
 class Rig:
     """A pipeline on these servers, all of which have been admitted."""
 
-    def __init__(self, model, *servers, can_move=False):
-        self.pool, self.clock, self.stats = (
-            DeploymentPool(servers, slots=4),
-            FakeClock(),
-            JobStats(),
-        )
-        self.lanes, self.can_move = Lanes(model, self.pool), can_move
+    def __init__(self, model, *servers):
+        self.pool, self.stats = DeploymentPool(servers, slots=4), JobStats()
+        self.lanes = Lanes(model, self.pool)
         self.admission = ModelAdmission(Settings.model_construct(), self.lanes)
         self.pool.admit_by(self.admission)
-        self.pipeline = Pipeline(self.lanes, clock=self.clock)
+        self.pipeline = Pipeline(self.lanes)
         for server in servers:
             server.trials = 0
 
     def frames(self, max_new_tokens=50, **fields):
         fields = {"prompt": "Hello", "sampling": Sampling(max_new_tokens=max_new_tokens)} | fields
-        return self.pipeline.run("id", GenerateJob(**fields), self.stats, self.can_move)
+        return self.pipeline.run("id", GenerateJob(**fields), self.stats)
 
     def answer(self, **fields):
         *frames, last = self.frames(**fields)
         assert "".join(frame.text for frame in frames if isinstance(frame, Token)) == last.text
         return last
+
+    def retry(self, deaths=0, **fields):
+        """The answer to a job that the coordinator has sent again."""
+        return self.answer(dispatch=Dispatch(is_retry=True, deaths=deaths), **fields)
 
     def failure(self, **fields):
         with pytest.raises(JobError) as failed:

@@ -42,4 +42,4 @@ def wait_until_idle(scripted_server):
 
 def pool_of(server):
     pool = DeploymentPool([server], slots=1)
-    return pool.only(pool.replicas[0])
+    return pool.only(pool.deployments[0])
