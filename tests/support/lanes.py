@@ -10,7 +10,7 @@ from tests.support.scripted_server import ScriptedServer
 from tests.support.vocabularies import smol_folder
 from worker.engine.model.model import Model, ModelOptions
 from worker.engine.servers.pool import DeploymentPool
-from worker.engine.servers.server import HttpServer, ServerOptions
+from worker.engine.servers.server import Server, ServerOptions
 from worker.engine.servers.stream import Timeouts
 
 
@@ -30,7 +30,7 @@ def scripted(dialect):
 
 def identified(scripted_server, **options):
     options = ServerOptions("auto", "/generate_stream", Timeouts(10, 10), **options)
-    server = HttpServer(scripted_server.url, options)
+    server = Server(scripted_server.url, options)
     server.identify()
     return server
 

@@ -1,1 +1,1 @@
-"""Workers behind one OpenAI-compatible endpoint. Clients and workers meet only in `service`."""
+"""Workers behind one OpenAI-compatible endpoint."""

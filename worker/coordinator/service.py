@@ -1,15 +1,14 @@
 """All that the API knows about workers: a job goes in, and events come out."""
 
 import string
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from worker.protocol.features import Task
-from worker.protocol.job import Job
 from worker.protocol.to_coordinator import FinishReason, Timings, Token, Usage
 
 Priority = Literal["low", "normal", "high"]
@@ -119,50 +118,60 @@ class ServedModel(Struct, frozen=True):
     task: Task = "generate"
 
 
+def note(description: str) -> Meta:
+    """For the OpenAPI document."""
+    return Meta(description=description)
+
+
+IsDrained = Annotated[bool, note("Whether an admin has drained it.")]
+_Delay = Annotated[float | None, note("The latest answers' median, their wait included.")]
+_KeyName = Annotated[str | None, note("Its key's name, unless that was wrong. Only for an admin.")]
+_Address = Annotated[str | None, note("Where it connected from. Only for an admin.")]
+_Time = Annotated[float, note("When it happened, in Unix time.")]
+
+
 class WorkerStatus(Struct, frozen=True):
-    name: str
-    state: Literal["serving", "paused", "draining"]
-    hardware: str
-    slots: int
-    running: int
-    tokens_per_second: float
-    first_token_ms: float | None  # The median of the latest answers, their wait included.
-    reason: str | None = None  # Why it is paused.
-    is_drained: bool = False  # By an admin. Its state is then "draining".
-    key_name: str | None = None
-    address: str | None = None
-    version: str | None = None  # Its release. Open-Assistant's workers name none.
+    name: Annotated[str, note("Its `WORKER_NAME`.")]
+    state: Annotated[Literal["serving", "paused", "draining"], note("Jobs go to those serving.")]
+    hardware: Annotated[str, note("Its GPUs, as it reports them.")]
+    slots: Annotated[int, note("The jobs that it takes at once.")]
+    running: Annotated[int, note("The jobs that it has now.")]
+    tokens_per_second: Annotated[float, note("Over the last 5 s.")]
+    first_token_ms: _Delay
+    reason: Annotated[str | None, note("Why it is paused.")] = None
+    is_drained: IsDrained = False
+    key_name: _KeyName = None
+    address: _Address = None
+    version: Annotated[str | None, note("Its release. Open-Assistant's workers name none.")] = None
 
 
 class ModelStatus(Struct, frozen=True):
-    name: str
-    queued: int
-    first_token_ms: float | None
-    workers: list[WorkerStatus]
+    name: Annotated[str, note("The model's id.")]
+    queued: Annotated[int, note("Jobs that wait for a worker.")]
+    first_token_ms: _Delay
+    workers: Annotated[list[WorkerStatus], note("Those that are connected.")]
 
 
 class AbsentWorker(Struct, frozen=True):
     """One that left lately and is not back, or that was refused."""
 
-    time: float  # Unix time.
-    name: str
-    model: str | None
-    state: Literal["left", "refused"]
-    reason: str
-    key_name: str | None = None  # None if its key was wrong.
-    address: str | None = None
+    time: _Time
+    name: Annotated[str, note("Its name, or `unknown` if it was refused before it gave one.")]
+    model: Annotated[str | None, note("The model that it offered, if it got that far.")]
+    state: Annotated[Literal["left", "refused"], note("Whether it had been admitted.")]
+    reason: Annotated[str, note("Why it is not here.")]
+    key_name: _KeyName = None
+    address: _Address = None
 
 
 class FailedRequest(Struct, frozen=True):
-    """It holds no conversation text."""
-
-    time: float  # Unix time.
-    request_id: str
-    key_name: str
-    model: str
-    worker_name: str | None
-    code: str
-    cause: str
+    time: _Time
+    request_id: Annotated[str, note("Its `X-Request-Id`.")]
+    key_name: Annotated[str, note("The name of its key. Empty if the key was wrong.")]
+    model: Annotated[str, note("The model's id. Empty if the body could not be read.")]
+    worker_name: Annotated[str | None, note("The last worker that had it.")]
+    code: Annotated[str, note("The code of the error that its client got.")]
+    cause: Annotated[str, note("What went wrong. It never quotes the conversation.")]
 
 
 class FleetStatus(Struct, frozen=True):
@@ -170,49 +179,3 @@ class FleetStatus(Struct, frozen=True):
     models: list[ModelStatus]  # Every known model, with or without workers.
     absent_workers: list[AbsentWorker] = []  # The newest first.
     failures: list[FailedRequest] = []  # Of every key, the newest first.
-
-
-class Service(Protocol):
-    """The fleet as the API sees it, whether one coordinator serves it or many."""
-
-    async def is_ready(self) -> bool:
-        """Whether new jobs are welcome, even if they have to wait for a worker."""
-
-    async def models(self) -> list[ServedModel]:
-        """Those that have a worker now."""
-
-    def knows(self, model: str) -> bool:
-        """Whether it is declared or a worker has offered it, and so no client's invention."""
-
-    def declare(self, models: Iterable[str]) -> None:
-        """These are known even without a worker. It replaces the last declaration."""
-
-    async def status(self) -> FleetStatus:
-        """For the status page."""
-
-    def share(self) -> list[ModelStatus]:
-        """This coordinator's own clients and workers, so that metrics add up over a fleet."""
-
-    def report_absence(self, absence: AbsentWorker) -> None:
-        """Put it into the status of every coordinator."""
-
-    def report_failure(self, failure: FailedRequest) -> None:
-        """Put it into the status of every coordinator."""
-
-    async def set_drained(self, worker_name: str, is_drained: bool) -> bool:
-        """Give the workers of that name no new jobs, or give them jobs again.
-
-        Returns whether the name is known. Raises ServiceError.
-        """
-
-    async def submit(
-        self, model: str, job: Job, options: JobOptions, listener: JobListener, is_repeat: bool
-    ) -> Callable[[], None]:
-        """Start a job, or raise ServiceError.
-
-        The listener hears one Begun, any number of Tokens and one Finished, however many workers
-        it takes, unless an error ends that early. The caller owes one call of the result, which
-        withdraws the job and cancels it if it still runs.
-
-        `is_repeat`: it is another choice for the prompt of the last job with these options.
-        """

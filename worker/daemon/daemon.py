@@ -15,6 +15,7 @@ from worker.daemon import status, systemd
 from worker.daemon.link import Link, LinkError, WrongKeyError
 from worker.daemon.metrics import WorkerMetrics
 from worker.daemon.probe import sizing
+from worker.daemon.request import Slots
 from worker.daemon.session import Session
 from worker.daemon.settings import Settings
 from worker.daemon.shutdown import Shutdown
@@ -63,7 +64,6 @@ class Daemon:
                     self._settings, self._pool, self._metrics, self._report, self._stand_by
                 )
             )
-            self._add_gauges(self._worker)
             self._stay_linked(self._worker)
         except _Stopped:
             pass
@@ -89,6 +89,7 @@ class Daemon:
 
     def _stay_linked(self, worker: Worker) -> None:
         session = self._session = Session(worker, self._shutdown)
+        self._add_gauges(worker, session.slots)
         urls = deque(random.sample(self._settings.backend_url, len(self._settings.backend_url)))
         after_failure, after_loss = _delays()
         while True:
@@ -165,18 +166,14 @@ class Daemon:
             return self._session.problem
         return without_credentials(self._activity)
 
-    def _add_gauges(self, worker: Worker) -> None:
+    def _add_gauges(self, worker: Worker, slots: Slots) -> None:
         metrics = self._metrics
         metrics.ready.set_function(lambda: self._why_not_ready() is None)
         metrics.slots_total.set_function(lambda: worker.slots)
         metrics.slots_usable.set_function(lambda: min(worker.slots, worker.capacity))
         metrics.healthy_servers.set_function(lambda: len(worker.pool.healthy))
-        metrics.slots_used.set_function(
-            lambda: len(self._session.slots.running) if self._session else 0
-        )
-        metrics.requests_held.set_function(
-            lambda: len(self._session.slots.held) if self._session else 0
-        )
+        metrics.slots_used.set_function(lambda: len(slots.running))
+        metrics.requests_held.set_function(lambda: len(slots.held))
 
 
 def _delays() -> tuple[Iterator[float], Iterator[float]]:

@@ -27,7 +27,7 @@ from worker.engine.lanes.choice import Lanes, find_lanes, find_working_lanes
 from worker.engine.model.model import Model, ModelOptions
 from worker.engine.servers.health import Deployment
 from worker.engine.servers.pool import DeploymentPool
-from worker.engine.servers.server import HttpServer, Server, ServerOptions
+from worker.engine.servers.server import Server, ServerOptions
 from worker.engine.servers.stream import Expired, Timeouts
 from worker.engine.threads import in_thread
 from worker.protocol.features import Features
@@ -142,7 +142,8 @@ def start(
     if is_probed:
         report("Probing the generation server")
         sizing.apply(pool, sizing.probe_all(settings, lanes, afresh=False))
-    _warn(advice.about_settings(settings) + advice.about_lanes(lanes))
+    for warning in advice.about_settings(settings) + advice.about_lanes(lanes):
+        logger.warning("{}", warning)
     admission = ModelAdmission(settings, lanes)
     pool.admit_by(admission)
     if not pool.wait_until_healthy(_AFTER_PROBE_SECONDS if is_probed else None):
@@ -155,11 +156,6 @@ def start(
         safety.check_at_start()
     _shed_startup_memory()
     return Worker(settings, lanes, safety, Pipeline(lanes, safety), Hardware(), metrics, admission)
-
-
-def _warn(warnings: list[str]) -> None:
-    for warning in warnings:
-        logger.warning("{}", warning)
 
 
 def lanes_to_probe(settings: Settings, pool: DeploymentPool, report: Report = logger.info) -> Lanes:
@@ -233,10 +229,10 @@ def _lists_no_model(server: Server) -> str | None:
 
 
 def make_pool(settings: Settings) -> DeploymentPool:
-    servers: list[Server] = [LoremServer()]
-    if (settings.model_config_name or settings.model_id) != LOREM:
-        options = _server_options(settings)
-        servers = [HttpServer(url, options) for url in settings.inference_server_url]
+    options = _server_options(settings)
+    servers = [Server(url, options) for url in settings.inference_server_url]
+    if (settings.model_config_name or settings.model_id) == LOREM:
+        servers = [LoremServer(LOREM, options)]
     wanted = settings.max_parallel_requests
     return DeploymentPool(servers, 1 if wanted == "auto" else wanted)
 

@@ -209,7 +209,7 @@ from worker.engine.dialects.dialect import CompletionRequest
 from worker.protocol.job import Sampling
 
 options = server.ServerOptions("auto", "", stream.Timeouts(10, 10))
-ollama = server.HttpServer(sys.argv[1], options)
+ollama = server.Server(sys.argv[1], options)
 ollama.identify()
 chunks = ollama.stream(CompletionRequest("Hi", None, Sampling(max_new_tokens=9)), "name")
 print(next(chunks).text)

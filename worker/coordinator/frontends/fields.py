@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import Meta, Struct, inspect
 
+from worker.coordinator.service import note as note
 from worker.protocol import codec
 from worker.protocol.job import JobError, invalid, require_shallow
 
@@ -86,11 +87,6 @@ _ADVICE = {
 
 class Checked(Struct):
     """Part of a request in which an unknown field is refused. A plain Struct skips such fields."""
-
-
-def note(description: str) -> Meta:
-    """For the OpenAPI document."""
-    return Meta(description=description)
 
 
 def decode(body: bytes) -> Object:

@@ -14,7 +14,8 @@ from worker.coordinator.http import cors
 from worker.coordinator.http.errors import RefusalError, error_response, problem_of
 from worker.coordinator.http.metrics import CoordinatorMetrics
 from worker.coordinator.http.record import RECORD, RequestRecord, request_id_of
-from worker.coordinator.service import AbsentWorker, Service
+from worker.coordinator.scheduler.scheduler import Scheduler
+from worker.coordinator.service import AbsentWorker
 from worker.protocol import to_worker
 from worker.runtime.logs import log_bug
 
@@ -26,12 +27,12 @@ class Gate:
 
     def __init__(
         self,
-        service: Service,
+        scheduler: Scheduler,
         metrics: CoordinatorMetrics,
         policy: AccessPolicy,
         origins: frozenset[str],
     ) -> None:
-        self._service = service
+        self._scheduler = scheduler
         self._metrics = metrics
         self._keys = policy.clients
         self._worker_keys = policy.workers
@@ -85,7 +86,7 @@ class Gate:
                 absence = AbsentWorker(
                     time.time(), "unknown", None, "refused", message, address=request.remote
                 )
-                self._service.report_absence(absence)
+                self._scheduler.report_absence(absence)
             raise RefusalError(403, "keys_required", message)
 
     @web.middleware
@@ -117,7 +118,7 @@ class Gate:
         if record.runs_jobs:
             self._metrics.count(record)
             if failure:
-                self._service.report_failure(failure)
+                self._scheduler.report_failure(failure)
         if record.error:  # Its frames hold the body, in a cycle that would outlast the request.
             record.error.__traceback__ = None
             record.error = None

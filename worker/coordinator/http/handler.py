@@ -18,7 +18,8 @@ from worker.coordinator.http.errors import HangUpError, RefusalError, problem_of
 from worker.coordinator.http.event_stream import EventStream
 from worker.coordinator.http.record import RECORD, RequestRecord
 from worker.coordinator.http.whole_response import send_whole
-from worker.coordinator.service import Begun, Event, JobOptions, Service, ServiceError, header_safe
+from worker.coordinator.scheduler.scheduler import Scheduler
+from worker.coordinator.service import Begun, Event, JobOptions, ServiceError, header_safe
 from worker.coordinator.settings import CoordinatorSettings
 from worker.coordinator.token_log import HeldToken
 from worker.protocol.job import GenerateJob
@@ -33,9 +34,9 @@ class RequestHandler:
     """Serves every endpoint: its frontend parses and writes, and this does all the waiting."""
 
     def __init__(
-        self, service: Service, settings: CoordinatorSettings, policy: AccessPolicy
+        self, scheduler: Scheduler, settings: CoordinatorSettings, policy: AccessPolicy
     ) -> None:
-        self._service = service
+        self._scheduler = scheduler
         self._policy = policy
         self._keepalive_interval = settings.coordinator_keepalive_interval
         self._parse_options = ParseOptions(
@@ -58,7 +59,7 @@ class RequestHandler:
             if parsed.stream:
                 return await self._respond_streaming(frontend, request, parsed, key, meter)
             with JobGroup(parsed, record, meter) as jobs:
-                await jobs.start(self._service, key)
+                await jobs.start(self._scheduler, key)
                 await jobs.wait()
                 # Inside the block, so that a drain waits for the last byte.
                 return await send_whole(request, parsed.writer.fold(jobs.chunks), jobs.headers)
@@ -77,7 +78,7 @@ class RequestHandler:
             with JobGroup(
                 parsed, record, meter, stream, PLACEMENT_HEADER in request.headers
             ) as jobs:
-                await jobs.start(self._service, key)
+                await jobs.start(self._scheduler, key)
                 stream.start()
                 await jobs.wait()
                 await stream.end(frontend.end_of_stream)  # A drain waits for this too.
@@ -130,7 +131,7 @@ class JobGroup:
         while self._withdrawals:
             self._withdrawals.pop()()
 
-    async def start(self, service: Service, key: KeyRules) -> None:
+    async def start(self, scheduler: Scheduler, key: KeyRules) -> None:
         """Raises ServiceError."""
         options = JobOptions(
             self._parsed.affinity,
@@ -145,7 +146,9 @@ class JobGroup:
         model = self._record.stats.model
         for index, job in enumerate(self._parsed.jobs):
             listener, is_repeat = partial(self._hear, index), not self._opens_prompt(index)
-            self._withdrawals.append(await service.submit(model, job, options, listener, is_repeat))
+            self._withdrawals.append(
+                await scheduler.submit(model, job, options, listener, is_repeat)
+            )
 
     async def wait(self) -> None:
         """Until every job has finished. Raises the first error of any."""

@@ -10,7 +10,8 @@ from prometheus_client.registry import Collector
 
 from worker.coordinator.access.keys import ANONYMOUS
 from worker.coordinator.http.record import OUTCOMES, RequestRecord
-from worker.coordinator.service import ModelStatus, Service
+from worker.coordinator.scheduler.scheduler import Scheduler
+from worker.coordinator.service import ModelStatus
 
 _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _GAUGES: dict[str, tuple[str, Callable[[ModelStatus], int]]] = {
@@ -24,8 +25,8 @@ _GAUGES: dict[str, tuple[str, Callable[[ModelStatus], int]]] = {
 class CoordinatorMetrics:
     """Counts requests as they end, and reads the gauges from the service at each scrape."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._requests = Counter(
@@ -63,7 +64,7 @@ class CoordinatorMetrics:
     def count(self, record: RequestRecord) -> None:
         """Of an ended request to a route that runs jobs."""
         stats, key, outcome = record.stats, record.key_name, record.outcome
-        model = stats.model if self._service.knows(stats.model) else ""
+        model = stats.model if self._scheduler.knows(stats.model) else ""
         self._series(self._key_requests, key, model, outcome).inc()
         if record.key is None:
             return
@@ -78,7 +79,7 @@ class CoordinatorMetrics:
                 self._series(self._key_tokens, key, model, kind).inc(max(count, 0))
 
     def render(self, names_keys: bool = False) -> bytes:
-        models = self._service.share()
+        models = self._scheduler.share()
         for gauge, read in self._gauges.items():
             gauge.clear()
             for model in models:

@@ -8,7 +8,7 @@ import msgspec
 from worker.coordinator.frontends import glossary
 from worker.coordinator.frontends.endpoints import ENDPOINTS, Endpoint
 from worker.coordinator.frontends.openai_common import ErrorResponse, ModelCard, ModelCardList
-from worker.coordinator.http.views import DESCRIPTIONS, DrainState, StatusView
+from worker.coordinator.http.views import DrainState, StatusView
 
 _JSON, _EVENTS, _TEXT = "application/json", "text/event-stream", "text/plain"
 
@@ -56,9 +56,6 @@ def document() -> dict[str, Any]:
         types, ref_template="#/components/schemas/{name}"
     )
     glossary.describe(components)
-    for type_name, fields in DESCRIPTIONS.items():
-        for name, description in fields.items():
-            components[type_name]["properties"][name]["description"] = description
     schemas = dict(zip(types, references, strict=True))
     return {
         "openapi": "3.1.0",

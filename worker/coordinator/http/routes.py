@@ -17,7 +17,8 @@ from worker.coordinator.http.gate import Gate
 from worker.coordinator.http.handler import RequestHandler
 from worker.coordinator.http.metrics import CoordinatorMetrics
 from worker.coordinator.http.views import DrainState, status_for
-from worker.coordinator.service import Service, ServiceError
+from worker.coordinator.scheduler.scheduler import Scheduler
+from worker.coordinator.service import ServiceError
 from worker.coordinator.settings import CoordinatorSettings
 from worker.protocol import codec
 
@@ -35,25 +36,25 @@ _PAGE_HEADERS = {
 
 
 def build_app(
-    service: Service, settings: CoordinatorSettings, policy: AccessPolicy
+    scheduler: Scheduler, settings: CoordinatorSettings, policy: AccessPolicy
 ) -> web.Application:
     """All that clients and operators call."""
-    metrics = CoordinatorMetrics(service)
-    gate = Gate(service, metrics, policy, settings.coordinator_allowed_origins)
+    metrics = CoordinatorMetrics(scheduler)
+    gate = Gate(scheduler, metrics, policy, settings.coordinator_allowed_origins)
     gate.install(app := web.Application())
-    handler = RequestHandler(service, settings, policy)
+    handler = RequestHandler(scheduler, settings, policy)
     for endpoint in ENDPOINTS:
         serve = gate.guard(partial(handler.serve, endpoint.frontend), runs_jobs=True)
         app.add_routes(web.post(path, serve) for path in endpoint.paths)
-    app.add_routes(_model_routes(service, policy, gate))
-    app.add_routes(_fleet_routes(service, gate))
-    app.add_routes(_public_routes(service, metrics, gate))
+    app.add_routes(_model_routes(scheduler, policy, gate))
+    app.add_routes(_fleet_routes(scheduler, gate))
+    app.add_routes(_public_routes(scheduler, metrics, gate))
     return app
 
 
-def _model_routes(service: Service, policy: AccessPolicy, gate: Gate) -> Iterator[web.RouteDef]:
+def _model_routes(scheduler: Scheduler, policy: AccessPolicy, gate: Gate) -> Iterator[web.RouteDef]:
     async def cards_for(key: KeyRules) -> dict[str, ModelCard]:
-        cards = {m.name: model_card(m) for m in await service.models() if key.allows(m.name)}
+        cards = {m.name: model_card(m) for m in await scheduler.models() if key.allows(m.name)}
         aliases = policy.config.aliases
         return {name: card for name, card in cards.items() if name not in aliases} | {
             alias: replace(cards[name], id=alias)
@@ -76,16 +77,16 @@ def _model_routes(service: Service, policy: AccessPolicy, gate: Gate) -> Iterato
     yield web.get("/v1/models/{model:.+}", gate.guard(model))
 
 
-def _fleet_routes(service: Service, gate: Gate) -> Iterator[web.RouteDef]:
+def _fleet_routes(scheduler: Scheduler, gate: Gate) -> Iterator[web.RouteDef]:
     async def status(request: web.Request, key: KeyRules) -> web.Response:
-        return _json(status_for(key, await service.status()))
+        return _json(status_for(key, await scheduler.status()))
 
     async def set_drained(is_drained: bool, request: web.Request, key: KeyRules) -> web.Response:
         if not key.is_admin:
             message = "This needs a key with `admin = true` in COORDINATOR_CONFIG_FILE."
             raise RefusalError(403, "admin_required", message)
         name = request.match_info["name"]
-        if not await service.set_drained(name, is_drained):
+        if not await scheduler.set_drained(name, is_drained):
             raise RefusalError(404, "worker_not_found", f"No worker is named {name[:200]!r}.")
         return _json(DrainState(name, is_drained))
 
@@ -95,10 +96,10 @@ def _fleet_routes(service: Service, gate: Gate) -> Iterator[web.RouteDef]:
 
 
 def _public_routes(
-    service: Service, metrics: CoordinatorMetrics, gate: Gate
+    scheduler: Scheduler, metrics: CoordinatorMetrics, gate: Gate
 ) -> Iterator[web.RouteDef]:
     async def readiness(request: web.Request) -> web.Response:
-        if await service.is_ready():
+        if await scheduler.is_ready():
             return web.Response(text="ready\n")
         return web.Response(text="not ready\n", status=503)
 

@@ -35,7 +35,7 @@ _SHUTTING_DOWN = "The coordinator is shutting down."
 
 
 class Scheduler:
-    """The one implementation of `Service`, with or without peers."""
+    """The fleet as the API sees it, whether one coordinator serves it or many."""
 
     def __init__(self, settings: CoordinatorSettings, peers: Peers) -> None:
         self.queues: dict[str, ModelQueue] = {}  # They outlive their workers, which may restart.
@@ -99,9 +99,11 @@ class Scheduler:
         return [queue.describe() for queue in self.queues.values() if queue.is_served]
 
     def knows(self, model: str) -> bool:
+        """Whether it is declared or a worker has offered it, and so no client's invention."""
         return model in self.queues
 
     def declare(self, models: Iterable[str]) -> None:
+        """These are known even without a worker. It replaces the last declaration."""
         former, self._declared = self._declared, set(models)
         for model in sorted(self._declared):
             self.queue(model)
@@ -110,6 +112,7 @@ class Scheduler:
                 self._forget(queue)
 
     def share(self) -> list[ModelStatus]:
+        """This coordinator's own clients and workers, so that metrics add up over a fleet."""
         return [queue.local_status() for queue in self.queues.values()]
 
     async def status(self) -> FleetStatus:
@@ -128,6 +131,7 @@ class Scheduler:
         self._publish(Bulletin(failures={failure.key_name: [failure]}))
 
     async def set_drained(self, worker_name: str, is_drained: bool) -> bool:
+        """Returns whether the name is known. Raises ServiceError."""
         self._require_peers()
         worker_name = readable_name(worker_name)
         names = {worker.name for queue in self.queues.values() for worker in queue.workers.values()}
@@ -143,6 +147,11 @@ class Scheduler:
     async def submit(
         self, model: str, job: Job, options: JobOptions, listener: JobListener, is_repeat: bool
     ) -> Callable[[], None]:
+        """Start a job, or raise ServiceError. The caller owes one call of the result, to end it.
+
+        The listener hears one Begun, Tokens and one Finished, unless an error ends that early.
+        `is_repeat`: it is another choice for the prompt of the last job with these options.
+        """
         queue = await self._find_queue(model)
         pending = queue.submit(job, options, listener, is_repeat)
         self._open[pending] = queue

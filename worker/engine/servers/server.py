@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import gevent
 import requests
@@ -52,54 +52,20 @@ class ServerOptions:
     max_total_length: int | None = None
 
 
-class Server(Protocol):
-    """A generation server, as the deployment pool and the lanes use it.
+class Server:
+    """One model at a URL. Its dialect says what to send; this class sends it.
 
     `model` is what requests call the model. Every method may raise ServerError, and those that
     send a job's request also JobError.
     """
-
-    url: str
-    dialect: Dialect
-    info: ServerInfo
-    has_chat: bool | None  # Whether its chat route works. None: nothing has needed it yet.
-    has_hidden_output: bool  # It has counted output of a completion that it did not show.
-    on_hang_up: Callable[[], None]  # Hears that its process may have ended. It must not wait.
-
-    def identify(self) -> None:
-        """Set `dialect` and `info`, if the server is healthy."""
-
-    def try_out(self, trial: Callable[[], T], model: str) -> T:
-        """Run a trial. If it fails, the server may only look like its kind: try it as plain."""
-
-    def check_health(self) -> None: ...
-
-    def drop_idle_connections(self) -> None: ...
-
-    def find_task(self, model: str) -> Task | None:
-        """None if it does both."""
-
-    def find_chat(self, model: str) -> bool:
-        """Settle `has_chat`, with a request for one token if need be."""
-
-    def stream(self, request: CompletionRequest, model: str) -> Chunks: ...
-
-    def chat(self, job: GenerateJob, model: str, has_vision: bool | None = None) -> Chunks:
-        """`has_vision` is by the model's config.json, if it has one."""
-
-    def embed(self, embedding: EmbedJob, model: str) -> Vectors: ...
-
-
-class HttpServer:
-    """A server at a URL. Its dialect says what to send; this class sends it."""
 
     def __init__(self, url: str, options: ServerOptions) -> None:
         self.url = url
         self._options = options
         self._dialects = dialects.by_name(options.tgi_route)
         self.dialect, self.info = self._dialects[dialects.FALLBACK], ServerInfo()
-        self.has_chat: bool | None = None
-        self.has_hidden_output = False
+        self.has_chat: bool | None = None  # Whether that route works. None: nothing needed it yet.
+        self.has_hidden_output = False  # It has counted output that it did not show.
         self._looks_like = self.dialect  # By its pages. Only a trial shows whether it is.
         self._is_plain = self._has_passed_trial = False
         self._found_lacks: frozenset[str] = frozenset()
@@ -107,7 +73,7 @@ class HttpServer:
         self._first_name: str | None = None
         self._health_route = self.dialect.health_routes[0]
         self._health_seconds = max(dialect.health_seconds for dialect in self._dialects.values())
-        self.on_hang_up: Callable[[], None] = lambda: None
+        self.on_hang_up: Callable[[], None] = lambda: None  # Its process may have ended.
         self._session = _session(url, options)
         self._hang_ups = HangUpWatch(_session(url, options), lambda: self.on_hang_up())
         self._route = functools.cache(
@@ -115,6 +81,7 @@ class HttpServer:
         )
 
     def identify(self) -> None:
+        """Set `dialect` and `info`, if the server is healthy."""
         inquiry = _HttpInquiry(self._ask, self._options, self._first_name, self.info)
         # Health comes first, because a server that is still loading cannot say what it is.
         self._find_health_route(inquiry, self._candidates())
@@ -146,6 +113,7 @@ class HttpServer:
         self._health_seconds = dialect.health_seconds
 
     def try_out(self, trial: Callable[[], T], model: str) -> T:
+        """Run a trial. If it fails, the server may only look like its kind: try it as plain."""
         try:
             result = trial()
         except ServerError as error:
@@ -170,6 +138,7 @@ class HttpServer:
         self._hang_ups.drop_connection()
 
     def find_task(self, model: str) -> Task | None:
+        """None if it does both."""
         if self.info.embeds is not None:
             return "embed" if self.info.embeds else "generate"
         route = self.dialect.embeddings
