@@ -107,7 +107,7 @@ class JobOptions:
     max_running: int | None = None  # Of the key's jobs, over all models and coordinators.
     cache_salt: str | None = None  # Only jobs with the same salt may share a prefix cache.
     is_streamed: bool = True  # Otherwise the client sees nothing before the end.
-    on_placed: Callable[[str | None], None] | None = None  # Hears each worker, or None: it waits.
+    on_placed: Callable[[str | None], None] = lambda worker: None  # Hears each, or None: it waits.
 
 
 class ServedModel(Struct, frozen=True):

@@ -35,9 +35,7 @@ class ModelAdmission:
         self._identities: dict[Deployment, Identity] = {}  # As each was when it first got in.
         self.fingerprint = lanes.model.expected.fingerprint  # It gains what each deployment shows.
         self._cases: Sequence[golden.Case] = ()
-        self._low_scores: dict[
-            Deployment, tuple[str, float]
-        ] = {}  # The problem, and when it was met.
+        self._low_scores: dict[Deployment, tuple[str, float]] = {}  # The problem, and its time.
 
     def require_same_model(self, deployment: Deployment) -> None:
         now = deployment.server.info.identity
@@ -104,9 +102,8 @@ class ModelAdmission:
         return b"".join(generation.result().embeddings or ())
 
     def _require_golden_answers(self, deployment: Deployment) -> None:
-        score = _mean_score(
-            self._cases, Pipeline(self._lanes.only(deployment)), deployment.process.max_slots
-        )
+        pipeline = Pipeline(self._lanes.only(deployment))
+        score = _mean_score(self._cases, pipeline, deployment.process.max_slots)
         verdict = f"scores {score:.3f} against GOLDEN_FILE"
         if score < golden.DEFAULT_THRESHOLD:
             problem = f"it {verdict}, below {golden.DEFAULT_THRESHOLD}"

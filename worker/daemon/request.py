@@ -56,8 +56,11 @@ class Request:
             logs.log_bug("A request failed unexpectedly", error)
             self.fail(fault("failed", f"internal error in the worker: {type(error).__name__}"))
 
-    def fail(self, error: JobError) -> None:
-        """The caller has made sure that `run` is not running."""
+    def fail(self, error: JobError | None) -> None:
+        """The caller has made sure that `run` is not running. None: there is nobody to tell."""
+        if error is None:
+            self._end("aborted" if self._first_token_at else "returned")
+            return
         frame = Error(self.id, storable(str(error)), metrics=self._worker.hardware.load())
         if isinstance(self._work, JobFrame) or error.code == "returned":
             frame.code, frame.param = error.code, error.param
@@ -69,10 +72,6 @@ class Request:
         logger.debug("Request {} failed: {}", self.id, error)
         outcome = _OUTCOMES.get(error.code, "error")
         self._end(outcome, error=error.code, param=error.param, cause=error.cause)
-
-    def abandon(self) -> None:
-        """The session is over, so there is nobody to tell."""
-        self._end("aborted" if self._first_token_at else "returned")
 
     def _relay(self) -> None:
         outbox, work, pipeline = self._outbox, self._work, self._worker.pipeline
@@ -155,36 +154,17 @@ class Slots:
             request = self.held.pop(next(iter(self.held)))
             self.running[request.id] = (request, gevent.spawn(self._run, request))
 
-    def return_held(self, reason: str) -> None:
-        held, self.held = self.held, {}
-        for request in held.values():
-            request.fail(fault("returned", reason))
-
-    def end(self, request_id: str, error: JobError | None) -> None:
-        """Abort a request and report the error, if any. Does nothing if it is over."""
-        if request_id in self.running:
-            request, greenlet = self.running[request_id]
-            greenlet.kill()  # This waits, so that no token can follow the error.
-            self.running.pop(request_id, None)
-            self.held.pop(request_id, None)
-        elif request_id in self.held:
-            request = self.held.pop(request_id)
-        else:
-            return
-        if request.is_over:
-            return
-        if error:
-            request.fail(error)
-        else:
-            request.abandon()
+    def end(self, request_ids: list[str], error: JobError | None) -> None:
+        """Abort those requests that are not over, and report the error, if any."""
+        running = [self.running[id] for id in request_ids if id in self.running]
+        held = [self.held.pop(id) for id in request_ids if id in self.held]
+        gevent.killall([greenlet for _, greenlet in running])  # So that no token follows the error.
+        for request in [*held, *(request for request, _ in running)]:
+            self.running.pop(request.id, None)
+            self.held.pop(request.id, None)
+            if not request.is_over:
+                request.fail(error)
         self._on_free()
-
-    def end_all(self, request_ids: list[str], error: JobError | None) -> None:
-        for request_id in request_ids:  # At once, rather than one turn of the event loop each.
-            if request_id in self.running:
-                self.running[request_id][1].kill(block=False)
-        for request_id in request_ids:
-            self.end(request_id, error)
 
     def _run(self, request: Request) -> None:
         request.run()

@@ -88,7 +88,7 @@ class Session:
 
     def _abandon(self) -> None:
         self._id, self.has_work_to_deliver = None, False
-        self.slots.end_all([*self.slots.running, *self.slots.held], None)
+        self.slots.end([*self.slots.running, *self.slots.held], None)
 
     def _take_work(self) -> None:
         """Until shutdown, or until a coordinator that cannot pause has waited long enough."""
@@ -108,7 +108,7 @@ class Session:
             if slots.running:
                 logger.warning("DRAIN_TIMEOUT has passed: failing {}", len(slots.running))
                 error = fault("interrupted", "the worker shut down before the answer was done")
-                slots.end_all(list(slots.running), error)
+                slots.end(list(slots.running), error)
             self._settle(link)
             # Work is only still held if the coordinator cannot pause.
             if self._worker.problem or not self._no_pause.must_serve(len(slots.held), shutdown):
@@ -144,8 +144,8 @@ class Session:
         if (capacity := Capacity(usable, is_draining, reason, self._features)) != self._announced:
             self._announced = capacity
             self.outbox.put(capacity)
-        if usable == 0:
-            self.slots.return_held(reason or "the worker is shutting down")
+        if usable == 0 and self.slots.held:
+            self.slots.end([*self.slots.held], fault("returned", reason or "the worker drains"))
 
     def _update_features(self) -> None:
         """A server may have come back with another context length, or as another kind."""
@@ -179,7 +179,7 @@ class Session:
             case to_worker.Acknowledge():
                 self.outbox.acknowledge(frame.received)
             case to_worker.Cancel():
-                self.slots.end(frame.id, fault("cancelled", "the request was cancelled"))
+                self.slots.end([frame.id], fault("cancelled", "the request was cancelled"))
             case to_worker.Ping():
                 self.outbox.put(Pong(frame.id, self._worker.hardware.load()))
             case to_worker.Terminate():

@@ -15,7 +15,7 @@ from worker.coordinator.frontends.frontend import (
     affinity_key,
 )
 from worker.coordinator.frontends.openai_common import error_body
-from worker.coordinator.service import Event, Finished, plain_error
+from worker.coordinator.service import Event, Finished
 from worker.protocol.job import EmbedJob, invalid
 
 MAX_INPUTS = 2048  # As at OpenAI.
@@ -58,15 +58,10 @@ class EmbeddingWriter:
     def __init__(self, request: EmbeddingRequest) -> None:
         self._model = request.model
         self._wants_floats = request.encoding_format == "float"
-        self._sizes: set[int] = set()
 
     def write(self, index: int, event: Event, stats: RequestStats) -> list[EmbeddingList]:
         if not isinstance(event, Finished):
             return []
-        self._sizes.update(map(len, event.embeddings or ()))
-        if len(self._sizes) > 1:  # From workers that report no fingerprint.
-            problem = "The workers of this model gave vectors of different lengths."
-            raise plain_error("generation_failed", problem)
         rows = [
             EmbeddingRow(place, vector)
             for place, vector in enumerate(event.embeddings or [], index * JOB_INPUTS)

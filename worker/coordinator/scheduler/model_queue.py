@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from cachetools import TTLCache
 from loguru import logger
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from worker.coordinator.scheduler.blame import RULES, explain
 from worker.coordinator.scheduler.one_model import ResponseModel, Seniority
 from worker.coordinator.scheduler.peers import Peers
 from worker.coordinator.scheduler.pending_job import PendingJob
-from worker.coordinator.scheduler.policy import Candidates, KeyShare, Place, Placement
+from worker.coordinator.scheduler.policy import KeyShare, Place, Placement
 from worker.coordinator.scheduler.roster import Roster
 from worker.coordinator.scheduler.standings import Standings
 from worker.coordinator.service import (
@@ -94,7 +95,7 @@ class ModelQueue:
         self._running = running
         self._loop = asyncio.get_running_loop()
         self._is_awake = self._is_ticking = False
-        self._departed: dict[str, tuple[WorkerKind, float]] = {}  # By id, with when one last left.
+        self._departed = TTLCache[str, WorkerKind](4096, RETURN_SECONDS, self.now)  # By id.
         self._shares: dict[str, KeyShare] = {}  # Of this coordinator's jobs, by key name.
         self._seniority = Seniority()
         self._kept_out: set[ConnectedWorker] = set()  # As last logged.
@@ -135,8 +136,7 @@ class ModelQueue:
     def leave(self, worker: Executor) -> None:
         if worker.kind.id in self._roster.kinds:
             self._seniority.note_leaving(worker)
-            self._departed = {each[0].id: each for each in self._lately_departed()}
-            self._departed[worker.kind.id] = worker.kind, self.now()
+            self._departed[worker.kind.id] = worker.kind
         self._roster.remove(worker)
         self._peers.notice(self, self.local_workers.pop(worker.id, None))
         self._keep_out_strangers()
@@ -156,10 +156,6 @@ class ModelQueue:
             reason = strangers[worker.kind.id]
             logger.warning("Worker {} is kept out of {}. {}", worker.name, self.model, reason)
         self._kept_out = kept_out
-
-    def _lately_departed(self) -> list[tuple[WorkerKind, float]]:
-        since = self.now() - RETURN_SECONDS
-        return [(kind, left_at) for kind, left_at in self._departed.values() if left_at > since]
 
     # Jobs
 
@@ -187,7 +183,8 @@ class ModelQueue:
         else:
             self._enqueue(pending)
             self._dispatch()
-            self._tell_if_waiting(pending)
+            if not pending.assignment:
+                options.on_placed(None)
         return pending
 
     def has_room_for(self, pending: PendingJob, in_transit: int, size: int) -> bool:
@@ -214,7 +211,8 @@ class ModelQueue:
             request.finished_at = self.now()
         if pending.wants_worker:  # After a failure it waits again, even in a full queue.
             self._enqueue(pending)
-            self._tell_if_waiting(pending)
+            if not pending.assignment:
+                pending.options.on_placed(None)
         elif self.waiting.pop(pending, None):
             self._peers.notice(self, None)
         if pending in request.followers and self._has_led(pending):
@@ -250,10 +248,6 @@ class ModelQueue:
         self.waiting[pending] = policy.place_of(pending, rank)
         self._peers.notice(self, None)
 
-    def _tell_if_waiting(self, pending: PendingJob) -> None:
-        if not pending.assignment and pending.options.on_placed:
-            pending.options.on_placed(None)
-
     def _count_running(self, options: JobOptions, change: int) -> None:
         share = self._shares.get(options.key_name, KeyShare())
         served_at = self._peers.now() if change > 0 else share.served_at
@@ -277,12 +271,12 @@ class ModelQueue:
         def has_room(worker: Executor) -> bool:
             return reserved.get(worker, 0) < worker.room
 
-        own = {id(place): pending for pending, place in self.waiting.items()}
+        own, now = {id(place): pending for pending, place in self.waiting.items()}, self.now()
         turns = policy.Turns(self._places(), self._share_of, self._running.__getitem__)
-        serving, set_aside = self._roster.serving_kinds(), self.standings.set_aside(self.now())
+        serving, set_aside = self._roster.serving_kinds(), self.standings.set_aside(now)
         for place in turns:
             if pending := own.get(id(place)):
-                candidates = self._candidates(pending, serving, set_aside)
+                candidates = policy.candidates_of(pending, serving, self._roster, set_aside, now)
                 worker = self.router.choose(pending, candidates, has_room)
             else:
                 worker = policy.spare_for(place, self._roster, has_room)
@@ -295,16 +289,11 @@ class ModelQueue:
                 self._start(pending, worker, policy.may_decline(pending, worker, candidates))
                 if isinstance(pending.job, EmbedJob):  # A follower may have taken a place.
                     return
-                set_aside = self.standings.set_aside(self.now())
+                set_aside = self.standings.set_aside(now)
             else:
                 reserved[worker] += 1
             if not (self.waiting and any(map(has_room, self._roster.all_with_room()))):
                 return
-
-    def _candidates(
-        self, pending: PendingJob, serving: list[WorkerKind], set_aside: set[str]
-    ) -> Candidates:
-        return policy.candidates_of(pending, serving, self._roster, set_aside, self.now())
 
     def _start(self, pending: PendingJob, worker: Executor, may_decline: bool) -> None:
         pending.start_on(worker, may_decline)
@@ -312,8 +301,7 @@ class ModelQueue:
         placement = Placement.of(pending, worker)
         self.router.remember(placement)
         self._peers.notice_placement(self.model, placement)
-        if pending.options.on_placed:
-            pending.options.on_placed(worker.name)
+        pending.options.on_placed(worker.name)
 
     # Giving up
 
@@ -339,7 +327,7 @@ class ModelQueue:
         next_try = RULES[last.code].next_try
         if RULES[last.code].is_second_opinion and not has_worker:
             return explain(last)
-        kinds = [*self._roster.kinds.values(), *(kind for kind, _ in self._lately_departed())]
+        kinds = [*self._roster.kinds.values(), *self._departed.values()]
         if next_try in ("other_kind", "larger_kind") and not any(map(pending.fits, kinds)):
             return explain(last)
         return None
@@ -376,11 +364,11 @@ class ModelQueue:
     # Reports
 
     def backlog(self) -> Backlog:
-        kinds, serving = self._roster.kinds, self._roster.serving_kinds()
+        kinds, serving, now = self._roster.kinds, self._roster.serving_kinds(), self.now()
         paused = [kind for kind in kinds.values() if kind not in serving]  # They may resume.
-        set_aside, places = self.standings.set_aside(self.now()), []
+        set_aside, places = self.standings.set_aside(now), []
         for pending, place in self.waiting.items():
-            candidates = self._candidates(pending, serving, set_aside)
+            candidates = policy.candidates_of(pending, serving, self._roster, set_aside, now)
             fit = [*candidates.kinds, *filter(pending.fits, paused)]
             unfit = kinds.keys() - {kind.id for kind in fit} | candidates.avoided
             places.append(replace(place, unfit=frozenset(unfit)) if unfit else place)

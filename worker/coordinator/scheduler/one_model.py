@@ -1,8 +1,8 @@
 """Keeps one model behind each name, and behind each response."""
 
-import time
 from collections.abc import Iterable
-from typing import NamedTuple
+
+from cachetools import TTLCache
 
 from worker.coordinator.workers.executor import Executor, WorkerKind
 from worker.protocol.fingerprint import Fingerprint, contradiction
@@ -32,38 +32,21 @@ def find_strangers(workers: Iterable[Executor]) -> dict[str, str]:
     return strangers
 
 
-class _Departure(NamedTuple):
-    fingerprint: Fingerprint
-    joined_at: float
-    left_at: float
-
-
 class Seniority:
-    """Without it, a link that breaks for a moment would hand a name to the wrong model for good."""
+    """Without it, a worker's restart would hand its model's name to the wrong model for good."""
 
     def __init__(self) -> None:
-        self._departures: dict[str, _Departure] = {}  # By worker name.
+        self._left: TTLCache[str, tuple[Fingerprint, float]] = TTLCache(4096, SENIORITY_SECONDS)
 
     def note_leaving(self, worker: Executor) -> None:
-        self._forget_old()
-        fingerprint = worker.kind.features.fingerprint
-        if fingerprint != Fingerprint():
-            departure = _Departure(fingerprint, worker.joined_at, time.monotonic())
-            self._departures[worker.name] = departure
+        if (fingerprint := worker.kind.features.fingerprint) != Fingerprint():
+            self._left[worker.name] = fingerprint, worker.joined_at
 
     def of(self, worker: Executor) -> float:
         """When it first joined with this model."""
-        self._forget_old()
-        former = self._departures.get(worker.name)
-        if former and not contradiction(former.fingerprint, worker.kind.features.fingerprint):
-            return former.joined_at
-        return worker.joined_at
-
-    def _forget_old(self) -> None:
-        since = time.monotonic() - SENIORITY_SECONDS
-        self._departures = {
-            name: each for name, each in self._departures.items() if each.left_at > since
-        }
+        former, joined_at = self._left.get(worker.name, (Fingerprint(), worker.joined_at))
+        is_same = not contradiction(former, worker.kind.features.fingerprint)
+        return joined_at if is_same else worker.joined_at
 
 
 class ResponseModel:

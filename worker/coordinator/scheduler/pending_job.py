@@ -1,8 +1,8 @@
 """One job, from its arrival to its last event, across every worker that has a go at it."""
 
 import time
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from loguru import logger
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from worker.coordinator.scheduler.blame import MAX_MOVES, RULES, Blame, explain
 from worker.coordinator.scheduler.one_model import ResponseModel
 from worker.coordinator.scheduler.output import MAX_ANSWER_LENGTH, Output
 from worker.coordinator.scheduler.restrictions import Restrictions
-from worker.coordinator.scheduler.standings import Standings, Strike
+from worker.coordinator.scheduler.standings import Strike
 from worker.coordinator.service import Finished, JobListener, JobOptions, ServiceError, plain_error
 from worker.coordinator.workers.connected_worker import SLOW_SECONDS
 from worker.coordinator.workers.executor import Executor, Report, Trouble, WorkerKind
@@ -20,19 +20,10 @@ from worker.protocol.prefixes import prefixes_of
 from worker.protocol.replay import GRACE_SECONDS
 from worker.protocol.to_coordinator import Error, GeneratedText, Progress, Started, Token
 
+if TYPE_CHECKING:
+    from worker.coordinator.scheduler.model_queue import ModelQueue
+
 _TROUBLES = {"link_lost": "its link was lost", "slow": f"it was silent for {SLOW_SECONDS} s"}
-
-
-class Queue(Protocol):
-    """What a job needs of its model's queue."""
-
-    standings: Standings
-    timeout: float
-
-    def now(self) -> float: ...
-
-    def follow(self, pending: "PendingJob") -> None:
-        """It has got or lost a worker, may want another, has begun to be answered, or is over."""
 
 
 @dataclass(eq=False)
@@ -42,15 +33,12 @@ class Assignment:
     pending: "PendingJob"
     worker: Executor
     job: Job
+    arrived_at: float
     began_at: float
     tokens_before: int
     has_advanced: bool = False
     trouble: Trouble | None = None
     troubled_at: float = 0
-    arrived_at: float = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.arrived_at = self.pending.arrived_at
 
     def hear(self, report: Report) -> None:
         if self is not self.pending.assignment:
@@ -74,7 +62,7 @@ class PendingJob:
         job: Job,
         options: JobOptions,
         listener: JobListener,
-        queue: Queue,
+        queue: "ModelQueue",
         model: ResponseModel,
     ) -> None:
         self.job, self.options = job, options
@@ -118,7 +106,8 @@ class PendingJob:
         facts = options.request_id, may_decline, is_retry, deaths, stamp, options.cache_salt
         job = replace(job, dispatch=Dispatch(*facts))
         self.restrictions.model.bind(self, worker.kind)
-        self.assignment = Assignment(self, worker, job, self._queue.now(), output.tokens)
+        times = self.arrived_at, self._queue.now()
+        self.assignment = Assignment(self, worker, job, *times, output.tokens)
         self._worker_name = worker.name
         worker.start(self.assignment)
         self._queue.follow(self)

@@ -30,7 +30,7 @@ def _probe(settings: Settings, as_json: bool) -> None:
         summary = {
             "max_length": min(result.max_length for result in results.values()),
             "batch_size": min(result.batch_size for result in results.values()),
-            "deployments": [
+            "replicas": [
                 {"url": without_credentials(deployment.server.url)} | asdict(result)
                 for deployment, result in results.items()
             ],

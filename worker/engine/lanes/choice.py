@@ -39,16 +39,10 @@ class Lanes:
     """
 
     def __init__(
-        self,
-        model: Model,
-        pool: DeploymentPool,
-        task: Task = "generate",
-        chats_natively: bool = False,
+        self, model: Model, pool: DeploymentPool, task: Task = "generate", is_native: bool = False
     ) -> None:
         self.model, self.pool, self.task = model, pool, task
-        self._only_chats_natively = task == "generate" and (
-            chats_natively or model.renderer is None
-        )
+        self._is_native = task == "generate" and (is_native or model.renderer is None)
         self._native = NativeLane(model, pool)
         self._rendered = None
         if task == "generate" and model.renderer:
@@ -63,13 +57,13 @@ class Lanes:
 
     @property
     def chats_natively(self) -> bool:
-        return self._only_chats_natively or any(
+        return self._is_native or any(
             server.has_chat and self._loses_output_on(server) for server in self.pool.servers
         )
 
     def only(self, deployment: Deployment) -> "Lanes":
         """For testing one deployment."""
-        return Lanes(self.model, self.pool.only(deployment), self.task, self._only_chats_natively)
+        return Lanes(self.model, self.pool.only(deployment), self.task, self._is_native)
 
     def choose(self, job: Job) -> tuple[Lane, Callable[[Server], bool]]:
         """The job's lane, and a test for servers that can do it. Raises JobError."""
@@ -106,9 +100,8 @@ class Lanes:
             lacks = {name: why for name, why in native.items() if name in rendered}
         else:
             lacks = rendered
-            if (
-                problem := self.chat_problem
-            ) and not self.model.require_renderer().allows_user_template:
+            problem = self.chat_problem
+            if problem and not self.model.require_renderer().allows_user_template:
                 lacks["messages"] = problem
         for name in ("images", *_OF_TOOLS) if self.sends_tools_natively else ("images",):
             lacks.pop(name, None)
@@ -246,4 +239,4 @@ def find_lanes(model: Model, pool: DeploymentPool, server: Server, task: Task | 
     has_chat = server.find_chat(name)
     if model.render_error and not has_chat:
         raise model.render_error
-    return Lanes(model, pool, task, chats_natively=has_chat)
+    return Lanes(model, pool, task, has_chat)
