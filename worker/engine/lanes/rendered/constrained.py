@@ -2,7 +2,7 @@
 
 A server's grammar can only start at the beginning of an answer. So:
 
-- While nothing has been sent, an interrupted answer starts again.
+- While the client has seen nothing, the coordinator starts an interrupted answer again.
 - After that it goes on without the grammar. The rest is held back, and is sent only if the whole
   has the right shape.
 - If it never has, the grammar writes the answer again. That helps if it begins with what was sent.
@@ -13,7 +13,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from worker.engine.failures import ServerError
 from worker.engine.lanes.rendered.generation import RenderedGeneration, RenderedModel
 from worker.engine.servers.server import Server
 from worker.protocol.job import GenerateJob, Resume, fault, invalid
@@ -39,12 +38,9 @@ class ConstrainedGeneration(RenderedGeneration):
         self._approaches: Sequence[Approach] = ()
         self._sent: list[Token] = []
         self._tries = 0
-        self._is_draft_lost = False  # Until the next attempt, it still shows how far it got.
         super().__init__(shared, request_id, job, toolbox)
 
     def attempt(self, server: Server) -> Iterator[Token | Progress]:
-        if self._is_draft_lost:
-            self._new_draft()
         if self._tries == _MAX_TRIES:
             yield from self._write_again(server)
             return
@@ -53,19 +49,15 @@ class ConstrainedGeneration(RenderedGeneration):
             self._answer.finish("eos_token")
             return
         is_streamed = self._is_by_grammar and self._constraint.is_streamed
-        try:
-            for frame in super().attempt(server):
-                if isinstance(frame, Progress):
-                    yield frame
-                elif is_streamed and not frame.finish_reason:
-                    yield self._note_sent(frame)
-                else:
-                    self._held.append(frame)
-                    if self._is_progress_due():
-                        yield Progress(self._id)
-        except ServerError:
-            self._is_draft_lost = self._is_by_grammar
-            raise
+        for frame in super().attempt(server):
+            if isinstance(frame, Progress):
+                yield frame
+            elif is_streamed and not frame.finish_reason:
+                yield self._note_sent(frame)
+            else:
+                self._held.append(frame)
+                if self._is_progress_due():
+                    yield Progress(self._id)
         if self.is_done and (last := self._conclude()):
             yield self._note_sent(last)
 
@@ -114,7 +106,6 @@ class ConstrainedGeneration(RenderedGeneration):
             parser = self._parser(self._toolbox if is_free else None, is_in_answer=not is_free)
         self._text_before_draft = self._new_answer(parser, self._delivered)
         self._held: list[Token] = []
-        self._is_draft_lost = False
 
     def _is_whole_already(self) -> bool:
         """The interruption came after the last bracket. Going on could only spoil the answer."""
