@@ -98,8 +98,9 @@ class Process:
         """Wait for a match in what is logged after the log had the size `since`."""
 
         def search():
-            if (code := self._child.poll()) is not None:
+            match = re.search(pattern, self.log(since))
+            if not match and (code := self._child.poll()) is not None:
                 raise RuntimeError(f"{self.name} exited with {code}:\n{self.log(since)[-2000:]}")
-            return re.search(pattern, self.log(since))
+            return match
 
         return await until(search, f"{self.name} to log {pattern!r}")

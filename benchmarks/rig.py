@@ -43,7 +43,7 @@ class Rig(contextlib.AsyncExitStack):
         url = f"redis://127.0.0.1:{port}"
         return await self._start("redis", command, "Ready to accept", {}, url)
 
-    async def worker(self, coordinators, servers, name="worker", **settings):
+    async def worker(self, coordinators, servers, name="worker", ready=" is serving ", **settings):
         """`coordinators` and `servers` are lists of anything with a `url`."""
         defaults = {
             "BACKEND_URL": ",".join(coordinator.url for coordinator in coordinators),
@@ -53,7 +53,7 @@ class Rig(contextlib.AsyncExitStack):
             "HF_HUB_OFFLINE": 1,
             "XDG_CACHE_HOME": self.folder,
         }
-        return await self._start(name, [*_PYTHON, "worker"], " is serving ", defaults | settings)
+        return await self._start(name, [*_PYTHON, "worker"], ready, defaults | settings)
 
     async def server(self, name="server", dialect="tgi", slots=10_000):
         """A scripted generation server. Calls beyond its slots wait."""

@@ -3,13 +3,18 @@
 Usage: python -m benchmarks.stub_server NAME PORT DIALECT TOKENIZER_FILE SLOTS
 
 It logs `began`, `continued`, `aborted` and `crashed`, each with the time. It is a safety server
-too. While a file NAME.sick exists, it fails every generation but looks healthy. If NAME.swapped
-exists when it starts, it serves another model.
+too. Files in its working directory change it:
+
+NAME.sick       It fails every generation, but looks healthy.
+NAME.half-sick  It passes a worker's trials, but fails each story, at once or after a few tokens.
+NAME.swapped    If that exists when it starts, it serves another model.
+NAME.foreign    It shows another tokenizer.
 """
 
 import asyncio
 import itertools
 import os
+import random
 import sys
 import time
 from collections import OrderedDict
@@ -65,14 +70,19 @@ class BlockCache:
 class StubServer:
     def __init__(self, name, dialect, tokenizer, slots):
         self._name = name
-        self._is_swapped = os.path.exists(f"{name}.swapped")
-        self._pages = _pages(dialect, "impostor" if self._is_swapped else "model")
+        self._is_swapped = self._is("swapped")
+        self._pages = _pages(dialect, "stub/impostor" if self._is_swapped else "stub/model")
         self._cache = BlockCache()
         self._slots = asyncio.Semaphore(slots)
         self._dialect = dialects.ALL[dialect]
         self._tokenizer = tokenizer
 
+    def _is(self, flag):
+        return os.path.exists(f"{self._name}.{flag}")
+
     async def describe(self, request):
+        if request.path == "/tokenize" and self._is("foreign"):
+            return web.json_response({"tokens": [_ANY_WORD] * 8})
         page = self._pages.get(request.path)
         return web.json_response(page, status=404 if page is None else 200)
 
@@ -80,8 +90,8 @@ class StubServer:
         return web.json_response({"outputs": "__casual__"})
 
     async def generate(self, request):
-        if os.path.exists(f"{self._name}.sick"):
-            return web.json_response({"error": "CUDA error: illegal memory access"}, status=500)
+        if self._is("sick"):
+            return _failure()
         async with self._slots:
             return await self._generate(request)
 
@@ -97,6 +107,9 @@ class StubServer:
         if order.is_poison:
             _log(f"crashed of {order.story}")
             os.execv(sys.executable, sys.orig_argv)  # As if a supervisor had started it again.
+        fails_after = random.choice([0, 0, 1, 5]) if order.story and self._is("half-sick") else None
+        if fails_after == 0:
+            return _failure()
         has_grammar = bool(
             body.keys() & {"json_schema", "response_format"}
             or "grammar" in body.get("parameters", ())
@@ -111,6 +124,9 @@ class StubServer:
             began_at, count = time.monotonic(), 0
             for count, token in enumerate(tokens, 1):
                 await _send(response, speaker.token(*token))
+                if count == fails_after:
+                    request.transport.close()
+                    return response
                 if count < max_tokens:  # By the clock, so that late wake-ups do not add up.
                     await asyncio.sleep(began_at + count * order.interval - time.monotonic())
             for payload in speaker.end("length" if count == max_tokens else "eos"):
@@ -127,6 +143,10 @@ class StubServer:
         story = stories.compose(order.story, self._tokenizer)
         tokens = stories.rest(story, answer_so_far, has_grammar, self._tokenizer)
         return _DERAILED if tokens is None else tokens
+
+
+def _failure():
+    return web.json_response({"error": "CUDA error: illegal memory access"}, status=500)
 
 
 async def _send(response, payload):

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from benchmarks.load_client import TimedReply
 from benchmarks.process import PATIENCE, until
-from worker.protocol import to_worker
+from worker.protocol import codec, replay, to_worker
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Hub:
         await until(lambda: self._socket is not None, "the worker's link")
 
     async def send(self, messages, tokens):
-        job = {"messages": messages, "sampling": {"max_new_tokens": tokens}}
+        job = {"task": "generate", "messages": messages, "sampling": {"max_new_tokens": tokens}}
         request_id = next(self._ids)
         frame = msgspec.json.encode({"request_type": "job", "id": request_id, "job": job}).decode()
         pending = self._pending[request_id] = Pending(request_id)
@@ -64,14 +64,20 @@ class Hub:
     async def _serve(self, request):
         socket = web.WebSocketResponse(compress=False)
         await socket.prepare(request)
-        offered = msgspec.json.decode(await socket.receive_str())["capabilities"]
-        await socket.send_json({"request_type": "accept", "id": "", "capabilities": offered})
-        self._socket = socket
+        await socket.receive_str()  # The info frame.
+        await socket.send_str(
+            codec.encode(to_worker.Accept("", to_worker.PROTOCOL, "hub")).decode()
+        )
+        self._socket, receiver = socket, replay.Receiver()
         async for message in socket:
             if message.type is web.WSMsgType.TEXT:
                 frames = msgspec.json.decode(message.data)
                 for frame in frames if isinstance(frames, list) else [frames]:
                     self._note(frame)
+                if receiver.count(len(message.data)):
+                    await socket.send_str(
+                        codec.encode(to_worker.Acknowledge("", receiver.received)).decode()
+                    )
         return socket
 
     def _note(self, frame):

@@ -15,8 +15,8 @@ import msgspec
 from benchmarks import command
 from benchmarks.process import until
 from benchmarks.rig import joined
+from worker import __version__
 from worker.protocol import to_worker
-from worker.protocol.features import KNOWN
 
 _CHAT = "/v1/chat/completions"
 _HI = [{"role": "user", "content": "Hi"}]
@@ -130,8 +130,9 @@ async def _work(http, url, model, may_read, running):
             {
                 "config": {"model_config": {"model_id": model}, "max_parallel_requests": 64},
                 "hardware_info": {},
-                "capabilities": ["job", "usage", "cancel", "features"],
-                "features": lengths | {"knows": list(KNOWN), "task": task},
+                "protocol": to_worker.PROTOCOL,
+                "version": __version__,
+                "features": lengths | {"task": task},
             }
         )
         cancelled, turn = set(), asyncio.Lock()
@@ -167,7 +168,7 @@ def _frames(model, job):
     result = {"response_type": "generated_text", "text": "", "finish_reason": "length"}
     if model == "vectors":
         vector = base64.b64encode(_VECTOR).decode()
-        result["embeddings"] = [vector] * len(job["embedding"]["inputs"])
+        result["embeddings"] = [vector] * len(job["inputs"])
     elif count := _TOKENS_PER_FRAME.get(model):
         frames, text = job["sampling"]["max_new_tokens"] // count, "😀" + "word" * (count - 1)
         token = {"response_type": "token", "text": text, "token_id": -1, "log_prob": None}

@@ -9,6 +9,7 @@ import msgspec
 
 from benchmarks import orders
 from benchmarks.rig import MODEL
+from worker import __version__
 from worker.protocol import to_worker
 
 _CONFIG = {"model_id": MODEL, "max_input_length": 4096, "max_total_length": 8192}
@@ -30,13 +31,14 @@ class SimulatedWorker:
             await asyncio.sleep(0.1)
 
     async def _serve_one_link(self):
-        headers = {"X-API-Key": "0000", "X-Protocol-Version": "1"}
+        headers = {"X-API-Key": "0000", "X-Protocol-Version": to_worker.VERSION}
         async with self._http.ws_connect(self._url, headers=headers) as socket:
             await _send(
                 socket,
                 config={"model_config": _CONFIG, "max_parallel_requests": self._slots},
                 hardware_info={"gpus": [{"name": "Simulated GPU"}]},
-                capabilities=["job", "usage"],
+                protocol=to_worker.PROTOCOL,
+                version=__version__,
             )
             async with asyncio.TaskGroup() as answers:
                 async for message in socket:

@@ -5,6 +5,7 @@ interrupt an answer, and `mend` then brings the target back. `severity` is from 
 """
 
 import asyncio
+import contextlib
 import itertools
 import math
 import random
@@ -12,15 +13,15 @@ import signal
 import time
 from dataclasses import dataclass
 
-from benchmarks.chaos.fleet import TIMEOUT, Fleet
+from benchmarks.chaos.fleet import IMMORTALS_CONTEXT, TIMEOUT, Fleet
 from benchmarks.load_client import LoadClient
 from benchmarks.orders import Order
 from worker.coordinator.redis.mailbox import LEASE_SECONDS, REDIS_TIMEOUT
-from worker.engine.failures import RETRY_SECONDS
 from worker.protocol.job import MAX_DEATHS
 
 # A wire that is silent hides a restart until a check is overdue. Real models take longer to load.
 _LOADING_SECONDS = 4
+_LONG_OUTAGE_SECONDS = 11
 
 
 @dataclass
@@ -30,6 +31,12 @@ class Fault:
     severity: float
     problem: str | None = None  # What `strike` saw the product do wrong.
     every = 1  # Rounds. Faults that keep much of the fleet away for long come less often.
+    may_be_skipped = True  # While a victim is under another fault. Otherwise it waits its turn.
+
+    @property
+    def victims(self):
+        """What no other fault may have meanwhile."""
+        return [self.target]
 
     async def mend(self):
         pass
@@ -77,6 +84,18 @@ class CutLink(LinkFault):
         self.target.link.cut(self.severity)
 
 
+class FlapLink(LinkFault):
+    """Some links last for a few answers, and some end before the worker has caught up."""
+
+    every = 2
+
+    async def strike(self):
+        ends_at = time.monotonic() + 4 + 4 * self.severity
+        while time.monotonic() < ends_at:
+            self.target.link.cut(random.random())
+            await asyncio.sleep(random.choice([0.01, 0.1, 1]) * random.random())
+
+
 class SilenceLink(LinkFault):
     async def strike(self):
         self.target.link.silence()
@@ -95,8 +114,7 @@ class ServerFault(Fault):
 class KillServer(ServerFault):
     async def strike(self):
         self.target.kill()
-        outlasts_retries = self.severity > 0.9
-        await asyncio.sleep(RETRY_SECONDS + 1 if outlasts_retries else self.severity)
+        await asyncio.sleep(_LONG_OUTAGE_SECONDS if self.severity > 0.9 else self.severity)
         await self.target.start()
 
 
@@ -113,6 +131,16 @@ class SickenServer(ServerFault):
             await asyncio.sleep(0.5 + TIMEOUT * self.severity)
 
 
+class HalfSickenServer(ServerFault):
+    """It passes every check and trial, so only real work shows it."""
+
+    every = 2
+
+    async def strike(self):
+        with self.target.flagged("half-sick"):
+            await asyncio.sleep(2 + 6 * self.severity)
+
+
 class SwapModel(ServerFault):
     async def strike(self):
         async with self.fleet.models_are_right:
@@ -124,6 +152,35 @@ class SwapModel(ServerFault):
                 await asyncio.sleep(0.5 + TIMEOUT * self.severity)
                 self.target.kill()
         await self.target.start()
+
+
+class StartBesideWrongModel(Fault):
+    """With another tokenizer the worker can tell. With the same one, only a coordinator can."""
+
+    every = 4
+
+    @staticmethod
+    def targets(fleet):
+        return [fleet.spare_server]
+
+    async def ready(self):
+        await self.fleet.veteran.link.carries_answers()
+
+    async def strike(self):
+        server, is_foreign = self.target, self.severity > 0.5
+        server.kill()
+        tokenizer = server.flagged("foreign") if is_foreign else contextlib.nullcontext()
+        with server.flagged("swapped"), tokenizer:
+            await server.start()
+            newcomer = await self.fleet.start_newcomer(ready=" is serving |Set MODEL_ID")
+            await asyncio.sleep(TIMEOUT)
+            server.kill()
+        since = newcomer.log_size
+        await server.start()
+        if is_foreign:  # It has only stood by, and needs no restart.
+            await newcomer.logs(" is serving ", since)
+        await asyncio.sleep(1)
+        await newcomer.terminate()
 
 
 class KillSafetyServer(Fault):
@@ -142,28 +199,78 @@ class KillSafetyServer(Fault):
         await self.target.start()
 
 
-class SendPoison(Fault):
-    """A request that kills every server that reads it. It alone may fail."""
+class Poison(Fault):
+    """A request that kills whatever reads it. It alone may fail."""
 
+    async def ready(self):
+        await self.fleet.veteran.link.carries_answers()
+
+    async def _send(self, messages):
+        fields = {"n": 4 if self.severity > 0.5 else 1, "stream": False, "stream_options": None}
+        async with LoadClient() as client:
+            return await client.chat(self.fleet.coordinators[0].url, messages, **fields)
+
+    def _judge(self, order, reply, deaths):
+        if deaths > MAX_DEATHS or (deaths == MAX_DEATHS and reply.may_retry):
+            self.problem = f"{order.story} caused {deaths} deaths, and ended as: {reply.error}"
+
+
+class PoisonServers(Poison):
     every = 4
 
     @staticmethod
     def targets(fleet):
         return [fleet.safe_server]  # No other fault has it, so one poison is about at a time.
 
-    async def ready(self):
-        await self.fleet.veteran.link.carries_answers()
-
     async def strike(self):
         order = Order(f"poison-{self.severity}", is_poison=True)
-        async with LoadClient() as client:
-            url = self.fleet.coordinators[0].url
-            fields = {"n": 4 if self.severity > 0.5 else 1, "stream": False, "stream_options": None}
-            reply = await client.chat(url, order.messages, **fields)
-        servers = [self.fleet.safe_server, *self.fleet.servers]
+        reply = await self._send(order.messages)
+        servers = [self.fleet.safe_server, self.fleet.spare_server, *self.fleet.servers]
         deaths = sum(server.log().count(f"crashed of {order.story} ") for server in servers)
-        if deaths > MAX_DEATHS or (deaths == MAX_DEATHS and reply.may_retry):
-            self.problem = f"{order.story} killed {deaths} servers, and ended as: {reply.error}"
+        self._judge(order, reply, deaths)
+
+
+class PoisonWorkers(Poison):
+    """A mortal is killed as the request reaches it, and started again. Others find it too long."""
+
+    every = 12
+    may_be_skipped = False
+    _deaths = 0
+
+    @staticmethod
+    def targets(fleet):
+        return fleet.mortals
+
+    @property
+    def victims(self):
+        return self.fleet.mortals
+
+    async def strike(self):
+        order = Order(f"worker-poison-{self.severity}")
+        preface = [{"role": "system", "content": "rain " * IMMORTALS_CONTEXT}]
+        asking = asyncio.create_task(self._send(preface + order.messages))
+        async with asyncio.TaskGroup() as tasks:
+            for mortal in self.victims:
+                tasks.create_task(self._keep_killing(mortal, order.story.encode(), asking))
+        self._judge(order, await asking, self._deaths)
+
+    async def _keep_killing(self, mortal, mark, asking):
+        restart = None
+        while not asking.done():
+            arrival = asyncio.create_task(mortal.link.carries(mark))
+            await asyncio.wait([arrival, asking], return_when=asyncio.FIRST_COMPLETED)
+            if not arrival.cancel():
+                mortal.process.kill()
+                self._deaths += 1
+                if restart:
+                    await restart
+                restart = asyncio.create_task(self._restart(mortal))
+        if restart:
+            await restart
+
+    async def _restart(self, mortal):
+        async with self.fleet.models_are_right:
+            await mortal.process.start()
 
 
 class ServerWireFault(Fault):
@@ -257,13 +364,17 @@ KINDS = (
     KillWorker,
     TerminateWorker,
     CutLink,
+    FlapLink,
     SilenceLink,
     KillServer,
     StallServer,
     SickenServer,
+    HalfSickenServer,
     SwapModel,
+    StartBesideWrongModel,
     KillSafetyServer,
-    SendPoison,
+    PoisonServers,
+    PoisonWorkers,
     CutServerWire,
     SilenceServerWire,
 )

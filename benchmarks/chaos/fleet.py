@@ -3,15 +3,18 @@
 safe worker ────────────── safe server     harmed only by poison
 veteran ──── two wires ─── two servers     never killed, so that leaks add up
 mortals ────────────────── one or two servers each
+newcomer ───────────────── spare server    runs only to start beside the wrong model
 
-The workers are unlike: the first mortal has a small context, the second asks a safety server, and
-TGI takes no presence penalty.
+The workers are unlike: the first mortal has a small context, the second has the longest and asks a
+safety server, and TGI takes no presence penalty.
 
 All workers but the safe one reach the coordinator through a wire. With Redis, the wires lead to a
 second coordinator while it lives, and the first is never harmed. Clients use both.
 """
 
 import asyncio
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from benchmarks.balancer import Balancer
@@ -22,6 +25,7 @@ from benchmarks.stories import SMALL_CONTEXT
 
 TIMEOUT = 2  # After this long, silence counts as a failure everywhere.
 SLOTS = 8
+IMMORTALS_CONTEXT = 4 * SMALL_CONTEXT  # A longer prompt has to go to a mortal.
 
 _IMPATIENT = {
     "MAX_PARALLEL_REQUESTS": SLOTS,
@@ -50,7 +54,9 @@ class Fleet:
     safety_server: Process
     servers: list[Process]
     server_wires: list[Wire]
-    # A worker takes the model that it first meets for the right one, so none starts during a swap.
+    spare_server: Process
+    start_newcomer: Callable
+    # A worker keeps to the model that it first meets, so no mortal starts during a swap.
     models_are_right: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
@@ -66,9 +72,10 @@ async def assemble(rig, workers, with_redis):
             tasks.create_task(rig.service(redis, COORDINATOR_HEARTBEAT_TIMEOUT=TIMEOUT)),
             tasks.create_task(rig.server("safe-server", "vllm")),
             tasks.create_task(rig.server("safety-server")),
+            tasks.create_task(rig.server("spare-server", "vllm")),
             *(tasks.create_task(rig.server(name, name)) for name in ("tgi", "llamacpp", "vllm")),
         ]
-    coordinators, safe_server, safety_server, *servers = (start.result() for start in starts)
+    coordinators, safe_server, safety_server, spare_server, *servers = (s.result() for s in starts)
 
     async def wire(name, *peers):
         return await rig.enter_async_context(Wire(name, peers))
@@ -84,15 +91,28 @@ async def assemble(rig, workers, with_redis):
         (servers[:2], {"ENABLE_SAFETY": "true", "SAFETY_SERVER_URL": safety_server.url}),
     ]
     async with asyncio.TaskGroup() as tasks:
-        roomy = {"MAX_PARALLEL_REQUESTS": 2 * SLOTS}
+        immortal = {"MAX_TOTAL_LENGTH": IMMORTALS_CONTEXT}
+        roomy = immortal | {"MAX_PARALLEL_REQUESTS": 2 * SLOTS}
         tasks.create_task(rig.worker(coordinators[:1], [safe_server], "safe-worker", **roomy))
-        starts = [tasks.create_task(worker("veteran", wires))]
+        starts = [tasks.create_task(worker("veteran", wires, **immortal))]
         for number in range(workers - 2):
             replicas, settings = kinds[number % 2]
             starts.append(tasks.create_task(worker(f"mortal-{number}", replicas, **settings)))
     veteran, *mortals = (start.result() for start in starts)
     await joined(coordinators, workers)
     balancer = Balancer(coordinators)
+    link = await wire("newcomer's link", *reversed(coordinators))
+    start_newcomer = functools.partial(rig.worker, [link], [spare_server], "newcomer", **_IMPATIENT)
     return Fleet(
-        redis, coordinators, balancer, veteran, mortals, safe_server, safety_server, servers, wires
+        redis,
+        coordinators,
+        balancer,
+        veteran,
+        mortals,
+        safe_server,
+        safety_server,
+        servers,
+        wires,
+        spare_server,
+        start_newcomer,
     )

@@ -89,7 +89,7 @@ class Trial:
 
     async def _keep_striking(self, fleet):
         plan, outcome = self._plan, self.outcome
-        latest = {}  # Each target's last fault, by the target's name.
+        latest = {}  # Each victim's last fault, by the victim's name.
         tried_kinds = set()
         async with asyncio.TaskGroup() as tasks:
             for fault in faults.schedule(plan.seed, fleet):
@@ -99,17 +99,17 @@ class Trial:
                     and len(tried_kinds) == len(faults.kinds_for(fleet))
                 ):
                     return
-                earlier = latest.get(fault.target.name)
-                if earlier and not earlier.done() and type(fault) in tried_kinds:
-                    await asyncio.sleep(0.02)  # Its target is still under another fault.
+                names = [victim.name for victim in fault.victims]
+                earlier = [latest[n] for n in names if n in latest and not latest[n].done()]
+                if earlier and fault.may_be_skipped and type(fault) in tried_kinds:
+                    await asyncio.sleep(0.02)
                     continue
                 tried_kinds.add(type(fault))
-                latest[fault.target.name] = tasks.create_task(self._strike(fault, earlier))
+                latest |= dict.fromkeys(names, tasks.create_task(self._strike(fault, earlier)))
                 await asyncio.sleep(_SECONDS_BETWEEN_FAULTS)
 
     async def _strike(self, fault, earlier):
-        if earlier:
-            await earlier
+        await asyncio.gather(*earlier)
         await fault.ready()
         # Real faults do not wait for a request. Struck at once, a target that has just come back
         # would always die under the very request that is being tried again.

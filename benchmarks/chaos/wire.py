@@ -15,6 +15,7 @@ class Wire:
         self.peers = peers
         self._connections = set()
         self._carried = 0
+        self._sightings = {}  # Events, by the bytes that they wait for.
 
     async def __aenter__(self):
         self._listener = await asyncio.start_server(self._connect, "127.0.0.1", 0)
@@ -29,6 +30,14 @@ class Wire:
     async def carries_answers(self):
         enough = self._carried + 4096  # Far more than pings and health checks.
         await until(lambda: self._carried > enough, f"answers on {self.name}")
+
+    async def carries(self, mark):
+        """Returns once these bytes have passed. What a worker sends is masked, so never matches."""
+        self._sightings[mark] = asyncio.Event()
+        try:
+            await self._sightings[mark].wait()
+        finally:
+            del self._sightings[mark]
 
     def cut(self, share):
         """Each connection delivers this share of its next data, which splits a frame, and ends."""
@@ -62,6 +71,7 @@ class Wire:
             connection.abort()
 
     async def _copy(self, source, sink, connection):
+        previous = b""
         with contextlib.suppress(OSError):
             while data := await source.read(2**16):
                 if connection.is_silent:
@@ -73,6 +83,10 @@ class Wire:
                     connection.abort()
                     break
                 self._carried += len(data)
+                for mark, sighting in self._sightings.items():
+                    if mark in previous[1 - len(mark) :] + data:
+                        sighting.set()
+                previous = data
                 sink.write(data)
                 await sink.drain()
         if not connection.is_silent:
