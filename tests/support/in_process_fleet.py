@@ -95,8 +95,10 @@ class InProcessFleet:
         self._loop.run_until_complete(turn())
 
     def wait(self, seconds):
-        """In one step, at whose end the links look for stalls."""
+        """In one step, at whose end the links look for stalls and the coordinators report."""
         self._loop.now += seconds
+        for peers in self._peers.values():
+            peers._notice_all()
         for worker in self._workers:
             if worker.connected.is_linked:
                 self._loop.call_soon(worker.connected.check_for_stalls, self._stall_timeout)
@@ -208,10 +210,13 @@ class ScriptedWorker:
     def reconnect(self, holding=(), replay=()):
         """It goes on with its session: first the frames to `replay`, then the jobs it holds."""
         self._expiry.cancel()
-        self._fleet.do(self.connected.link, self._hear, 0)
-        for frame in replay:
-            self.send(frame)
-        self.send(frames.Resumed(self._link_id, [work.id for work in holding]))
+
+        def catch_up():  # In one go, so that peers hear of it all in one batch.
+            self.connected.link(self._hear, 0)
+            for frame in [*replay, frames.Resumed(self._link_id, [work.id for work in holding])]:
+                self.connected.receive(frame)
+
+        self._fleet.do(catch_up)
 
     def die(self):
         """Its link and its session end at once."""

@@ -55,7 +55,7 @@ def queued(hub):
 
 
 def inboxes(redis):
-    return redis.client.keys("inference:4:inbox:*")
+    return redis.client.keys("inference:*:inbox:*")
 
 
 def entries_added(redis):
@@ -204,7 +204,7 @@ def test_of_two_jobs_sent_to_one_slot_the_second_waits_its_turn(start, redis):
 def test_a_peers_job_holds_no_slot_that_it_cannot_use(start):
     one, other = start(), start()
     able = one.worker(slots=0)
-    plain = other.worker("plain", capabilities=())
+    plain = other.worker("plain", plain=True)
     wait_until(lambda: len(one.workers()) == 2)
     first = one.ask_later(**JSON)
     wait_until(lambda: queued(other) == 1)
@@ -249,16 +249,13 @@ def test_a_draining_coordinator_hands_back_what_can_move_and_finishes_the_rest(s
     assert host.process.wait(PATIENCE) == 0
 
 
-@pytest.mark.parametrize("is_retry", [False, True])
-def test_a_draining_coordinator_moves_no_job_whose_server_has_yet_to_answer(start, is_retry):
+def test_a_draining_coordinator_moves_no_job_whose_server_has_yet_to_answer(start):
     """The server may be dying of it, and a move would leave that death uncounted."""
     home, host = start(), start()
     leaving = host.worker(slots=2)
     wait_until(home.workers)
     pending = home.ask_later(stream=True)
     waiting = leaving.take().start()
-    if is_retry:
-        waiting.token("Zero").send("retry", deaths=0, is_ready=False)
     _, advancing = begin(home, leaving)
     host.process.terminate()
     assert leaving.receive("cancel")["id"] == advancing.id
@@ -268,7 +265,7 @@ def test_a_draining_coordinator_moves_no_job_whose_server_has_yet_to_answer(star
     waiting.token(" read")
     assert leaving.receive("cancel")["id"] == waiting.id
     other.take().answer(" moved")
-    assert rest(pending.result()) == "Zero" * is_retry + " read moved"
+    assert rest(pending.result()) == " read moved"
     assert host.process.wait(PATIENCE) == 0
 
 
@@ -341,9 +338,11 @@ def test_waiting_jobs_take_no_room_in_redis(start, redis):
     worker = host.worker(slots=0)
     wait_until(home.workers)
     redis.client.config_set("maxmemory", redis.client.info("memory")["used_memory"] + 3_000_000)
-    client = home.ask_without_reading(messages=[{"role": "user", "content": "x" * 10**6}], n=5)
+    messages = [{"role": "user", "content": "x" * 10**6}]
+    clients = [home.ask_without_reading(messages=messages) for _ in range(5)]
     wait_until(lambda: queued(host) == 5)
-    client.close()
+    for client in clients:
+        client.close()
     wait_until(lambda: queued(host) == 0)
     assert worker.settle() == 0 and "No contact" not in home.log + host.log
 
@@ -397,7 +396,7 @@ def test_numbers_that_json_lacks_cross_redis(start):
 def test_work_does_not_spill_to_workers_that_cannot_honour_it(start):
     home, host = start(), start()
     near = home.worker(slots=8)
-    plain = host.worker(slots=8, capabilities=())
+    plain = host.worker(slots=8, plain=True)
     wait_until(lambda: len(home.workers()) == 2)
     held = []
     for _ in range(5):

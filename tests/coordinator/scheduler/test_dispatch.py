@@ -5,7 +5,8 @@ import openai
 import pytest
 
 from tests.support.coordinator import coordinator, wait_until
-from worker.coordinator.scheduler.policy import SECOND_OFFER_DELAY
+from worker.coordinator.scheduler.restrictions import PAUSE_SECONDS
+from worker.protocol.job import MAX_TRIES
 
 
 def text(pending):
@@ -146,7 +147,7 @@ def test_an_answer_carries_on_from_the_raw_output_of_every_lost_worker(hub):
     first.vanish()
     work = hub.worker().take()
     assert work.job["resume"] == {"raw": " One <", "tokens": 3}
-    work.start().token(" <two", raw="two").token(",").fail("unavailable").worker.vanish()
+    work.start().token(" <two", raw="two").token(",").fail("server_error").worker.vanish()
     work = hub.worker().take()
     assert work.job["resume"] == {"raw": " One <two,", "tokens": 5}
     work.answer(" three").worker.vanish()
@@ -181,9 +182,9 @@ def test_a_hand_over_prefers_another_worker_even_a_busier_one(hub):
     other_work = busy.take()
     idle, doomed = hub.worker(), hub.worker()
     pending = hub.ask_later()
-    idle.take().fail("unavailable")
+    idle.take().fail("server_error")
     doomed.take()
-    time.sleep(SECOND_OFFER_DELAY)  # Now nothing but the preference speaks against `idle`.
+    time.sleep(PAUSE_SECONDS)  # Now nothing but the preference speaks against `idle`.
     doomed.vanish()
     busy.take().answer("Done")
     assert text(pending) == "Done"
@@ -194,7 +195,7 @@ def test_one_request_cannot_take_down_a_fleet(hub):
     hub.worker(slots=0)
     pending = hub.ask_later()
     for _ in range(3):
-        hub.worker().take().worker.vanish()
+        hub.worker(plain=True).take().worker.vanish()
     with pytest.raises(openai.InternalServerError, match="3 servers or workers died") as failure:
         pending.result()
     assert failure.value.response.headers["x-should-retry"] == "false"
@@ -203,7 +204,7 @@ def test_one_request_cannot_take_down_a_fleet(hub):
 def test_returned_work_is_no_hand_over_and_may_go_back_to_its_worker(hub):
     hub.worker(slots=0)
     pending = hub.ask_later()
-    for _ in range(4):
+    for _ in range(MAX_TRIES):
         hub.worker().take().fail("returned").worker.vanish()
     last = hub.worker()
     last.take().fail("returned")
@@ -211,10 +212,10 @@ def test_returned_work_is_no_hand_over_and_may_go_back_to_its_worker(hub):
     assert text(pending) == "At last"
 
 
-def test_output_from_a_worker_without_resume_is_not_continued(hub):
-    worker = hub.worker(capabilities=["job"])
+def test_output_from_a_plain_worker_is_not_continued(hub):
+    worker = hub.worker(plain=True)
     pending = hub.ask_later(stream=True)
-    worker.take().start().token("Half").worker.vanish()
+    worker.take().token("Half").worker.vanish()
     with pytest.raises(openai.APIError, match="cannot be continued"):
         list(pending.result())
 
@@ -223,8 +224,8 @@ def test_only_a_worker_with_resume_continues_an_answer(hub):
     first = hub.worker()
     pending = hub.ask_later()
     work = first.take().start().token("Hel")
-    unable = [hub.worker(capabilities=["job"]), hub.worker(capabilities=())]
-    work.fail("unavailable").worker.settle()
+    unable = [hub.worker(lacks={"resume": "is missing"}), hub.worker(plain=True)]
+    work.fail("server_error").worker.settle()
     assert [worker.settle() for worker in unable] == [0, 0]
     first.take().answer("lo")
     assert text(pending) == "Hello"

@@ -88,7 +88,7 @@ def test_the_jobs_of_one_request_get_one_model(fleet, task):
 
 
 def test_a_worker_that_is_out_claims_no_features(fleet):
-    fleet.worker("out", replicas=0)
+    fleet.worker("out", is_out=True)
     assert fleet.do(fleet.home.models) == []
     fleet.worker("embedder", task="embed")
     assert fleet.ask().outcome == "invalid_request"

@@ -4,8 +4,9 @@ import pytest
 
 from worker.coordinator.scheduler.model_queue import RETURN_SECONDS
 from worker.coordinator.scheduler.policy import SHORTLIST
-from worker.protocol.features import KNOWN, Features
-from worker.protocol.job import GenerateJob, Message, Sampling
+from worker.coordinator.scheduler.restrictions import PATIENCE_SECONDS
+from worker.protocol.features import Features
+from worker.protocol.job import Dispatch, GenerateJob, Message, Sampling
 
 HI = [Message("user", "Hi")]
 MIN_P = GenerateJob(HI, sampling=Sampling(min_p=0.1))
@@ -25,13 +26,13 @@ def under(system, question="Hi"):
 
 
 def test_a_job_is_refused_only_if_no_worker_can_do_it(fleet):
-    released = fleet.worker(released=True)
-    assert "newer release" in str(fleet.ask(job=MIN_P).error)
+    plain = fleet.worker(plain=True)
+    assert "only plain" in str(fleet.ask(job=MIN_P).error)
     lacking = fleet.worker(lacks={"min_p": "is not supported by TGI"})
     error = fleet.ask(job=MIN_P).error
     assert (error.param, str(error)) == ("min_p", "min_p is not supported by TGI")
     paused, client = fleet.worker(slots=0), fleet.ask(job=MIN_P)
-    assert (client.outcome, released.jobs, lacking.jobs) == (None, [], [])
+    assert (client.outcome, plain.jobs, lacking.jobs) == (None, [], [])
     paused.resize(1)
     paused.take().answer()
     assert client.outcome == "Done"
@@ -46,7 +47,7 @@ def test_what_only_a_worker_that_just_left_can_do_waits_for_it(fleet, refusal, r
     def ask():
         client = fleet.ask(job=None if refusal == TOO_LONG else MIN_P)
         if refusal == TOO_LONG:
-            small.take().fail(TOO_LONG, declined=True)
+            small.take().fail(TOO_LONG)
         return client
 
     client = ask()
@@ -76,43 +77,32 @@ def test_the_wait_for_a_worker_that_left_is_part_of_the_queue_timeout(fleet):
 
 def test_features_follow_the_workers_reports(fleet):
     worker = fleet.worker(lacks={"min_p": "is missing"})
-    worker.resize(1, features=Features(50, 60, KNOWN))
+    worker.resize(1, features=Features(50, 60))
     fleet.ask(job=MIN_P)
     [model] = fleet.do(fleet.home.models)
     assert worker.jobs and "min_p" in model.features and model.context_length == 60
 
 
-def test_only_workers_with_features_get_the_dispatch(fleet):
-    released, current = fleet.worker(released=True), fleet.worker()
-    for _ in range(2):
-        fleet.ask(request_id="r-1")
-    assert "dispatch" not in released.take().fields
-    assert current.take().fields["dispatch"] == {"trace_id": "r-1"}
+def test_a_job_carries_its_requests_id(fleet):
+    worker = fleet.worker()
+    fleet.ask(request_id="r-1")
+    assert worker.take().job.dispatch == Dispatch(trace_id="r-1")
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_a_long_prompt_moves_to_a_larger_worker_and_skips_the_small(fleet, released):
-    small, twin = (fleet.worker(length=100, released=released) for _ in range(2))
+def test_a_long_prompt_moves_to_a_larger_worker_and_skips_the_small(fleet):
+    small, twin = (fleet.worker(length=100) for _ in range(2))
     large = fleet.worker(length=1000)
     client = fleet.ask()
-    assert small.take().fail(TOO_LONG, "over 100").job.dispatch.may_decline != released
+    assert small.take().fail(TOO_LONG, "over 100").job.dispatch.may_decline
     assert not large.take().fail(TOO_LONG, "over 1000").job.dispatch.may_decline
     assert (client.outcome, str(client.error), twin.jobs) == (TOO_LONG, "over 1000", [])
-
-
-def test_a_released_worker_may_not_cut_what_a_larger_one_has_room_for(fleet):
-    small, large = fleet.worker(length=100, released=True), fleet.worker(length=1000)
-    client = fleet.ask()
-    small.take().start(truncated=True).token("Cut")
-    large.take().answer("Whole")
-    assert (client.outcome, client.events[0].truncated) == ("Whole", False)
 
 
 def test_a_prompt_is_cut_after_all_if_the_larger_worker_pauses(fleet):
     large = fleet.worker(length=1000)
     fleet.ask()
     small, client = fleet.worker(length=100), fleet.ask()
-    small.take().fail(TOO_LONG, declined=True)
+    small.take().fail(TOO_LONG)
     assert not small.jobs
     large.resize(0)
     assert not small.take().start(truncated=True).token("Cut").finish().job.dispatch.may_decline
@@ -123,7 +113,7 @@ def test_a_declined_job_is_offered_once_to_each_kind(fleet):
     first, twin, unlike = fleet.worker(), fleet.worker(), fleet.worker(lacks={"echo": "is missing"})
     client = fleet.ask()
     for worker in (first, unlike):
-        worker.take().fail("invalid_request", "no such token", param="logit_bias", declined=True)
+        worker.take().fail("declined", "no such token", param="logit_bias")
     assert (client.outcome, client.error.param, twin.jobs) == ("invalid_request", "logit_bias", [])
 
 
@@ -132,47 +122,14 @@ def test_a_job_waits_for_a_worker_that_has_not_failed_it_but_not_for_ever(fleet)
     fleet.ask()
     bad, first = fleet.worker(), fleet.ask()
     bad.take().fail()
-    fleet.wait(20)
+    fleet.wait(PATIENCE_SECONDS - 1)
     good.take().answer()
     assert not bad.jobs and good.jobs
     second = fleet.ask()
     bad.take().fail()
-    fleet.wait(31)
+    fleet.wait(PATIENCE_SECONDS + 1)
     bad.take().answer(), good.take().answer()
     assert (first.outcome, second.outcome) == ("Done", "Done")
-
-
-def test_suspects_stay_apart_until_one_advances(fleet):
-    doomed = fleet.worker(slots=3)
-    innocent, other, poison = fleet.ask("innocent"), fleet.ask("other"), fleet.ask("poison")
-    doomed.die()
-    worker = fleet.worker(slots=4)
-    fleet.ask("new")
-    assert [work.question for work in worker.jobs] == ["innocent", "new"]
-    worker.take().start().token("x")
-    worker.jobs.pop().start().token("x")
-    for _ in range(2):
-        assert "poison" in [work.question for work in worker.jobs]
-        worker.die()
-        worker = fleet.worker(slots=4)
-        for work in worker.jobs:
-            if work.question != "poison":
-                work.start().token("x")
-    assert (poison.outcome, innocent.error, other.error) == ("crashes_servers", None, None)
-
-
-def test_a_job_that_becomes_a_suspect_on_its_worker_keeps_other_suspects_away(fleet):
-    worker = fleet.worker(slots=2)
-    fleet.ask("stays")
-    stays = worker.take().start().retry(1)
-    worker.resize(1)
-    doomed = fleet.worker()
-    fleet.ask("moves")
-    doomed.die()
-    worker.resize(2)
-    assert not worker.jobs
-    stays.token("x")
-    assert worker.take().question == "moves"
 
 
 def test_the_order_is_by_priority_then_in_turn_among_keys(fleet):

@@ -7,7 +7,6 @@ from worker.coordinator.scheduler.scheduler import MAX_MODELS
 from worker.coordinator.service import AffinityKey, FailedRequest, JobOptions, header_safe
 from worker.coordinator.workers.connected_worker import MAX_NAME_LENGTH, readable_name
 from worker.protocol.job import EmbedJob
-from worker.protocol.to_coordinator import Progress
 
 
 def workers_of(fleet):
@@ -48,7 +47,7 @@ def test_a_long_list_of_embeddings_takes_one_place_and_outlasts_the_queue_timeou
     worker = fleet.worker(slots=2, task="embed")
     while worker.jobs:
         fleet.wait(10)
-        order += (work := worker.take()).job.embedding.inputs
+        order += (work := worker.take()).job.inputs
         work.start().finish(embeddings=[order[-1].encode()])
     assert [client.events[-1].embeddings for client in clients] == [[b"%d" % n] for n in range(20)]
     assert small.outcome == "" and order.index("small") < 5
@@ -56,7 +55,9 @@ def test_a_long_list_of_embeddings_takes_one_place_and_outlasts_the_queue_timeou
 
 def test_missing_vectors_are_an_error(fleet):
     worker, client = fleet.worker(task="embed"), fleet.ask(job=EmbedJob(["a", "b"]))
-    worker.take().start().finish(embeddings=[b"1234"])
+    for _ in range(2):
+        worker.take().start().finish(embeddings=[b"1234"])
+        fleet.wait(1)
     assert client.outcome == "generation_failed"
     assert "/v1/embeddings" in str(fleet.ask().error)
 
@@ -109,17 +110,6 @@ def test_the_caller_hears_each_worker_and_each_wait(fleet):
     first.die()
     fleet.worker("second")
     assert heard == ["first", None, "second"]
-
-
-def test_progress_frames_keep_a_stall_away(fleet):
-    worker = fleet.worker(slots=2)
-    fleet.ask(), fleet.ask()
-    busy, stalled = worker.take(), worker.take()
-    for attempt in worker.connected.attempts.values():
-        attempt.heard_at -= 100
-    worker.send(Progress(busy.id))
-    assert fleet.do(worker.connected.end_stalls, 50) > 0
-    assert worker.cancels == [stalled.id]
 
 
 @pytest.mark.parametrize(

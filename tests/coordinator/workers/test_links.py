@@ -4,10 +4,7 @@ import openai
 import pytest
 
 from tests.support.coordinator import WORKER_KEY, wait_until
-
-
-def test_only_known_capabilities_are_accepted(hub):
-    assert hub.worker(capabilities=["job", "telepathy", "cancel"]).accepted == ["job", "cancel"]
+from worker.protocol.to_worker import PROTOCOL
 
 
 @pytest.mark.parametrize(
@@ -45,8 +42,7 @@ def test_a_worker_cannot_answer_anothers_request(hub):
 
 
 def test_one_message_may_carry_the_frames_of_several_requests(hub):
-    worker = hub.worker(slots=2, capabilities=["job", "batch"])
-    assert worker.accepted == ["job", "batch"]
+    worker = hub.worker(slots=2)
     first, one = hub.ask_later(), worker.take().start()
     second, other = hub.ask_later(), worker.take().start()
     token = {"response_type": "token", "token_id": -1, "log_prob": None}
@@ -69,21 +65,8 @@ def test_a_silent_workers_request_moves_on(new_hub, setting):
     assert pending.result().choices[0].message.content == "Hello"
 
 
-@pytest.mark.parametrize("mode", ["alone"])
-def test_only_the_first_silent_link_is_blamed_on_a_job_that_never_began(new_hub):
-    hub = new_hub(COORDINATOR_HEARTBEAT_TIMEOUT=2)
-    assert hub.openai  # Its slow import must not count as silence.
-    silent = hub.worker()
-    pending = hub.ask_later()
-    silent.take()
-    hub.worker(capabilities=["job", "features"]).take()
-    moved = hub.worker(capabilities=["job", "features"]).take().answer("Fine")
-    assert moved.job["dispatch"]["deaths"] == 1
-    assert pending.result().choices[0].message.content == "Fine"
-
-
 def test_a_plain_worker_gets_open_assistants_frame(hub):
-    worker = hub.worker(capabilities=())
+    worker = hub.worker(plain=True)
     turns = zip(("system", "user", "assistant", "user"), "SABC", strict=True)
     messages = [{"role": role, "content": content} for role, content in turns]
     pending = hub.ask_later(messages=messages, temperature=0, seed=-1)
@@ -117,7 +100,7 @@ def test_a_plain_worker_gets_open_assistants_frame(hub):
     ],
 )
 def test_what_a_plain_worker_would_drop_goes_to_another_or_is_refused(hub, fields, param):
-    hub.worker(capabilities=())
+    hub.worker(plain=True)
     with pytest.raises(openai.BadRequestError) as refusal:
         hub.ask_later(**fields).result()
     assert refusal.value.param == param
@@ -128,7 +111,7 @@ def test_what_a_plain_worker_would_drop_goes_to_another_or_is_refused(hub, field
 
 
 def test_a_plain_worker_is_never_sent_a_cancel(hub):
-    worker = hub.worker(capabilities=())
+    worker = hub.worker(plain=True)
     pending = hub.ask_later(stream=True)
     work = worker.take().token("Unwanted")
     pending.result().close()
@@ -172,6 +155,37 @@ def test_the_status_shows_a_worker_that_left_until_it_is_back(hub):
     assert wait_until(lambda: absence_of(hub, hub.model))["reason"] == "it sent an unreadable frame"
     hub.worker(hub.model)
     assert absence_of(hub, hub.model) is None
+
+
+@pytest.mark.parametrize(
+    ("greeting", "advice"),
+    [
+        ({"capabilities": ["job", "cancel"]}, "upgrade the worker"),
+        ({"protocol": PROTOCOL + 1, "version": "9.0", "config": 7}, "upgrade the coordinator"),
+    ],
+    ids=["earlier", "later"],
+)
+def test_a_worker_of_another_protocol_is_told_which_end_to_upgrade(hub, greeting, advice):
+    link = hub.link()
+    link.send(**hub.plain_info() | greeting, name=hub.model)
+    assert link.receive("upgrade_protocol")["protocol"] == PROTOCOL
+    assert link.is_dismissed()
+    absence = wait_until(lambda: absence_of(hub, hub.model))
+    assert absence["state"] == "refused" and absence["reason"].endswith(advice)
+    assert greeting.get("version", "0.1.0") in absence["reason"]
+    assert absence["reason"] in hub.employer.log and hub.workers() == []
+
+
+def test_a_later_release_may_add_fields_to_any_frame(hub):
+    new, worker = {"mood": {"is": "fine"}}, hub.link()
+    worker.register(hub.info(**new) | new | {"version": "9.0"})
+    worker.send(response_type="capacity", slots=2, **new)
+    wait_until(hub.workers)
+    pending = hub.ask_later()
+    work = worker.take().start(prompt={"digest": "d", "budget": 1} | new, **new)
+    work.send("progress", **new).token("Fine", **new)
+    work.finish(usage={"prompt_tokens": 5, "completion_tokens": 1} | new, **new)
+    assert pending.result().choices[0].message.content == "Fine"
 
 
 def absence_of(hub, name):

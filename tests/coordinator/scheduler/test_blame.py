@@ -1,0 +1,222 @@
+"""What each failure means for a job: where it goes next, and when it is stopped."""
+
+from typing import get_args
+
+import pytest
+
+from worker.coordinator.scheduler.blame import RULES
+from worker.coordinator.workers.connected_worker import SUSPECTS_AT_ONCE
+from worker.protocol.job import ErrorCode
+from worker.protocol.replay import GRACE_SECONDS
+
+# How often a job that always fails so is tried by 8 like workers and by one, and how it ends.
+TABLE = {
+    "invalid_request": (1, 1, "invalid_request"),
+    "declined": (1, 1, "invalid_request"),
+    "context_length_exceeded": (1, 1, "context_length_exceeded"),
+    "refused": (2, 1, "invalid_request"),
+    "failed": (2, 2, "generation_failed"),
+    "cannot_continue": (6, 1, "unavailable"),
+    "other_prompt": (8, 1, "unavailable"),
+    "silent": (3, 1, "unavailable"),
+    "server_died": (3, 3, "crashes_servers"),
+    "server_error": (6, 6, "unavailable"),
+    "slow": (6, 6, "unavailable"),
+    "interrupted": (6, 6, "unavailable"),
+    "cancelled": (6, 6, "unavailable"),
+    "link_lost": (3, 6, None),  # See test_link_drops.py.
+    "returned": (None, None, None),
+    "unplaced": (None, None, None),
+}
+
+
+def fail_every_try(fleet, workers, client, fail):
+    """Returns how many there were."""
+    tries = 0
+    for _ in range(100):
+        if client.outcome:
+            return tries
+        if holder := next((worker for worker in workers if worker.jobs), None):
+            fail(holder.take())
+            tries += 1
+        else:
+            fleet.wait(2)
+    pytest.fail("the job never ended")
+
+
+def test_every_failure_has_a_rule():
+    assert set(get_args(ErrorCode)) == RULES.keys() == TABLE.keys()
+
+
+@pytest.mark.parametrize("size", [8, 1])
+@pytest.mark.parametrize("code", [code for code, row in TABLE.items() if row[2]])
+def test_a_job_that_always_fails_is_stopped_and_says_why(fleet, code, size):
+    workers, client = [fleet.worker("gpu") for _ in range(size)], fleet.ask()
+
+    def fail(work):
+        work.fail(code, "private words", cause="it said HTTP 500")
+
+    tries = fail_every_try(fleet, workers, client, fail)
+    by_many, by_one, outcome = TABLE[code]
+    assert (tries, client.outcome) == (by_one if size == 1 else by_many, outcome)
+    assert "private words" in str(client.error) and client.error.worker_name == "gpu"
+    assert "said HTTP 500" in client.error.cause and "private" not in client.error.cause
+
+
+@pytest.mark.parametrize("code", ["returned", "unplaced"])
+def test_a_job_that_no_server_saw_uses_up_no_try(fleet, code):
+    worker, client = fleet.worker(), fleet.ask()
+    for _ in range(10):
+        worker.take().fail(code)
+        fleet.wait(1)
+    assert not worker.take().answer().job.dispatch.is_retry
+    assert client.outcome == "Done"
+
+
+def test_a_job_that_is_always_returned_still_times_out(fleet):
+    worker, client = fleet.worker(), fleet.ask()
+    fail_every_try(fleet, [worker], client, lambda work: work.fail("returned", "no server"))
+    assert client.outcome == "unavailable" and "no server" in str(client.error)
+
+
+def test_failures_of_all_sorts_share_six_tries(fleet):
+    workers, client = [fleet.worker() for _ in range(8)], fleet.ask()
+    codes = ["server_died", "server_error", "interrupted", "silent", "server_died", "refused"]
+    assert fail_every_try(fleet, workers, client, lambda work: work.fail(codes.pop(0))) == 6
+    assert client.outcome == "unavailable" and "tried 6 times" in str(client.error)
+
+
+@pytest.mark.parametrize(("code", "times"), [("server_error", 5), ("server_died", 2)])
+def test_an_advance_clears_the_counts(fleet, code, times):
+    worker, client = fleet.worker(), fleet.ask()
+    for _ in range(3):
+        for _ in range(times):
+            worker.take().start().fail(code)
+            fleet.wait(5)
+        worker.take().start().token("x").fail(code)
+    assert worker.take().answer("!").job.dispatch.deaths == 0
+    assert client.outcome == "xxx!"
+
+
+def test_the_same_worker_gets_the_job_again_only_after_a_pause_that_grows(fleet):
+    worker, _ = fleet.worker(), fleet.ask()
+    for pause in (0.25, 0.5, 1, 2):
+        worker.take().fail()
+        fleet.wait(pause * 0.75)
+        assert not worker.jobs
+        fleet.wait(pause * 0.25)
+    worker.take().fail(retry_after=20)
+    fleet.wait(19)
+    assert not worker.jobs
+    fleet.wait(1)
+    assert worker.jobs
+
+
+@pytest.mark.parametrize("dies", ["server", "worker"])
+@pytest.mark.parametrize(
+    "output",
+    [
+        lambda work: work,
+        lambda work: work.start(),
+        lambda work: work.start().progress(),
+        lambda work: work.start(can_continue=False).token("x"),
+    ],
+    ids=["unbegun", "none", "held back", "begun again each time"],
+)
+def test_three_deaths_stop_a_job_that_does_not_advance(fleet, dies, output):
+    workers, client = [fleet.worker() for _ in range(5)], fleet.ask(is_streamed=False)
+    deaths = []
+
+    def kill(work):
+        deaths.append(output(work).job.dispatch.deaths)
+        work.fail("server_died") if dies == "server" else work.worker.die()
+
+    fail_every_try(fleet, workers, client, kill)
+    assert (deaths, client.outcome) == ([0, 1, 2], "crashes_servers")
+
+
+def test_deaths_of_servers_and_workers_add_up(fleet):
+    first, second, last = (fleet.worker(name) for name in ("first", "second", "last"))
+    client = fleet.ask()
+    first.take().fail("server_died"), second.die(), last.take().fail("server_died")
+    fleet.wait(GRACE_SECONDS)
+    assert (client.outcome, client.error.worker_name) == ("crashes_servers", "last")
+
+
+def test_nobody_waits_for_a_plain_worker_to_return(fleet):
+    workers, client = [fleet.worker(plain=True) for _ in range(4)], fleet.ask()
+    for worker in workers[:3]:
+        worker.take().worker.die()
+    assert (client.outcome, workers[3].jobs) == ("crashes_servers", [])
+
+
+def test_a_refusal_gets_a_second_opinion_even_from_a_busy_worker(fleet):
+    busy = fleet.worker()
+    fleet.ask()
+    refuser, client = fleet.worker(), fleet.ask()
+    refuser.take().fail("refused")
+    fleet.wait(20)
+    busy.take().answer(), busy.take().answer("Fine")
+    assert (client.outcome, refuser.jobs) == ("Fine", [])
+
+
+def test_a_refusal_stands_if_no_second_opinion_comes_in_time(fleet):
+    fleet.worker(), fleet.ask()
+    refuser, client = fleet.worker(), fleet.ask()
+    refuser.take().fail("refused", "bad grammar", param="response_format")
+    fleet.wait(61)
+    error = client.error
+    assert (error.code, str(error), error.param) == (
+        "invalid_request",
+        "bad grammar",
+        "response_format",
+    )
+
+
+@pytest.mark.parametrize(("slots", "group"), [(16, SUSPECTS_AT_ONCE), (24, 12)])
+def test_suspects_are_cleared_in_groups(fleet, slots, group):
+    doomed, clients = fleet.worker(slots=16), [fleet.ask() for _ in range(16)]
+    doomed.die()
+    worker = fleet.worker(slots=slots)
+    assert len(worker.jobs) == group
+    worker.jobs[0].start().progress()
+    assert len(worker.jobs) == group
+    worker.jobs[0].token("x")
+    assert len(worker.jobs) == group + 1
+    while worker.jobs:
+        worker.take().answer()
+    assert [client.outcome for client in clients] == ["xDone"] + ["Done"] * 15
+
+
+@pytest.mark.parametrize("place", [0, 3])
+def test_only_the_guilty_one_of_a_group_is_stopped(fleet, place):
+    worker = fleet.worker(slots=4)
+    clients = [fleet.ask("poison" if number == place else "fine") for number in range(4)]
+    deaths = 0
+    while worker.jobs:
+        if any(work.question == "poison" for work in worker.jobs):
+            worker.die()
+            worker, deaths = fleet.worker(slots=4), deaths + 1
+        else:
+            worker.take().answer()
+    fleet.wait(GRACE_SECONDS)
+    assert (deaths, clients.pop(place).outcome) == (3, "crashes_servers")
+    assert [client.outcome for client in clients] == ["Done"] * 3
+
+
+def test_a_last_chance_waits_for_other_prompts_and_keeps_new_ones_away(fleet):
+    worker = fleet.worker(slots=4)
+    fleet.ask("suspect")
+    worker.take().fail("server_died")
+    fleet.wait(1)
+    fleet.ask("reading")
+    worker.take().fail("server_died")
+    fleet.wait(1)
+    fleet.ask("new")
+    reading = worker.take().start()
+    assert not worker.jobs
+    reading.token("x")
+    suspect = worker.take().start()
+    assert (suspect.question, worker.jobs) == ("suspect", [])
+    suspect.token("x")
+    assert worker.take().question == "new"

@@ -1,0 +1,141 @@
+"""A lost link is a death until its worker returns, and its jobs go on meanwhile."""
+
+import pytest
+
+from worker.protocol.replay import GRACE_SECONDS
+from worker.protocol.to_coordinator import Error, Token
+
+
+def lose_three_links(fleet):
+    """The job has moved twice, and the last of the three still has it."""
+    workers, client = [fleet.worker() for _ in range(4)], fleet.ask()
+    for worker in workers[:3]:
+        work = worker.take().start()
+        worker.drop()
+    return workers, client, work
+
+
+@pytest.mark.parametrize("can_continue", [True, False])
+def test_an_answer_goes_on_through_any_number_of_drops(fleet, can_continue):
+    worker, client = fleet.worker(), fleet.ask()
+    work = worker.take().start(can_continue=can_continue)
+    for _ in range(10):
+        worker.drop()
+        fleet.wait(GRACE_SECONDS - 1)
+        worker.reconnect(holding=[work])
+    work.token("One")
+    worker.drop()
+    worker.reconnect(holding=[work], replay=[Token(work.id, " two", -1, None)])
+    assert (client.text, client.error, worker.jobs, worker.cancels) == ("One two", None, [], [])
+
+
+def test_a_job_moves_only_if_another_worker_is_free(fleet):
+    other = fleet.worker()
+    fleet.ask()
+    flaky, client = fleet.worker(), fleet.ask()
+    work = flaky.take().start().token("One")
+    flaky.drop()
+    flaky.reconnect(holding=[work])
+    other.take().answer()
+    assert not (other.jobs or flaky.cancels)
+
+    flaky.drop()
+    moved = other.take().start()
+    flaky.reconnect(holding=[work], replay=[Token(work.id, " stale", -1, None)])
+    moved.token(" two").finish()
+    assert (moved.job.resume.raw, client.outcome, flaky.cancels) == ("One", "One two", [work.id])
+
+
+def test_a_streamed_answer_that_cannot_be_continued_waits_for_its_worker(fleet):
+    flaky, other, client = fleet.worker(), fleet.worker(), fleet.ask()
+    work = flaky.take().start(can_continue=False).token("One")
+    flaky.drop()
+    fleet.wait(GRACE_SECONDS - 1)
+    flaky.reconnect(holding=[work])
+    work.token(" two").finish()
+    assert (client.outcome, other.jobs) == ("One two", [])
+
+
+def test_a_job_that_was_lost_with_the_link_is_sent_again_unblamed(fleet):
+    worker, client = fleet.worker(), fleet.ask()
+    for _ in range(8):
+        worker.take()
+        worker.drop()
+        worker.reconnect()
+        fleet.wait(1)
+    assert worker.take().answer().job.dispatch.deaths == 0
+    assert client.outcome == "Done"
+
+
+def test_a_client_that_leaves_during_a_drop_has_its_job_cancelled_afterwards(fleet):
+    worker, client = fleet.worker(), fleet.ask()
+    work = worker.take().start()
+    worker.drop()
+    fleet.do(client.task.cancel)
+    fleet.ask()
+    worker.reconnect(holding=[work])
+    assert (worker.cancels, worker.jobs) == ([work.id], [])
+    work.fail("cancelled")
+    assert worker.jobs
+
+
+def test_a_worker_that_returns_is_forgiven(fleet):
+    flaky, other, _ = fleet.worker(), fleet.worker(), fleet.ask()
+    flaky.drop()
+    moved = other.take()
+    assert moved.job.dispatch.deaths == 1
+    flaky.reconnect()
+    moved.fail("interrupted")
+    assert flaky.jobs[-1].job.dispatch.deaths == 0
+
+
+@pytest.mark.parametrize("where", ["home", "host"])
+def test_a_worker_that_returns_in_a_new_session_is_forgiven(fleet, where):
+    flaky, client = fleet.worker(), fleet.ask()
+    flaky.drop()
+    back = fleet.admit(flaky.info, at=getattr(fleet, where))
+    assert back.take().answer().job.dispatch.deaths == 0
+    assert client.outcome == "Done"
+
+
+def test_a_death_during_the_drop_counts_once_it_is_known(fleet):
+    flaky, other, _ = fleet.worker(), fleet.worker(), fleet.ask()
+    work = flaky.take().start()
+    flaky.drop()
+    flaky.reconnect(replay=[Error(work.id, "it died", "server_died")])
+    other.take().fail("interrupted")
+    assert flaky.take().job.dispatch.deaths == 1
+
+
+def test_three_lost_links_stop_a_job_only_if_no_worker_returns(fleet):
+    workers, client, _ = lose_three_links(fleet)
+    fleet.wait(GRACE_SECONDS - 1)
+    assert client.outcome is None
+    fleet.wait(2)
+    assert (client.outcome, workers[3].jobs) == ("crashes_servers", [])
+    assert "link was lost" in client.error.cause
+
+
+def test_the_third_worker_may_return_and_finish(fleet):
+    workers, client, work = lose_three_links(fleet)
+    fleet.wait(GRACE_SECONDS - 1)
+    workers[2].reconnect(holding=[work])
+    work.token("Done").finish()
+    assert client.outcome == "Done"
+
+
+def test_one_return_of_three_lets_the_job_go_on(fleet):
+    workers, client, _ = lose_three_links(fleet)
+    fleet.wait(5)
+    workers[0].reconnect()
+    fleet.wait(GRACE_SECONDS)
+    workers[3].take().answer()
+    assert client.outcome == "Done"
+
+
+def test_a_queue_timeout_that_is_set_also_limits_the_wait_for_a_link(new_fleet):
+    fleet = new_fleet(coordinator_queue_timeout=5)
+    worker, client = fleet.worker(), fleet.ask()
+    worker.drop()
+    fleet.wait(6)
+    assert client.outcome == "unavailable" and "link" in client.error.cause
