@@ -9,7 +9,8 @@ import itertools
 from worker import __version__
 from worker.coordinator.redis.batches import read_batch
 from worker.coordinator.redis.peers import RedisPeers
-from worker.coordinator.scheduler.scheduler import NoPeers, Scheduler
+from worker.coordinator.scheduler.peers import Peers
+from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.service import AffinityKey, Finished, JobOptions, ServiceError
 from worker.coordinator.settings import CoordinatorSettings
 from worker.coordinator.workers.connected_worker import ConnectedWorker
@@ -59,7 +60,7 @@ class InProcessFleet:
         self._stall_timeout = given.coordinator_stall_timeout
         self._workers, schedulers = [], []
         for name in map(str, range(coordinators)):
-            peers = LocalPeers(name, self._peers) if coordinators > 1 else NoPeers()
+            peers = LocalPeers(name, self._peers) if coordinators > 1 else Peers()
             schedulers.append(Scheduler(given, peers))
             peers._scheduler = schedulers[-1]
         for one, other in itertools.permutations(self._peers, 2):
