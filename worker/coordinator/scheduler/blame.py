@@ -76,7 +76,8 @@ class Blame:
 
     def confirm_death(self, identity: str) -> None:
         """That worker is back, and says that its server died under the job meanwhile."""
-        if self._absences.pop(identity, None) is not None:
+        self.forgive(identity)
+        if self._failures["link_lost"]:  # Otherwise the answer has advanced since.
             self._failures.update(server_died=1, link_lost=-1)
 
     def verdict(self, last: Error, now: float) -> ServiceError | None:

@@ -42,7 +42,8 @@ class Assignment:
 
     def hear(self, report: Report) -> None:
         if self is not self.pending.assignment:
-            if isinstance(report, Error) and report.code == "server_died":
+            was_counted = self.trouble == Trouble("link_lost") and not self.has_advanced
+            if was_counted and isinstance(report, Error) and report.code == "server_died":
                 self.pending.blame.confirm_death(self.worker.identity)
         elif type(report) is Token:
             self.pending.add(self, report)
@@ -211,6 +212,8 @@ class PendingJob:
             lost_at = assignment.troubled_at if assignment.trouble else now
             grace = 0 if worker.kind.is_plain else GRACE_SECONDS
             self.blame.count(error.code, worker.identity, returns_by=lost_at + grace)
+            if any(each.identity == worker.identity for each in self._queue.workers.values()):
+                self.blame.forgive(worker.identity)  # It may be back already, in a new session.
         if rule.is_workers_fault:
             self._strikes[worker.id] = Strike(worker, cause, assignment.began_at, now)
         if not self.output.is_seen and self._should_start_again(assignment, error):

@@ -167,7 +167,7 @@ class Scheduler:
 
     def fail_waiting_jobs(self, reason: str) -> None:
         for pending in self._open:
-            if pending.wants_worker:
+            if not pending.assignment:
                 pending.end(plain_error("unavailable", reason))
 
     async def drain(self) -> None:
