@@ -42,11 +42,17 @@ class LocalMailbox:
 class LocalPeers(RedisPeers):
     """Everything of RedisPeers but Redis."""
 
+    _readings = itertools.count()
+
     def __init__(self, name, everyone):
         super().__init__("redis://127.0.0.1")  # It never connects.
         self.outage = None
         self._mailbox = LocalMailbox(name, everyone)
         everyone[name] = self
+
+    def now(self):
+        """The test's clock, on which no two readings are the same."""
+        return asyncio.get_running_loop().time() + next(self._readings) * 1e-9
 
 
 class InProcessFleet:

@@ -77,7 +77,7 @@ def test_a_nameless_worker_gets_its_keys_name_and_leaves_when_its_model_is_taken
     with coordinator(COORDINATOR_CONFIG_FILE=config, WORKER_API_KEYS="") as hub:
         hub.link("").receive("wrong_api_key")
         hub.model = "tiny"
-        plain = hub.worker(capabilities=(), key="secret-laptop")
+        plain = hub.worker(plain=True, key="secret-laptop")
         hub.worker("rack", key="secret-rack")
         assert hub.workers() == ["laptop", "rack"]
         config.write_text(CONFIG.replace("tiny", "other"))

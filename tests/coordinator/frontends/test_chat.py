@@ -113,7 +113,8 @@ def test_an_overlong_prompt_is_refused_unless_truncation_is_asked_for(chat):
 def test_hanging_up_aborts_every_choice_at_the_server(stack, steps, stream):
     stack.server.script = always(*steps)
     connection = stack.hub.ask_without_reading(stream=stream, n=2)
-    wait_until(lambda: len(stack.server.running) == 2)
+    choices = 2 if "Hello" in steps else 1  # The second waits for the first's output.
+    wait_until(lambda: len(stack.server.running) == choices)
     connection.close()
     wait_until(lambda: all(call.was_aborted for call in stack.server.calls))
     wait_until(lambda: stack.hub.metric("coordinator_requests_running") == 0)

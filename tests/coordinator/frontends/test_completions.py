@@ -108,7 +108,8 @@ def test_the_operator_may_truncate_by_default_and_a_request_may_decline():
 def test_choices_that_begin_out_of_order_still_accumulate(hub):
     worker = hub.worker(slots=3)
     pending = hub.ask_later(n=3, seed=2**64 - 2, stream=True)
-    works = {(work := worker.take()).job["sampling"]["seed"]: work for _ in range(3)}
+    taken = [worker.take().start().send("progress"), worker.take(), worker.take()]
+    works = {work.job["sampling"]["seed"]: work for work in taken}
     for seed, text in [(0, "c"), (2**64 - 1, "b"), (2**64 - 2, "a")]:
         works[seed].answer(text)
     state = ChatCompletionStreamState()
@@ -120,9 +121,9 @@ def test_choices_that_begin_out_of_order_still_accumulate(hub):
 def test_one_failed_choice_fails_the_request_and_cancels_the_others(hub):
     worker = hub.worker(slots=2)
     pending = hub.ask_later(n=2)
-    first, second = worker.take().start(), worker.take().start()
-    second.fail("failed")
-    with pytest.raises(openai.InternalServerError):
+    first, second = worker.take().start().token("x"), worker.take().start()
+    second.fail("invalid_request")
+    with pytest.raises(openai.BadRequestError):
         pending.result()
     assert worker.receive("cancel")["id"] == first.id
 
@@ -230,7 +231,8 @@ def test_models_are_listed_while_they_have_a_worker(hub):
 def test_an_error_before_the_start_is_an_http_status_even_when_streaming(hub, code, status):
     worker = hub.worker()
     pending = hub.ask_later(stream=True)
-    worker.take().fail(code, "the worker's words")
+    for _ in range(2 if code == "failed" else 1):
+        worker.take().fail(code, "the worker's words")
     with pytest.raises(openai.APIStatusError, match="the worker's words") as failure:
         pending.result()
     assert failure.value.status_code == status
@@ -248,7 +250,8 @@ def test_a_refusal_right_after_the_start_is_still_an_http_status(hub):
 def test_half_an_answer_is_an_error_and_stays_out_of_the_log(hub, stream):
     worker = hub.worker()
     pending = hub.ask_later("private question", stream=stream)
-    worker.take().start().token("private answer").fail("failed", "private words")
+    for _ in range(1 if stream else 2):
+        worker.take().start().token("private answer").fail("failed", "private words")
     with pytest.raises(openai.APIError, match="private words"):
         list(pending.result())
     assert "private" not in hub.log
@@ -257,7 +260,8 @@ def test_half_an_answer_is_an_error_and_stays_out_of_the_log(hub, stream):
 def test_a_final_text_that_differs_from_the_stream_is_an_error(hub):
     worker = hub.worker()
     pending = hub.ask_later()
-    worker.take().start().token("Hel").finish(text="Hello")
+    for _ in range(2):
+        worker.take().start().token("Hel").finish(text="Hello")
     with pytest.raises(openai.InternalServerError, match="damaged"):
         pending.result()
 

@@ -6,32 +6,20 @@ import struct
 
 import pytest
 
-from tests.support.coordinator import CAPABILITIES, CLIENT_KEY, coordinator, wait_until
+from tests.support.coordinator import CLIENT_KEY, coordinator, wait_until
 from tests.support.frontends import Route
 from worker.coordinator.frontends.embeddings import JOB_INPUTS, MAX_INPUTS
-from worker.protocol.features import KNOWN
 from worker.protocol.job import EmbedJob
 
 EMBEDDINGS = Route("/v1/embeddings")
 
 
 def embedder(hub, name, slots):
-    worker = hub.link()
-    lengths = {"max_input_length": 128, "max_total_length": 256}
-    worker.send(
-        config={"model_config": {"model_id": hub.model} | lengths, "max_parallel_requests": slots},
-        hardware_info={},
-        name=name,
-        capabilities=[*CAPABILITIES, "features"],
-        features=lengths | {"knows": list(KNOWN), "task": "embed"},
-    )
-    worker.receive("accept")
-    wait_until(lambda: name in hub.workers())
-    return worker
+    return hub.worker(name, slots, task="embed")
 
 
 def embed(work):
-    inputs = work.job["embedding"]["inputs"]
+    inputs = work.job["inputs"]
     vectors = [base64.b64encode(struct.pack("<2f", int(text), 0.5)).decode() for text in inputs]
     usage = {"prompt_tokens": len(inputs), "completion_tokens": 0}
     work.start().finish(embeddings=vectors, usage=usage)
@@ -58,7 +46,7 @@ def test_a_long_list_keeps_its_order_though_a_worker_dies(hub, fields):
     [("a", ["a"]), (["a", "b"], ["a", "b"]), ([0, 1], [[0, 1]]), ([[0], [1]], [[0], [1]])],
 )
 def test_each_form_of_input(given, inputs):
-    assert EMBEDDINGS.job(input=given, dimensions=8, user="me").embedding == EmbedJob(inputs, 8)
+    assert EMBEDDINGS.job(input=given, dimensions=8, user="me") == EmbedJob(inputs, 8)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from tests.support.frontends import PIXEL, Route, token, user
 from worker.coordinator.frontends.fields import MAX_FIELDS
 from worker.coordinator.frontends.openai_common import model_card
 from worker.coordinator.service import Begun, Finished, ServedModel
-from worker.protocol.features import BASELINE, needs_of
+from worker.protocol.features import needs_of
 from worker.protocol.job import MAX_IMAGES, MAX_TOOLS, Image, Message, Sampling
 from worker.protocol.to_coordinator import Logprob, Usage
 
@@ -36,10 +36,10 @@ def test_sampling_reaches_the_job(route):
 
 
 @each_route
-def test_fields_that_ask_for_nothing_leave_a_job_that_released_workers_can_do(route):
+def test_fields_that_ask_for_nothing_need_nothing_of_a_worker(route):
     neutral = {"min_p": 0, "ignore_eos": False, "min_tokens": 0, "logit_bias": {}, "echo": False}
     job = route.job(reasoning_effort=None, verbosity="low", priority="low", **neutral)
-    assert needs_of(job) <= BASELINE
+    assert needs_of(job) == needs_of(route.job())
 
 
 @each_route

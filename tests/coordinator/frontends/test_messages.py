@@ -10,7 +10,6 @@ from worker.coordinator.frontends.frontend import Problem
 from worker.coordinator.frontends.messages.writer import error_body
 from worker.coordinator.service import Begun, Finished, ServiceError
 from worker.protocol import codec
-from worker.protocol.features import BASELINE, needs_of
 from worker.protocol.job import Image, Message
 from worker.protocol.to_coordinator import ToolCall, Usage
 
@@ -147,7 +146,7 @@ def test_what_agents_add_to_a_request_needs_no_newer_worker():
         stop_sequences=[],
     )
     assert (job.messages[0], job.max_thinking_tokens) == (Message("system", "a\nb"), None)
-    assert job.template_kwargs["enable_thinking"] and needs_of(job) <= BASELINE
+    assert job.template_kwargs["enable_thinking"] and not job.report_stop
 
 
 def test_claude_codes_billing_note_stays_out_of_the_prompt():

@@ -206,7 +206,8 @@ def test_a_keys_priority_and_cap_reach_the_queue(hub):
 def test_a_failure_is_shown_to_its_key_and_to_admins(hub):
     worker = hub.worker("gpu")
     pending = hub.later(call, hub, "chat", CHAT, chat(hub), X_Request_Id=hub.model)
-    worker.take().start().fail("failed", f"cannot read {PRIVATE}")
+    for _ in range(2):
+        worker.take().start().fail("failed", f"cannot read {PRIVATE}")
     assert pending.result().status_code == 502
 
     def seen_by(key):
@@ -231,12 +232,11 @@ def test_only_an_admin_drains_a_worker(hub):
     assert pending.result().choices[0].message.content == "Back"
 
 
-def test_a_request_that_kills_workers_is_not_to_be_retried(hub):
-    victim = hub.worker()
+def test_a_request_that_kills_servers_is_not_to_be_retried(hub):
+    worker = hub.worker()
     pending = hub.later(call, hub, "chat", CHAT, chat(hub))
-    for number in range(3):
-        victim.take().start().worker.vanish()
-        victim = hub.worker(f"victim-{number}")
+    for _ in range(3):
+        worker.take().start().fail("server_died")
     response = pending.result()
     assert (response.status_code, response.headers["x-should-retry"]) == (502, "false")
 

@@ -180,7 +180,8 @@ def test_it_explains_trouble_even_on_a_phone(hub, page):
     name = "gpu-" + "x" * 70
     sick = hub.worker(f"{name}-1")
     pending = hub.ask_later(extra_headers={"X-Request-Id": "trace-1"})
-    sick.take().start().fail("failed")
+    for _ in range(2):
+        sick.take().start().fail("failed")
     assert pending.exception()
     sick.send(response_type="capacity", slots=0, reason="the safety server is down")
     hub.worker(f"{name}-2").vanish()

@@ -20,7 +20,7 @@ def test_a_capped_key_touches_only_the_queues_where_it_waits(fleet, monkeypatch)
     worker = fleet.worker(slots=9)
     spy_on("_share_of")
     if fleet.home is fleet.host:  # A peer's news may concern any queue.
-        spy_on("dispatch")
+        spy_on("_dispatch")
     clients = [fleet.ask(**CAPPED) for _ in range(3)]
     fleet.wait(1)
     for _ in clients:

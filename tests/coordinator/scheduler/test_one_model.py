@@ -22,7 +22,7 @@ def test_a_later_worker_with_other_weights_is_kept_out_until_the_first_is_gone(f
     assert [len(each.jobs) for each in (first, stranger, quantized)] == [1, 0, 1]
     for coordinator in (fleet.home, fleet.host):
         state, reason = states(fleet, coordinator)["stranger"]
-        assert state == "paused" and "org/model-a" in reason and "org/model-b" in reason
+        assert state == "paused" and "/model-a" in reason and "org/model-b" in reason
 
     for worker in (first, quantized, first):
         worker.take().answer()

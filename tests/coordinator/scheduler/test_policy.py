@@ -48,6 +48,7 @@ def test_what_only_a_worker_that_just_left_can_do_waits_for_it(fleet, refusal, r
         client = fleet.ask(job=None if refusal == TOO_LONG else MIN_P)
         if refusal == TOO_LONG:
             small.take().fail(TOO_LONG)
+            fleet.wait(0.1)
         return client
 
     client = ask()
@@ -95,6 +96,7 @@ def test_a_long_prompt_moves_to_a_larger_worker_and_skips_the_small(fleet):
     client = fleet.ask()
     assert small.take().fail(TOO_LONG, "over 100").job.dispatch.may_decline
     assert not large.take().fail(TOO_LONG, "over 1000").job.dispatch.may_decline
+    fleet.wait(0.1)
     assert (client.outcome, str(client.error), twin.jobs) == (TOO_LONG, "over 1000", [])
 
 
@@ -114,6 +116,7 @@ def test_a_declined_job_is_offered_once_to_each_kind(fleet):
     client = fleet.ask()
     for worker in (first, unlike):
         worker.take().fail("declined", "no such token", param="logit_bias")
+    fleet.wait(0.1)
     assert (client.outcome, client.error.param, twin.jobs) == ("invalid_request", "logit_bias", [])
 
 
@@ -188,6 +191,7 @@ def test_max_running_spans_models_and_coordinators(fleet):
     fleet.wait(1)
     assert (len(worker.jobs), second.jobs) == (3, [])
     worker.take().answer()
+    fleet.wait(0.1)
     assert second.jobs
 
 

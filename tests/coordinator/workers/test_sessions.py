@@ -104,7 +104,9 @@ def test_a_failures_cause_reaches_the_client_the_log_and_the_status(hub):
         pending.result()
 
     def failures():
-        return [each for each in hub.get("/status").json()["failures"] if cause[1:] in each["cause"]]
+        return [
+            each for each in hub.get("/status").json()["failures"] if cause[1:] in each["cause"]
+        ]
 
     [failure] = wait_until(failures)
     assert failure["worker_name"] == "gpu-1"
