@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
-from typing import Protocol
+from typing import Any, Protocol
 
 import gevent
 from gevent.event import Event
@@ -54,6 +54,7 @@ class Lease:
     deployment: Deployment
     outages: int  # The deployment's, when the attempt began.
     has_output: bool = False
+    is_over: bool = False
 
     @property
     def saw_outage(self) -> bool:
@@ -272,7 +273,7 @@ class DeploymentPool:
     def lease(self, claim: Claim) -> Iterator[Lease]:
         """Hold a slot for one attempt, and learn from how it ends. Raises ServerError."""
         deployment = self._wait_for_slot(claim)
-        process, lease = deployment.process, None
+        process, lease, rescue = deployment.process, None, None
         process.leased += 1
         process.leased_at = began_at = monotonic()
         self._sent_prefixes.add(claim.prefixes, deployment)
@@ -283,7 +284,10 @@ class DeploymentPool:
             if deployment.problem:
                 raise ServerError(Kind.UNREACHABLE, deployment.problem)
             process.attempts += 1
-            yield (lease := Lease(deployment, deployment.health.outages))
+            lease, attempt = Lease(deployment, deployment.health.outages), gevent.getcurrent()
+            if len(self.deployments) > 1:
+                rescue = gevent.spawn_later(_LONG_SILENCE_SECONDS, self._rescue, lease, attempt)
+            yield lease
             deployment.failures = 0
             process.note_success()
         except ServerError as error:
@@ -291,12 +295,21 @@ class DeploymentPool:
                 self._note_failure(lease, claim, error)
             raise
         finally:
+            if rescue:
+                rescue.kill(block=False)
             if lease:
+                lease.is_over = True
                 process.attempts -= 1
                 if not lease.has_output and monotonic() > began_at + _LONG_SILENCE_SECONDS:
                     deployment.is_trial_due = True
             process.leased -= 1
             self._announce()
+
+    def _rescue(self, lease: Lease, attempt: Any) -> None:
+        """Or a frozen server would hold a prompt for FIRST_TOKEN_TIMEOUT, beside a healthy one."""
+        self._wait_for(lambda: lease.deployment.problem and self.healthy, None)
+        if not (lease.has_output or lease.is_over):
+            attempt.throw(ServerError(Kind.TIMEOUT, f"it is down: {lease.deployment.problem}"))
 
     def untried(self, claim: Claim) -> list[Deployment]:
         """Those that could take the job, and have not failed it."""
