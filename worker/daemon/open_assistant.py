@@ -6,6 +6,7 @@ from time import monotonic
 from typing import Any
 
 import gevent
+from gevent.lock import Semaphore
 from msgspec import structs
 
 from worker.daemon.shutdown import Shutdown
@@ -27,6 +28,7 @@ from worker.protocol.to_worker import Work, WorkParameters
 from worker.runtime.backoff import backoff
 
 RETRY_SECONDS = 10  # From the first failure since the answer last advanced.
+_SUSPECTS_TURN = Semaphore()
 _NO_PLUGINS = "Plugins are not supported by this worker, so the answer was made without them."
 
 
@@ -108,7 +110,7 @@ def _keep_trying(request_id: str, prepared: PreparedJob) -> Frames:
     prepared.claim.dispatch = Dispatch(request_id)
     while True:
         try:
-            yield from prepared.attempt()
+            yield from _attempt_alone(prepared) if deaths == MAX_DEATHS - 1 else prepared.attempt()
             return
         except JobError as error:
             is_untouched = error.code == "returned" and not (tries or furthest)
@@ -131,6 +133,17 @@ def _keep_trying(request_id: str, prepared: PreparedJob) -> Frames:
             if tries >= MAX_TRIES or monotonic() + delay > give_up_at:
                 raise JobError("server_error", str(error), cause=error.cause) from None
         gevent.sleep(delay)
+
+
+def _attempt_alone(prepared: PreparedJob) -> Frames:
+    """Suspects take turns up to their first token, or one that kills would take others along."""
+    with contextlib.closing(prepared.attempt()) as frames:
+        with _SUSPECTS_TURN:
+            for frame in frames:
+                yield frame
+                if type(frame) is Token:
+                    break
+        yield from frames
 
 
 def to_job(work: Work) -> GenerateJob:

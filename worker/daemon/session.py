@@ -21,7 +21,7 @@ from worker.daemon.shutdown import Shutdown
 from worker.daemon.worker import Worker
 from worker.protocol import to_worker
 from worker.protocol.job import GenerateJob, JobError, fault
-from worker.protocol.replay import GRACE_SECONDS
+from worker.protocol.replay import GRACE_SECONDS, MiscountError
 from worker.protocol.to_coordinator import Capacity, Pong, Resumed
 
 _MAX_HELD = 4096
@@ -162,7 +162,8 @@ class Session:
                 if len(data) > memory.SMALL_FRAME_BYTES:
                     gevent.sleep(0.001)  # Or a row of large jobs would stall all streams as one.
         except Exception as error:
-            self._error, self._is_open = error, False
+            self._error = ClosedError(error) if isinstance(error, MiscountError) else error
+            self._is_open = False
             self._ended.set()
 
     def _handle(self, data: bytes, is_first: bool) -> None:

@@ -10,6 +10,10 @@ GRACE_SECONDS = 30  # A session outlives its link for so long.
 _ACKNOWLEDGE_BYTES = 2**16
 
 
+class MiscountError(ValueError):
+    """No receiver of these messages could have that count."""
+
+
 class Sender:
     """The messages that may not have arrived."""
 
@@ -21,15 +25,14 @@ class Sender:
         self._kept.append(message)
 
     def acknowledge(self, received: int) -> None:
-        """Raises ValueError for a count that no receiver of these messages could have."""
         if not 0 <= received - self._acknowledged <= len(self._kept):
-            raise ValueError(f"it claims {received} messages, which is not what was sent")
+            raise MiscountError(f"it claims {received} messages, which is not what was sent")
         for _ in range(received - self._acknowledged):
             self._kept.popleft()
         self._acknowledged = received
 
     def resume(self, received: int) -> list[bytes]:
-        """What a new link has to carry first. Raises ValueError."""
+        """What a new link has to carry first. Raises MiscountError."""
         self.acknowledge(received)
         return list(self._kept)
 

@@ -90,7 +90,7 @@ class PreparedJob:
 
     def _judge(self, error: ServerError, lease: Lease | None, has_advanced: bool) -> ErrorCode:
         """Finds out whether the server is still alive, where the next try depends on that."""
-        if lease is None or error.kind is Kind.UNREACHABLE:
+        if lease is None or (error.kind is Kind.UNREACHABLE and not lease.has_output):
             return "returned"
         deployment = lease.deployment
         if error.may_be_death or error.kind is Kind.LOADING or deployment.is_trial_due:

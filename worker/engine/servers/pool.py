@@ -5,6 +5,7 @@ come in, or when there is cause: a health route can answer while the engine behi
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -258,6 +259,7 @@ class DeploymentPool:
 
     def _take_down(self, process: ServerProcess, problem: str) -> None:
         process.health.meet("failed", problem)
+        process.doubted_at = -math.inf  # Its next hang-up is news, however soon it comes.
         for deployment in process.deployments:
             self._take_out(deployment, problem)
 
