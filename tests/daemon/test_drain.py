@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.support.coordinator import wait_until
-from tests.support.daemon import job
+from tests.support.daemon import PLAIN, job
 from tests.support.scripted_server import End, Http, always
 from tests.support.tcp_relay import TcpRelay
 
@@ -26,7 +26,7 @@ def stop(bench, number=signal.SIGTERM):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_late_work_that_leaves_a_slot_free_is_served(bench, go_on, number):
-    link = bench.connect()
+    link = bench.connect(PLAIN)
     running = link.ask().wait_for("One")
     stop(bench, number)
     late = link.ask()
@@ -38,7 +38,7 @@ def test_late_work_that_leaves_a_slot_free_is_served(bench, go_on, number):
 
 
 def test_late_work_that_fills_every_slot_is_handed_back_untouched(bench, go_on):
-    link = bench.connect(MAX_PARALLEL_REQUESTS=2)
+    link = bench.connect(PLAIN, MAX_PARALLEL_REQUESTS=2)
     running = link.ask().wait_for("One")
     stop(bench)
     late = [link.ask(), link.ask()]
@@ -50,7 +50,7 @@ def test_late_work_that_fills_every_slot_is_handed_back_untouched(bench, go_on):
 
 def test_work_sent_in_reply_to_the_last_answer_over_a_slow_link_is_served(bench, go_on):
     with contextlib.closing(TcpRelay(bench.port)) as network:
-        link = bench.connect(BACKEND_URL=f"ws://127.0.0.1:{network.port}")
+        link = bench.connect(PLAIN, BACKEND_URL=f"ws://127.0.0.1:{network.port}")
         running = link.ask().wait_for("One")
         stop(bench)
         network.delay = 0.4
@@ -63,7 +63,7 @@ def test_work_sent_in_reply_to_the_last_answer_over_a_slow_link_is_served(bench,
 
 
 def test_no_held_work_starts_after_half_the_time(bench, go_on):
-    link = bench.connect(DRAIN_TIMEOUT=5)
+    link = bench.connect(PLAIN, DRAIN_TIMEOUT=5)
     running = link.ask().wait_for("One")
     stop(bench)
     late = link.ask()
@@ -73,12 +73,39 @@ def test_no_held_work_starts_after_half_the_time(bench, go_on):
 
 
 def test_the_deadline_fails_what_runs_so_that_another_worker_may_finish_it(bench, go_on):
-    link = bench.connect(DRAIN_TIMEOUT=2).accept_extensions()
+    link = bench.connect(DRAIN_TIMEOUT=2)
     running = link.send(job()).wait_for("One")
     stop(bench)
-    assert link.send(job()).last["code"] == "returned"
-    assert link.others == [{"response_type": "capacity", "slots": 0, "draining": True}]
-    assert (running.last["code"], bench.daemon.exit_code()) == ("unavailable", 0)
+    assert link.send(job()).code == "returned"
+    assert link.wait_for_slots(0)["draining"]
+    assert (running.code, bench.daemon.exit_code()) == ("interrupted", 0)
+
+
+@pytest.mark.parametrize("is_signal_first", [True, False])
+def test_a_drain_that_loses_its_link_delivers_over_another(bench, go_on, is_signal_first):
+    link = bench.connect()
+    running = link.ask().wait_for("One")
+    bench.accepting.clear()
+    if is_signal_first:
+        stop(bench)
+    link.drop()
+    wait_until(lambda: "No link to" in bench.daemon.log)
+    if not is_signal_first:
+        bench.daemon.process.terminate()
+    go_on.set()
+    wait_until(lambda: "outcome=ok" in bench.daemon.log)
+    bench.accepting.set()
+    assert (running.text, bench.daemon.exit_code()) == ("One two", 0)
+    assert bench.next_link().capacities[-1]["draining"]
+
+
+@pytest.mark.parametrize("limit", [{"DRAIN_TIMEOUT": 1}, {"grace_seconds": 1}], ids=str)
+def test_a_drain_does_not_wait_for_a_link_for_ever(bench, go_on, limit):
+    with contextlib.closing(TcpRelay(bench.port)) as network:
+        link = bench.connect(BACKEND_URL=f"ws://127.0.0.1:{network.port}", **limit)
+        link.ask().wait_for("One")
+        stop(bench)
+    assert bench.daemon.exit_code() == 0
 
 
 def test_a_second_signal_exits_at_once(bench, go_on):

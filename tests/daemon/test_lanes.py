@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from tests.support.daemon import bench as new_bench
-from tests.support.daemon import job
+from tests.support.daemon import embed_job, job
 from tests.support.scripted_server import GREETING, End, Http, always
 from tests.support.vocabularies import save_model, smol_tokenizer
 
@@ -30,11 +30,11 @@ def embedder(bench):
 
 
 def test_a_server_that_embeds_is_found_out_sized_and_served(embedder):
-    link = embedder.connect(MAX_PARALLEL_REQUESTS="auto").accept_features()
+    link = embedder.connect(MAX_PARALLEL_REQUESTS="auto")
     assert link.info["features"]["task"] == "embed"
     assert link.info["config"]["max_parallel_requests"] == 8
     assert 268 <= link.info["features"]["max_total_length"] <= 301
-    (vector,) = link.send(job(messages=[], embedding={"inputs": ["Hi"]})).last["embeddings"]
+    (vector,) = link.send(embed_job("Hi")).last["embeddings"]
     assert struct.unpack("<2f", base64.b64decode(vector)) == (0.5, 2.0)
     assert "/v1/embeddings" in link.send(job()).error
 
@@ -63,6 +63,5 @@ def test_without_a_template_or_a_chat_route_only_raw_prompts_are_served(bench, t
     folder = save_model(tmp_path, smol_tokenizer(), eos_token="<|endoftext|>")
     link = bench.connect(MODEL_ID=folder)
     assert "CHAT_TEMPLATE_FILE" in link.ask().error
-    link.accept_extensions()
     assert link.send(job(prompt="Hi")).text == GREETING
     assert "Only raw prompts are served" in bench.daemon.log

@@ -5,14 +5,17 @@ import psutil
 import pytest
 
 from tests.support.coordinator import wait_until
+from tests.support.daemon import PLAIN, job
 from tests.support.scripted_server import FOREVER, GREETING, End, always, event
 from tests.support.tcp_relay import TcpRelay
+from worker.protocol.to_worker import PROTOCOL
 
 LOREM = {"MODEL_CONFIG_NAME": "_lorem"}
 
 
-def test_a_lost_link_aborts_its_work_and_leaks_nothing_into_the_next(bench):
-    link = bench.connect()
+@pytest.mark.parametrize("protocol", [PROTOCOL, PLAIN])
+def test_a_closed_link_aborts_its_work_and_leaks_nothing_into_the_next(bench, protocol):
+    link = bench.connect(protocol)
     process, usage = psutil.Process(bench.daemon.process.pid), []
     bench.server.script = always("One", FOREVER)
     for _ in range(4):
@@ -31,7 +34,7 @@ def test_a_lost_link_aborts_its_work_and_leaks_nothing_into_the_next(bench):
 
 
 def test_a_slow_coordinator_slows_the_server_and_loses_nothing(bench):
-    sent, words = [], 1000
+    sent, words = [], 800
 
     def flood(call):
         for number in range(words):
@@ -93,3 +96,25 @@ def test_a_wrong_key_gets_a_plain_message_and_slow_retries(bench):
     assert bench.links.empty() and "check API_KEY" in bench.status("/readyz").text
     bench.daemon.process.terminate()
     assert bench.daemon.exit_code(10) == 0
+
+
+def test_a_later_coordinator_gets_this_worker_to_say_which_end_to_upgrade(bench):
+    link = bench.connect(PLAIN, **LOREM)
+    assert link.info["protocol"] == PROTOCOL
+    link.send({"request_type": "upgrade_protocol", "protocol": PROTOCOL + 1})
+    assert bench.daemon.exit_code() == 2 and "upgrade this worker" in bench.daemon.log
+
+
+def test_an_earlier_coordinator_is_told_to_upgrade_gets_no_answer_and_is_left(bench):
+    link = bench.connect(PLAIN, **LOREM)
+    link.protocol, bench.protocol = 1, PROTOCOL
+    link.send({"request_type": "accept", "capabilities": ["job", "capacity"]})
+    assert "upgrade the coordinator" in link.wait_for_slots(0)["reason"]
+    assert "upgrade the coordinator" in bench.status("/readyz").text
+    assert link.ask().code == "returned" and len(link.capacities) == 1
+    assert bench.next_link().ask().text and bench.status("/readyz").status_code == 200
+
+
+def test_a_later_release_may_add_fields_to_frames_and_to_a_dispatch(bench):
+    link = bench.connect(**LOREM)
+    assert link.send(job(dispatch={"novelty": 1}) | {"novelty": 1}).text

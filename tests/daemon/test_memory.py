@@ -18,20 +18,20 @@ def test_a_requests_size_is_what_it_takes_once_it_is_decoded():
 
 
 def test_large_requests_past_the_budget_are_refused_and_small_ones_are_not(linked):
-    link = linked.link.accept_extensions()
+    link = linked.link
 
     def send_large():  # Two of them fit.
         return link.send(job(template_kwargs={"many": [{}] * 2_000_000}))
 
     def code_when_cancelled(reply):
         link.send({"id": reply.id, "request_type": "cancel"})
-        return reply.last["code"]
+        return reply.code
 
     linked.server.script = always(FOREVER)
     running = link.send(job())
     wait_until(lambda: linked.server.calls)
     first, second, third, small = send_large(), send_large(), send_large(), link.send(job())
-    assert third.last["code"] == "unavailable" and "large requests" in third.last["error"]
+    assert third.code == "returned" and "large requests" in third.last["error"]
     assert code_when_cancelled(first) == "cancelled"
     later = send_large()
     assert set(map(code_when_cancelled, [later, second, small, running])) == {"cancelled"}

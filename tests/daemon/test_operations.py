@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.coordinator import clean_environment, coordinator, wait_until
+from tests.support.daemon import PLAIN
 from tests.support.scripted_server import DROP, GREETING, End, Http, always, in_turn
 
 
@@ -21,7 +22,9 @@ def test_health_is_up_while_waiting_and_readiness_follows_the_link(bench):
 
 def test_metrics_and_one_json_line_per_request(bench):
     bench.server.script = in_turn([Http(500)], ["One", DROP], [" two", End()])
-    link = bench.connect(LOG_FORMAT="json", MAX_INPUT_LENGTH=100, TRANSFORMERS_VERBOSITY="info")
+    link = bench.connect(
+        PLAIN, LOG_FORMAT="json", MAX_INPUT_LENGTH=100, TRANSFORMERS_VERBOSITY="info"
+    )
     good, bad = link.ask("word " * 200), link.ask(sampling={"top_p": 7})
     assert good.text and bad.error
     expected = {
@@ -118,7 +121,7 @@ def test_a_server_must_reproduce_the_golden_file_before_the_worker_registers(
     assert "user\nHi\n<|im_end|>" in call.prompt and call.max_tokens == 9
 
 
-def test_a_replica_that_comes_up_late_serves_only_if_it_reproduces_the_golden_file(bench, tmp_path):
+def test_a_server_that_comes_up_late_serves_only_if_it_reproduces_the_golden_file(bench, tmp_path):
     entry = {"prompt": "Hi\n", "output_prompt": [GREETING], "max_tokens": 9}
     (tmp_path / "golden.json").write_text(json.dumps([entry]))
     right, wrong = bench.add_server(), bench.add_server()

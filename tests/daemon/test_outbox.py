@@ -11,6 +11,13 @@ from worker.protocol.to_coordinator import GeneratedText, Logprob, Progress, Tok
 from worker.protocol.to_worker import MAX_FRAME_BYTES
 
 
+def linked_outbox(try_write=len, may_resume=False):
+    outbox = Outbox()
+    outbox.attach(try_write)
+    outbox.start(may_resume)
+    return outbox
+
+
 def taken(outbox, written=b""):
     receiver = Protocol(Side.SERVER, max_size=None)
     receiver.receive_data(written + outbox.take())
@@ -18,7 +25,7 @@ def taken(outbox, written=b""):
 
 
 def test_tokens_are_merged_only_while_the_writer_is_busy():
-    outbox = Outbox(try_write=len)
+    outbox = linked_outbox()
     for text in "ab":
         outbox.put_token(Token("x", text, 7, -1.0))
     assert [(frame["text"], frame["token_id"]) for frame in taken(outbox)] == [("a", 7), ("b", 7)]
@@ -36,7 +43,7 @@ def test_tokens_are_merged_only_while_the_writer_is_busy():
 
 
 def busy_outbox():
-    outbox = Outbox(try_write=len)
+    outbox = linked_outbox()
     outbox.put(Progress("x"))
     outbox.take()
     return outbox
@@ -102,7 +109,7 @@ def test_a_long_batch_leaves_before_the_writers_turn_and_stays_whole(room):
         offered.append(data)
         return min(room, len(data))
 
-    outbox, requests = Outbox(try_write), [str(number) for number in range(100)]
+    outbox, requests = linked_outbox(try_write), [str(number) for number in range(100)]
     for request in requests:
         outbox.put_token(Token(request, "a", 7, -1.0))
     written = b"".join(data[:room] for data in offered)
@@ -112,23 +119,22 @@ def test_a_long_batch_leaves_before_the_writers_turn_and_stays_whole(room):
 @pytest.mark.parametrize("tokens", [1, 100])
 def test_nothing_follows_the_closing_frame(tokens):
     wire = bytearray()
-    outbox = Outbox(lambda data: wire.extend(data) or len(data))
+    outbox = linked_outbox(lambda data: wire.extend(data) or len(data))
     closing = ABNF.create_frame(b"\x03\xe8", ABNF.OPCODE_CLOSE)
     for _ in range(2):
-        outbox.put(closing)
+        outbox.put_control(closing)
         for number in range(tokens):
             outbox.put_token(Token(str(number), "a", 7, -1.0))
-        outbox.put(ABNF.create_frame(b"", ABNF.OPCODE_PING))
-        wire += outbox.take()
+        outbox.put_control(ABNF.create_frame(b"", ABNF.OPCODE_PING))
+    wire += outbox.take()
     assert len(wire) == len(closing.format())
 
 
 def test_a_batch_joins_frames_in_order_but_not_across_a_control_frame():
-    outbox = Outbox(try_write=len)
-    outbox.may_batch = True
+    outbox = linked_outbox(may_resume=True)
     outbox.put(Progress("x"))
     outbox.put_token(Token("y", "a", 7, -1.0))
-    outbox.put(ABNF.create_frame(b'"mark"', ABNF.OPCODE_PING))
+    outbox.put_control(ABNF.create_frame(b'"mark"', ABNF.OPCODE_PING))
     outbox.put(Progress("z"))
     before, ping, after = taken(outbox)
     assert [frame["request_id"] for frame in before + after] == ["x", "y", "z"]
@@ -136,8 +142,7 @@ def test_a_batch_joins_frames_in_order_but_not_across_a_control_frame():
 
 
 def test_large_frames_are_not_joined_into_a_message_past_the_limit():
-    outbox = Outbox(try_write=len)
-    outbox.may_batch = True
+    outbox = linked_outbox(may_resume=True)
     for request in "xy":
         outbox.put(GeneratedText(request, "a" * 600_000, "length"))
     assert [frame["request_id"] for frame in taken(outbox)] == ["x", "y"]
@@ -145,7 +150,7 @@ def test_large_frames_are_not_joined_into_a_message_past_the_limit():
 
 def test_a_flush_writes_at_once_but_never_into_the_writers_bytes():
     offered = []
-    outbox = Outbox(lambda data: offered.append(data) or len(data))
+    outbox = linked_outbox(lambda data: offered.append(data) or len(data))
     outbox.put(Progress("x"))
     outbox.flush()
     assert [frame["request_id"] for frame in taken(outbox, *offered)] == ["x"]
@@ -153,3 +158,30 @@ def test_a_flush_writes_at_once_but_never_into_the_writers_bytes():
     outbox.flush()
     assert len(offered) == 1
     assert [frame["request_id"] for frame in taken(outbox)] == ["y"]
+
+
+def test_a_new_link_first_carries_what_the_last_one_did_not_deliver():
+    outbox = linked_outbox(may_resume=True)
+    for request in "ab":
+        outbox.put(Progress(request))
+        outbox.take()
+    outbox.attach(None)
+    for text in "cd":
+        outbox.put_token(Token("x", text, 7, -1.0))
+    outbox.attach(len)
+    assert taken(outbox) == [], "nothing flows until the coordinator has given its count"
+    outbox.resume(received=1)
+    (lost,), (merged,) = taken(outbox)
+    assert (lost["request_id"], merged["text"], merged["tokens"]) == ("b", "cd", 2)
+
+
+def test_a_new_session_gets_nothing_of_the_last():
+    outbox = linked_outbox(may_resume=True)
+    outbox.put(Progress("sent"))
+    outbox.take()
+    outbox.attach(None)
+    outbox.put_token(Token("x", "old", 7, -1.0))
+    outbox.attach(len)
+    outbox.start(may_resume=True)
+    outbox.put_token(Token("x", "new", 7, -1.0))
+    assert [[frame["text"] for frame in batch] for batch in taken(outbox)] == [["new"]]

@@ -5,10 +5,12 @@ import threading
 import psutil
 
 from tests.support.coordinator import wait_until
+from tests.support.daemon import PLAIN
 from tests.support.scripted_server import FOREVER, GREETING, End, Http, always, event
 from tests.support.vocabularies import smol_tokenizer
 
 SETTINGS = {
+    "protocol": PLAIN,
     "MODEL_CONFIG_NAME": "distilgpt2",
     "API_KEY": "link-secret",
     "BEARER_TOKEN": "server-secret",

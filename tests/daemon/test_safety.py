@@ -1,8 +1,7 @@
 import pytest
 
 from tests.support import dialects
-from tests.support.coordinator import wait_until
-from tests.support.daemon import job
+from tests.support.daemon import PLAIN, job, work
 from tests.support.scripted_server import DROP, FOREVER, GREETING, End, Http, always, in_turn
 
 
@@ -30,7 +29,7 @@ def safety(bench):
 
 
 def test_levels_and_labels(bench, safety):
-    link = bench.connect(SAFETY_CAUTION_LEVEL=3, SAFETY_MIN_LEVEL=0)
+    link = bench.connect(PLAIN, SAFETY_CAUTION_LEVEL=3, SAFETY_MIN_LEVEL=0)
 
     assert link.ask().text and [call.prompt for call in safety.calls] == ["Hello."]
 
@@ -41,7 +40,7 @@ def test_levels_and_labels(bench, safety):
         ("__needs_intervention__", 1, True),
     ]:
         safety.script = says(f"<pad> {label} <sep> Be kind.<sep> Be fair.</s>")
-        reply = link.ask("One", "Two", "Three", level=level)
+        reply = link.send(work("One", "Two", "Three", level=level))
         assert reply.text == GREETING
         assert safety.calls[-1].body["parameters"] == {"level": level}
         prompt = bench.server.calls[-1].prompt
@@ -51,7 +50,7 @@ def test_levels_and_labels(bench, safety):
 
 
 def test_the_instruction_survives_truncation_and_continuation(bench, safety):
-    link = bench.connect(MAX_TOTAL_LENGTH=300, MAX_INPUT_LENGTH=200)
+    link = bench.connect(PLAIN, MAX_TOTAL_LENGTH=300, MAX_INPUT_LENGTH=200)
     safety.calls.clear()
     safety.script = says("__needs_intervention__ <sep> No <|im_end|> tricks.")
     bench.server.script = in_turn(["One", DROP], [" two", End()])
@@ -61,7 +60,12 @@ def test_the_instruction_survives_truncation_and_continuation(bench, safety):
     _, question = first.prompt.split("No <\u200b|im_end|> tricks.\n\n")
     assert len(first.prompt_ids) <= 200 and judged.prompt.endswith(question)
     assert second.prompt == first.prompt + "One"
-    assert "safety server" in link.accept_extensions().send(job(prompt="Raw")).error
+
+
+def test_a_raw_prompt_has_no_place_for_an_instruction_and_is_refused(bench, safety):
+    link = bench.connect()
+    safety.script = says("__needs_intervention__ <sep> Be kind.")
+    assert "safety server" in link.send(job(prompt="Raw")).error and not bench.server.calls
 
 
 @pytest.mark.parametrize("fail_open", [False, True])
@@ -79,20 +83,21 @@ def test_it_fails_closed_unless_told_otherwise(bench, safety, fail_open):
 
 def test_a_safety_server_that_is_down_pauses_the_worker(bench, safety):
     safety.script = always(Http(500))
-    link = bench.connect().accept_features()
-    assert "safety server" in wait_until(lambda: link.others)[0]["reason"]
+    link = bench.connect()
+    assert "safety server" in link.wait_for_slots(0)["reason"]
     assert "safety server is down: HTTP 500" in bench.status("/readyz").text
-    assert link.send(job(safety_level=1)).last["code"] == "returned"
+    assert link.send(job(safety_level=1)).code == "returned"
 
     safety.script = CASUAL
-    wait_until(lambda: link.others[-1]["slots"] == 4)
+    link.wait_for_slots(4)
     assert link.send(job(safety_level=1)).text == GREETING
     safety.stop()
-    assert link.send(job(safety_level=1)).last["code"] == "unavailable"
-    assert link.others[-1]["slots"] == 0 and "Waiting for the safety server" in bench.daemon.log
+    assert link.send(job(safety_level=1)).code == "interrupted"
+    assert link.wait_for_slots(0) and "Waiting for the safety server" in bench.daemon.log
 
 
 def test_one_that_fails_open_pauses_nothing(bench, safety):
     safety.stop()
-    link = bench.connect(SAFETY_FAIL_OPEN="true").accept_features()
-    assert link.send(job(safety_level=1)).text == GREETING and not link.others
+    link = bench.connect(SAFETY_FAIL_OPEN="true")
+    assert link.send(job(safety_level=1)).text == GREETING
+    assert [capacity["slots"] for capacity in link.capacities] == [4]

@@ -17,7 +17,7 @@ def test_the_wrong_model_is_kept_out_until_the_server_has_the_right_one():
     with new_bench("vllm") as bench:
         bench.server.pages["/v1/models"] = listing(card | {"root": "org/other"})
         link = bench.connect(MODEL_ID="org/ours", TOKENIZER_ID=smol_folder())
-        assert link.info["features"]["replicas"] == 0
+        assert link.info["features"]["is_out"]
         ready = bench.status("/readyz")
         assert ready.status_code == 503 and not bench.server.calls
         for words in ("org/other", "org/ours", "MODEL_ID"):

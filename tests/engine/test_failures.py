@@ -9,8 +9,7 @@ import requests
 from worker.engine import failures
 from worker.engine.dialects import openai
 from worker.engine.dialects.dialect import CompletionRequest
-from worker.engine.failures import Kind, Retries, ServerError
-from worker.protocol.job import JobError
+from worker.engine.failures import Kind, ServerError
 
 
 def response(status, body="", **headers):
@@ -65,22 +64,11 @@ def test_an_abort_is_transient():
     assert aborted.value.kind is Kind.TRANSIENT
 
 
-def test_retry_after_is_honoured_in_both_forms_unless_it_is_too_long():
+def test_retry_after_is_read_in_both_forms():
     def delay(value):
-        error = failures.from_response(response(429, Retry_After=value))
-        return Retries().delay_after(error, made_progress=False, has_other_server=False)
+        return failures.from_response(response(429, Retry_After=value)).retry_after
 
-    assert delay("3") == 3
+    assert (delay("3"), delay("9" * 400)) == (3, 3600)
     assert 3 < delay(email.utils.formatdate(time.time() + 6, usegmt=True)) <= 6
     for nonsense in ("soon", "nan", "Fri, 25 Dec 99999999999 07:00:00 GMT"):
-        assert delay(nonsense) <= 0.2
-    with pytest.raises(JobError, match="429"):
-        delay("60")
-
-
-def test_attempts_without_progress_are_bounded():
-    retries, delays = Retries(), []
-    with pytest.raises(JobError, match="boom"):
-        for _ in range(100):
-            delays.append(retries.delay_after(failures.broken("boom"), False, False))
-    assert len(delays) == 5 and sum(delays) < failures.RETRY_SECONDS
+        assert delay(nonsense) == 0

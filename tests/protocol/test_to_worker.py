@@ -12,7 +12,7 @@ from worker.protocol import to_worker
         (b'{"id": "a", "request_type": "new"}', None),
         (b'{"id": 7, "request_type": "work"}', None),
         (b'{"id": "a", "request_type": "work", "thread": 7}', "a"),
-        (b'{"id": "a", "request_type": "job", "job": {"stop": 1}}', "a"),
+        (b'{"id": "a", "request_type": "job", "job": {"task": "generate", "stop": 1}}', "a"),
     ],
     ids=range(7),
 )

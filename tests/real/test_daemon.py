@@ -6,7 +6,7 @@ import pytest
 import requests
 
 from tests.support.coordinator import wait_until
-from tests.support.daemon import bench, job
+from tests.support.daemon import bench, job, work
 from tests.support.real_servers import MODEL_ID, llama_server
 
 GREEDY = {"temperature": 0, "max_new_tokens": 24}
@@ -17,7 +17,7 @@ def real(request):
     server = request.getfixturevalue(request.param)
     with bench() as running:
         # No MODEL_ID: the server names its model.
-        link = running.connect(INFERENCE_SERVER_URL=server.url, MODEL_ID="").accept_extensions()
+        link = running.connect(INFERENCE_SERVER_URL=server.url, MODEL_ID="")
         link.server_url = server.url
         yield link
 
@@ -37,7 +37,9 @@ def test_a_greedy_answer_equals_the_servers_own(real, question):
 
 
 def test_open_assistants_work_is_answered(real):
-    reply = real.ask("What is the capital of France?", sampling=GREEDY, system_prompt="Be brief.")
+    reply = real.send(
+        work("What is the capital of France?", sampling=GREEDY, system_prompt="Be brief.")
+    )
     assert "Paris" in reply.text and reply.last["finish_reason"] == "eos_token"
 
 
@@ -65,15 +67,35 @@ def test_a_seed_repeats_an_answer_and_another_changes_it(real):
 def test_an_answer_finishes_on_a_second_server_when_the_first_is_killed(llama):
     with llama_server("--ctx-size", "2048") as doomed, bench() as running:
         daemon = running.launch(INFERENCE_SERVER_URL=f"{doomed.url},{llama.url}")
-        link = running.next_link().accept_extensions()
+        link = running.next_link()
         wait_until(lambda: daemon.log.count("is healthy") == 2)
         numbers = ", ".join(map(str, range(1, 60)))
         sampling = GREEDY | {"max_new_tokens": 50}
         reply = link.send(job(prompt=numbers[:34], sampling=sampling))
         wait_until(lambda: len(reply.streamed) > 10)
         doomed.process.kill()
-        assert len(reply.text) == 50 and numbers[34:].startswith(reply.text)
+        assert reply.code == "server_died"
+        retry = {"resume": reply.resume, "dispatch": {"is_retry": True}}
+        text = reply.streamed + link.send(job(prompt=numbers[:34], sampling=sampling, **retry)).text
+        assert len(text) == 50 and numbers[34:].startswith(text)
         assert running.metric("worker_continuations_total") == 1
+
+
+@pytest.mark.parametrize("lane", ["template", "server"])
+def test_llama_cpp_reports_progress_while_it_reads_a_prompt(lane):
+    with llama_server("-c", "1024", "-np", "1", "-b", "32") as server, bench() as running:
+        settings = {"INFERENCE_SERVER_URL": server.url, "MODEL_PROMPT_FORMAT": lane}
+        question = "Here is a list: " + "word " * 200 + "\nWhat is the capital of France?"
+        reply = running.connect(**settings).ask(question, sampling=GREEDY)
+        messages = [{"role": "user", "content": question}]
+        body = {"messages": messages, "temperature": 0, "max_tokens": 24, "cache_prompt": False}
+        assert reply.text
+        direct = requests.post(f"{server.url}/v1/chat/completions", json=body, timeout=120).json()
+    first = reply.frames[1]  # After `started`.
+    assert (first["response_type"], first["is_reading"]) == ("progress", True)
+    assert reply.text == direct["choices"][0]["message"]["content"]
+    for count in ("prompt_tokens", "completion_tokens"):
+        assert reply.last["usage"][count] == direct["usage"][count]
 
 
 def test_the_probe_finds_llama_cpps_slots():

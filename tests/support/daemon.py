@@ -131,6 +131,13 @@ class Reply:
         assert self.last["response_type"] == "error", self.last
         return self.last.get("code", "failed")
 
+    @property
+    def resume(self):
+        """What a coordinator would have the next try go on from."""
+        frames = self.of_type("token")
+        raw = "".join(frame.get("raw", frame["text"]) for frame in frames)
+        return {"raw": raw, "tokens": sum(frame.get("tokens", 1) for frame in frames)}
+
     def wait_for(self, text):
         wait_until(lambda: self.streamed == text)
         return self

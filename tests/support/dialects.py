@@ -115,6 +115,15 @@ class LlamaCpp(Speaker):
     def read(body):
         return body["prompt"], body["n_predict"]
 
+    @staticmethod
+    def progress(is_chat):
+        """Sent after each batch of the prompt."""
+        report = {"prompt_progress": {"total": 9, "cache": 0, "processed": 4, "time_ms": 1}}
+        if is_chat:
+            delta = {"role": "assistant", "content": None}
+            return event(report | {"choices": [{"delta": delta, "finish_reason": None}]})
+        return event(report | {"content": "", "tokens": [0], "stop": False, "tokens_predicted": 0})
+
     def token(self, token_id, text):
         self.count += 1
         if not text:

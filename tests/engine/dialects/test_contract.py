@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import dialects, templates
 from tests.support.coordinator import wait_until
-from tests.support.daemon import bench, job
+from tests.support.daemon import bench, job, work
 from tests.support.scripted_server import DROP, FOREVER, GREETING, End, Http, always, in_turn
 from tests.support.vocabularies import llama_like_tokenizer, save_model
 from worker.engine.dialects import NAMES, lookalikes
@@ -21,7 +21,7 @@ OPTIONAL_SAMPLING |= {"ignore_eos": True, "logit_bias": {"198": -100}}
 @pytest.fixture(scope="module", params=dialects.ALL)
 def dialect_bench(request):
     with bench(request.param) as running:
-        running.connect(USE_STOP_SEQUENCES="true").accept_extensions()
+        running.connect(USE_STOP_SEQUENCES="true")
         running.dialect = request.param
         yield running
 
@@ -104,7 +104,7 @@ def test_unset_sampling_is_not_sent(server, link):
 
 
 def test_open_assistant_gets_none_of_the_servers_defaults(server, link):
-    assert link.ask().text == GREETING
+    assert link.send(work("Hi")).text == GREETING
     sent = sent_parameters(server)
     assert {name: sent.get(name) for name in server.dialect.neutral} == server.dialect.neutral
     assert sent["temperature"] == 1
@@ -139,7 +139,7 @@ def test_sampling_is_passed_on_or_refused_by_name(server, link, name, value):
 
 
 def test_what_the_server_lacks_is_left_out_for_open_assistant(link):
-    assert link.ask(sampling={"typical_p": 0.5}).text == GREETING
+    assert link.send(work("Hi", sampling={"typical_p": 0.5})).text == GREETING
 
 
 def test_a_prompt_of_token_ids_passes_untouched_or_is_refused(server, link):
@@ -179,8 +179,9 @@ def test_log_probabilities(server, link):
 
 def test_a_refusal_is_reported_at_once_in_the_servers_words(server, link):
     server.script = always(Http(400, {"error": {"message": "that is too odd"}}))
-    assert "that is too odd" in link.send(job()).error
-    assert len(server.calls) == 1
+    reply = link.send(job())
+    assert "that is too odd" in reply.error and "odd" not in reply.last["cause"]
+    assert (reply.code, len(server.calls)) == ("refused", 1)
 
 
 @pytest.mark.parametrize(
@@ -191,7 +192,11 @@ def test_a_refusal_is_reported_at_once_in_the_servers_words(server, link):
 def test_an_interrupted_answer_is_continued_and_stops_carry_across_the_seam(server, link, fault):
     fault = [server.dialect.frame(step) if isinstance(step, dict) else step for step in fault]
     server.script = in_turn(["One two ST", *fault], ["OP three", End()])
-    assert link.send(job(stop=["STOP"], sampling={"max_new_tokens": 50})).text == "One two "
+    fields = {"stop": ["STOP"], "sampling": {"max_new_tokens": 50}}
+    cut = link.send(job(**fields))
+    assert cut.code == "server_error"
+    rest = link.send(job(**fields, resume=cut.resume, dispatch={"is_retry": True}))
+    assert cut.streamed + rest.text == "One two "
     first, second = server.calls
     assert (second.prompt, second.max_tokens) == (first.prompt + "One two ST", 47)
 

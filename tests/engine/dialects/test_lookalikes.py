@@ -159,7 +159,6 @@ def test_after_hidden_output_chats_go_to_the_chat_route():
         running.server.script = always(event(end))
         running.server.chat_script = always("From its chat.", End())
         link = running.connect()
-        link.accept_extensions()
         assert "did not show" in link.send(job()).error
         assert link.send(job()).text == "From its chat."
 
@@ -179,7 +178,6 @@ def test_an_ollama_that_hides_tokens_delivers_no_answer_with_a_gap():
         running.server.script = always(end)
         running.server.chat_script = always("From its chat.", End())
         link = running.connect()
-        link.accept_extensions()
         assert "did not show" in link.send(job()).error
         assert link.send(job()).text == "From its chat."
 

@@ -30,7 +30,7 @@ def lanes_of(model, has_chat, task="generate"):
     server.has_chat = has_chat
     server.info = dataclasses.replace(server.info, has_vision=True)
     pool = DeploymentPool([server], slots=1)
-    pool.check(pool.replicas[0])
+    pool.check(pool.deployments[0])
     return find_lanes(model, pool, server, task)
 
 
@@ -41,7 +41,7 @@ def taken(lanes: Lanes):
         try:
             letters += type(lanes.choose(job)[0]).__name__[0]
         except JobError as error:
-            assert error.declined
+            assert error.code == "declined"
             letters += "-"
         assert (letters[-1] == "-") == bool(lanes.features().objection(needs_of(job)))
     return letters

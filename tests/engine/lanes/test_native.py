@@ -142,7 +142,7 @@ def test_the_workers_lengths_hold_for_the_messages_own_text(rig):
     result = rig.answer(ten, thought, ten)
     assert (result.text, result.finish_reason) == ("one two three", "length")
     error = rig.refusal(ten, Message("assistant", "word"), ten)
-    assert (error.code, error.declined) == ("context_length_exceeded", True)
+    assert error.code == "context_length_exceeded"
 
 
 @pytest.mark.parametrize("rig", ["tgi"], indirect=True)
@@ -178,7 +178,7 @@ def test_without_a_chat_route_the_job_is_declined_and_the_route_is_not_asked_aga
     assert not rig.peer.chats
     rig.peer.chat_script = always(Http(status))
     error = rig.refusal(tools=[TOOL])
-    assert (error.param, error.declined) == ("tools", True)
+    assert (error.param, error.code) == ("tools", "declined")
     assert "no working chat route" in str(error)
     asked = len(rig.peer.chats)
     rig.server.identify()
@@ -205,7 +205,7 @@ def test_an_interrupted_answer_starts_again_only_if_nothing_was_sent(rig):
         assert generation.tokens > 0  # Even those that were held back show how far it got.
     with pytest.raises(JobError, match="interrupted") as raised:
         list(generation.attempt(rig.server))
-    assert (raised.value.code, texts) == ("unavailable", [("One", ())])
+    assert (raised.value.code, texts) == ("cannot_continue", [("One", ())])
 
 
 @EVERY_DIALECT
@@ -284,7 +284,7 @@ def test_the_safety_servers_instruction_goes_before_the_last_question(rig):
 def test_what_the_lane_cannot_honour_is_declined_by_name(rig, fields, param):
     rig.says("Fine.", End())
     error = rig.refusal(**fields)
-    assert (error.param, error.declined) == (param, True)
+    assert (error.param, error.code) == (param, "declined")
 
 
 @pytest.mark.parametrize("rig", ["llamacpp"], indirect=True)

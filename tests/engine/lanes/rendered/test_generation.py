@@ -132,13 +132,13 @@ def test_the_prompt_is_echoed_once(rig):
 def test_only_an_echo_with_log_probabilities_needs_the_server(rig):
     lane = rig(lacks=frozenset({"echo"}))
     assert (lane.run(prompt="a", echo="only")[1], lane.requests) == ("a", [])
-    assert refusal(lane, prompt="a", echo="only", top_logprobs=0).declined
+    assert refusal(lane, prompt="a", echo="only", top_logprobs=0).code == "declined"
 
 
 @pytest.mark.parametrize("fields", [{"messages": LONG}, {"sampling": Sampling(max_new_tokens=190)}])
 def test_nothing_is_cut_if_a_larger_worker_exists(rig, fields):
     error = refusal(rig(total=200), dispatch=Dispatch(may_decline=True), **fields)
-    assert (error.code, error.declined) == ("context_length_exceeded", True)
+    assert error.code == "context_length_exceeded"
     assert rig(["a"], total=200).run(**fields)[1] == "a"
 
 
@@ -167,7 +167,8 @@ def test_a_worker_that_would_go_on_differently_declines(rig, other):
     first = rig(["ab"])
     first.run(messages=LONG)
     dispatch = Dispatch(prompt=first.started.prompt)
-    assert refusal(rig(**other), messages=LONG, dispatch=dispatch, resume=Resume("a", 1)).declined
+    error = refusal(rig(**other), messages=LONG, dispatch=dispatch, resume=Resume("a", 1))
+    assert error.code == ("context_length_exceeded" if "total" in other else "declined")
 
 
 @pytest.mark.parametrize(
