@@ -336,9 +336,11 @@ class ModelQueue:
         now, trouble = self.now(), pending.assignment and pending.assignment.trouble
         if now < pending.waiting_since + self.timeout or (trouble and trouble.code == "slow"):
             return None
-        request = self.requests[pending.options]
+        request = self.requests[options := pending.options]
         moments = [now if request.running - {pending} else request.finished_at]
         if not self._is_timeout_fixed:
+            if self._running[options.key_name] >= (options.max_running or math.inf):
+                moments.append(now)  # It waits for its key's own jobs, perhaps of another model.
             able = (worker for worker in self.workers.values() if pending.fits(worker.kind))
             unfit = pending.restrictions.unfit_workers
             moments += [worker.progressed_at for worker in able if worker.id not in unfit]
