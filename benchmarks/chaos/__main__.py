@@ -53,6 +53,7 @@ async def main(plan):
 
     print(f"Seed {plan.seed}, {time.monotonic() - began_at:.0f} s: {summary(outcome)}")
     print(f"{outcome.hand_overs:,} hand-overs, {outcome.continuations:,} continued calls")
+    print(f"{outcome.resumptions:,} resumed sessions, {outcome.set_asides:,} workers set aside")
     if outcome.faults:
         kinds = [{"fault": kind, "count": count} for kind, count in sorted(outcome.faults.items())]
         print("", command.table(kinds), "", command.table(outcome.resources), "", sep="\n")

@@ -233,7 +233,7 @@ class PoisonServers(Poison):
 class PoisonWorkers(Poison):
     """A mortal is killed as the request reaches it, and started again. Others find it too long."""
 
-    every = 12
+    every = 20
     may_be_skipped = False
     _deaths = 0
 

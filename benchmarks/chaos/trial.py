@@ -36,6 +36,8 @@ class Outcome:
     faults: Counter = field(default_factory=Counter)  # By kind.
     hand_overs: int = 0
     continuations: int = 0  # Calls that brought a server part of an answer.
+    resumptions: int = 0  # Of a worker's session, on a new link.
+    set_asides: int = 0
     resources: list = field(default_factory=list)
     failures: list = field(default_factory=list)
 
@@ -56,12 +58,10 @@ class Trial:
             growth = Growth([fleet.coordinators[0], fleet.veteran.process])
             try:
                 async with asyncio.timeout(self._plan.time_limit), asyncio.TaskGroup() as tasks:
-                    watcher = tasks.create_task(growth.watch())
                     for _ in range(self._plan.workers * SLOTS):
                         tasks.create_task(self._keep_asking(client, fleet))
-                    await self._keep_striking(fleet)
+                    await self._keep_striking(fleet, growth)
                     self._is_over = True
-                    watcher.cancel()
             except* Exception as errors:  # A process died or did not recover, or time ran out.
                 self.outcome.failures += [f"stopped early: {e!r}" for e in errors.exceptions]
         self._sum_up(growth)
@@ -87,17 +87,19 @@ class Trial:
             if kind:
                 await asyncio.sleep(1)  # Refusals come at once, and would flood the run.
 
-    async def _keep_striking(self, fleet):
+    async def _keep_striking(self, fleet, growth):
         plan, outcome = self._plan, self.outcome
         latest = {}  # Each victim's last fault, by the victim's name.
         tried_kinds = set()
         async with asyncio.TaskGroup() as tasks:
+            watcher = tasks.create_task(growth.watch())
             for fault in faults.schedule(plan.seed, fleet):
                 if (
                     outcome.faults.total() >= plan.faults
                     and outcome.answers.total() >= plan.requests
                     and len(tried_kinds) == len(faults.kinds_for(fleet))
                 ):
+                    watcher.cancel()  # In the calm that follows, connection pools fill up.
                     return
                 names = [victim.name for victim in fault.victims]
                 earlier = [latest[n] for n in names if n in latest and not latest[n].done()]
@@ -138,6 +140,8 @@ class Trial:
             log = path.read_text(errors="replace")
             outcome.hand_overs += log.count("An answer was interrupted")
             outcome.continuations += log.count("\ncontinued ")
+            outcome.resumptions += log.count(" is back: ")
+            outcome.set_asides += log.count("Set aside for ")
             if "Traceback" in log or " ERROR " in log:
                 outcome.failures.append(f"{path.name} holds an error")
         outcome.resources = growth.rows()

@@ -18,5 +18,7 @@ def test_every_answer_survives_one_fault_of_each_kind(tmp_path, redis):
     assert not outcome.failures, "\n".join(outcome.failures)
     assert outcome.answers["exact"] >= plan.requests
     assert len(outcome.faults) == len(kinds)
-    assert outcome.hand_overs and outcome.continuations, "the faults hit nothing"
+    assert outcome.hand_overs and outcome.continuations and outcome.resumptions, (
+        "the faults hit nothing"
+    )
     assert set(psutil.Process().children()) <= children_before
