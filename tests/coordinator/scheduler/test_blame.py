@@ -135,6 +135,20 @@ def test_three_deaths_stop_a_job_that_does_not_advance(fleet, dies, output):
     assert (deaths, client.outcome) == ([0, 1, 2], "crashes_servers")
 
 
+def test_held_back_output_clears_the_deaths_of_servers_that_were_reading_the_prompt(fleet):
+    workers, client = [fleet.worker() for _ in range(6)], fleet.ask()
+    deaths = []
+
+    def kill(work):
+        deaths.append(work.start().job.dispatch.deaths)
+        if len(deaths) > 2:
+            work.progress()
+        work.fail("server_died")
+
+    fail_every_try(fleet, workers, client, kill)
+    assert (deaths, client.outcome) == ([0, 1, 2, 1, 2], "crashes_servers")
+
+
 def test_deaths_of_servers_and_workers_add_up(fleet):
     first, second, last = (fleet.worker(name) for name in ("first", "second", "last"))
     client = fleet.ask()

@@ -50,6 +50,7 @@ class Blame:
         self._failures: Counter[ErrorCode] = Counter()
         # A lost link is a death until its worker returns. By identity, how long that may take.
         self._absences: dict[str, float] = {}
+        self._deaths_in_prompt = 0  # Of servers that had written nothing yet.
 
     @property
     def tries(self) -> int:
@@ -59,16 +60,23 @@ class Blame:
     def deaths(self) -> int:
         return self._failures["server_died"] + len(self._absences)
 
-    def count(self, code: ErrorCode, identity: str, returns_by: float) -> None:
+    def count(self, code: ErrorCode, identity: str, returns_by: float, has_output: bool) -> None:
         if RULES[code].tries:
             self._failures[code] += 1
         if code == "link_lost":
             self._absences[identity] = returns_by
+        self._deaths_in_prompt += code == "server_died" and not has_output
+
+    def note_output(self) -> None:
+        """Even if it is held back, it shows that the prompt kills no server. The tries stay."""
+        cleared, self._deaths_in_prompt = self._deaths_in_prompt, 0
+        self._failures.update(server_died=-cleared, interrupted=cleared)
 
     def note_advance(self) -> None:
         """A wrong result stays counted, as its output was no advance."""
         self._failures = Counter({"failed": self._failures["failed"]})
         self._absences.clear()
+        self._deaths_in_prompt = 0
 
     def forgive(self, identity: str) -> None:
         """That worker is back."""

@@ -36,6 +36,7 @@ class Assignment:
     arrived_at: float
     began_at: float
     tokens_before: int
+    has_output: bool = False
     has_advanced: bool = False
     trouble: Trouble | None = None
     troubled_at: float = 0
@@ -122,9 +123,9 @@ class PendingJob:
             output.furthest = output.tokens
             if not assignment.has_advanced:
                 assignment.has_advanced = True
-                self._note_advance(assignment.worker)
+                self._note_advance(assignment)
         elif token.tokens:
-            self._note_answer()
+            self._note_answer(assignment)
 
     def hear(self, assignment: Assignment, report: Report) -> None:
         match report:
@@ -132,7 +133,7 @@ class PendingJob:
                 cause = "a worker could not build the same prompt"
                 self._fail(assignment, Error("", cause, "other_prompt", cause=cause))
             case Progress(is_reading=False):
-                self._note_answer()
+                self._note_answer(assignment)
             case Trouble():
                 assignment.trouble = report if report.code else None
                 assignment.troubled_at = self.waiting_since = self._queue.now()
@@ -142,7 +143,7 @@ class PendingJob:
             case Error():
                 self._fail(assignment, report)
             case GeneratedText(finish_reason=reason):
-                self._note_advance(assignment.worker)
+                self._note_advance(assignment)
                 self._queue.standings.credit(assignment.worker)
                 self.assignment = None
                 self.output.release()
@@ -170,19 +171,21 @@ class PendingJob:
         self.output.discard()
         self.restrictions.model.release(self)
 
-    def _note_answer(self) -> None:
+    def _note_answer(self, assignment: Assignment) -> None:
+        assignment.has_output = True
+        self.blame.note_output()
         if not self.is_answered:
             self.is_answered = True
             self._queue.follow(self)
 
-    def _note_advance(self, worker: Executor) -> None:
+    def _note_advance(self, assignment: Assignment) -> None:
         if self.last_error:
             self.blame.note_advance()
             self.restrictions.forget_workers()
-            self._strikes.pop(worker.id, None)
+            self._strikes.pop(assignment.worker.id, None)
             while self._strikes:
                 self._queue.standings.strike(self._strikes.popitem()[1], self._queue.now())
-        self._note_answer()
+        self._note_answer(assignment)
 
     def _fail(self, assignment: Assignment, error: Error) -> None:
         self._give_up(assignment, error)
@@ -211,7 +214,7 @@ class PendingJob:
         if not assignment.has_advanced or error.code == "failed":
             lost_at = assignment.troubled_at if assignment.trouble else now
             grace = 0 if worker.kind.is_plain else GRACE_SECONDS
-            self.blame.count(error.code, worker.identity, returns_by=lost_at + grace)
+            self.blame.count(error.code, worker.identity, lost_at + grace, assignment.has_output)
             if any(each.identity == worker.identity for each in self._queue.workers.values()):
                 self.blame.forgive(worker.identity)  # It may be back already, in a new session.
         if rule.is_workers_fault:

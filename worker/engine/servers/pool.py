@@ -350,7 +350,8 @@ class DeploymentPool:
         deployment.failures = 0 if lease.has_output else deployment.failures + 1
         if error.kind is Kind.FATAL or deployment.failures >= FAILURES_BEFORE_TRIAL:
             deployment.is_trial_due = True
-        if error.kind is Kind.TIMEOUT:  # A network that lost one connection may have lost them all.
+        # A network that lost one connection may have lost them all, which would look like a death.
+        if error.kind is Kind.TIMEOUT or isinstance(error, CutError):
             deployment.server.drop_idle_connections()
         if error.kind is Kind.UNREACHABLE or error.admits_death:
             self._take_down(deployment.process, error.summary)
