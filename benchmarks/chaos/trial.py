@@ -90,24 +90,25 @@ class Trial:
     async def _keep_striking(self, fleet, growth):
         plan, outcome = self._plan, self.outcome
         latest = {}  # Each victim's last fault, by the victim's name.
-        tried_kinds = set()
+        last_of_kind = {}
         async with asyncio.TaskGroup() as tasks:
             watcher = tasks.create_task(growth.watch())
             for fault in faults.schedule(plan.seed, fleet):
                 if (
                     outcome.faults.total() >= plan.faults
                     and outcome.answers.total() >= plan.requests
-                    and len(tried_kinds) == len(faults.kinds_for(fleet))
+                    and len(last_of_kind) == len(faults.kinds_for(fleet))
                 ):
                     watcher.cancel()  # In the calm that follows, connection pools fill up.
                     return
                 names = [victim.name for victim in fault.victims]
                 earlier = [latest[n] for n in names if n in latest and not latest[n].done()]
-                if earlier and fault.may_be_skipped and type(fault) in tried_kinds:
+                last = last_of_kind.get(type(fault))
+                if earlier and last and (fault.may_be_skipped or not last.done()):
                     await asyncio.sleep(0.02)
                     continue
-                tried_kinds.add(type(fault))
-                latest |= dict.fromkeys(names, tasks.create_task(self._strike(fault, earlier)))
+                last_of_kind[type(fault)] = task = tasks.create_task(self._strike(fault, earlier))
+                latest |= dict.fromkeys(names, task)
                 await asyncio.sleep(_SECONDS_BETWEEN_FAULTS)
 
     async def _strike(self, fault, earlier):

@@ -56,6 +56,28 @@ def test_a_streamed_answer_that_cannot_be_continued_waits_for_its_worker(fleet):
     assert (client.outcome, other.jobs) == ("One two", [])
 
 
+def test_a_job_does_not_move_to_a_worker_that_is_too_small_for_its_prompt(fleet):
+    large, client = fleet.worker(length=1000), fleet.ask()
+    work, small = large.take().start(prompt_tokens=500), fleet.worker(length=100)
+    large.drop()
+    fleet.wait(GRACE_SECONDS - 1)
+    large.reconnect(holding=[work])
+    work.token("Done").finish()
+    assert (client.outcome, small.jobs) == ("Done", [])
+
+
+def test_a_job_does_not_move_to_a_size_that_has_declined_it(fleet):
+    large, _ = fleet.worker(length=1000), fleet.ask()
+    small, client = fleet.worker(length=100), fleet.ask()
+    small.take().fail("context_length_exceeded")
+    large.take().answer()
+    work, twin = large.take(), fleet.worker(length=100)
+    large.drop()
+    large.reconnect(holding=[work])
+    work.answer()
+    assert (client.outcome, twin.jobs) == ("Done", [])
+
+
 def test_a_job_that_was_lost_with_the_link_is_sent_again_unblamed(fleet):
     worker, client = fleet.worker(), fleet.ask()
     for _ in range(8):

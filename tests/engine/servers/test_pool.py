@@ -5,7 +5,7 @@ import gevent
 import pytest
 
 from tests.support.engine import FakeServer, Rig, tiny_model
-from worker.engine.failures import Kind, ServerError
+from worker.engine.failures import CutError, Kind, ServerError
 from worker.engine.servers import pool as pools
 from worker.engine.servers.pool import Claim, DeploymentPool
 from worker.protocol.job import Dispatch, GenerateJob
@@ -55,6 +55,18 @@ def test_overload_lowers_the_slots_and_success_slowly_restores_them():
         with pool.lease(Claim()):
             pass
     assert history == [5] * 5 + [6] * 6 + [7] * 7 + [8] * 2
+
+
+def test_a_network_that_lost_every_connection_is_no_outage(monkeypatch):
+    pool = healthy_pool(1, slots=1)
+    server = pool.deployments[0].server
+    monkeypatch.setattr(
+        server, "drop_idle_connections", lambda: setattr(server, "health_error", None)
+    )
+    with pytest.raises(CutError), pool.lease(Claim()) as lease:
+        server.health_error = CutError("the kept connection broke")
+        raise CutError("the connection broke")
+    assert survives_a_check(pool) and not lease.saw_outage
 
 
 def test_a_request_that_fails_alone_lowers_nothing():

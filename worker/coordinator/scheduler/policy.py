@@ -164,10 +164,14 @@ def candidates_of(
         return Candidates(kinds, set())
     if not pending.may_start:
         return Candidates([], set())
-    kinds = [kind for kind in kinds if kind.size > limits.uncut_too_long_for] or kinds
+    roomy = [kind for kind in kinds if kind.size > limits.uncut_too_long_for]
     avoided = set(limits.unfit_workers)
-    if pending.assignment:  # A move is worth it only to a worker that has not had the job.
+    if pending.assignment:  # A move is only worth it to a new worker with room for the prompt.
         avoided |= {pending.assignment.worker.id, *limits.setbacks}
+        length = (pending.output.started and pending.output.started.prompt_tokens) or 0
+        kinds = [kind for kind in roomy if kind.features.max_input_length >= length]
+    else:
+        kinds = roomy or kinds
     failed_it = {id for id, setback in limits.setbacks.items() if now < setback.avoided_until}
     for rather_not in (set_aside, failed_it):
         if any(roster.has_serving(kind, besides=avoided | rather_not) for kind in kinds):
