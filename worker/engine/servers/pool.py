@@ -259,12 +259,12 @@ class DeploymentPool:
 
     def _take_down(self, process: ServerProcess, problem: str) -> None:
         process.health.meet("failed", problem)
-        process.doubted_at = -math.inf  # Its next hang-up is news, however soon it comes.
         for deployment in process.deployments:
             self._take_out(deployment, problem)
 
     def _take_out(self, deployment: Deployment, problem: str) -> None:
         if deployment.health.meet("failed", problem):
+            deployment.process.doubted_at = -math.inf  # The next hang-up is news, however soon.
             url = deployment.server.url
             logger.warning("Waiting for the generation server {}: {}", url, problem)
             self._announce()
