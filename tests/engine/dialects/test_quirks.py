@@ -290,7 +290,7 @@ def test_what_tgi_cannot_honour_is_refused_by_name():
     words = "Input validation error: `top_n_tokens` must be >= 0 and <= 5. Given: 9"
     with scripted("tgi") as peer:
         error = failure(peer, event({"error": words, "error_type": "validation"}))
-        assert (error.param, error.declined) == ("top_logprobs", True)
+        assert (error.param, error.code) == ("top_logprobs", "declined")
 
 
 def test_vllms_alternatives_that_are_parts_of_characters_stay_apart():
