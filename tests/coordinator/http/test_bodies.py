@@ -110,14 +110,14 @@ def test_a_request_holds_its_share_while_its_jobs_wait(hub):
     add(0)
     worker.take()
     large = {"messages": [{"role": "user", "content": "x" * 15 * MIB}], "n": 2}
-    for queued in (2, 4, 6):
+    for queued in (1, 2, 3):
         add(queued, **large)
     refused = post(hub, chat(hub, **large))
     assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
-    add(7)
+    add(4)
     clients[1].close()
-    wait_until(lambda: hub.metric("coordinator_requests_queued") == 5)
-    add(7, **large)
+    wait_until(lambda: hub.metric("coordinator_requests_queued") == 3)
+    add(4, **large)
     for client in clients:
         client.close()
 
