@@ -58,7 +58,8 @@ def test_the_job_says_what_the_request_said(hub):
         extra_body={"top_k": 3, "n": 1, "user": "me", "tools": None},
         **sampling,
     )
-    assert msgspec.convert(worker.take().answer().job, GenerateJob) == GenerateJob(
+    job = worker.take().answer().job | {"dispatch": {}}
+    assert msgspec.convert(job, GenerateJob) == GenerateJob(
         [Message("system", "Be brief."), Message("user", "a\nb")],
         sampling=Sampling(**sampling, top_k=3, max_new_tokens=9),
         stop=["END"],

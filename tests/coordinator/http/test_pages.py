@@ -151,7 +151,7 @@ def test_an_answer_outlasts_a_double_click_and_says_where_it_is(hub, page):
     blocker.answer("Done")
     first.take().start().token("Hel")
     expect(page.locator(".assistant .text")).to_have_text("Hel")
-    first.vanish()
+    first.leave()
     expect(footer).to_contain_text("waiting for another worker")
     hub.worker("second").take().answer("lo")
     expect(page.locator(".assistant .text")).to_have_text("Hello")
