@@ -34,6 +34,7 @@ _IMPATIENT = {
     "TOKEN_TIMEOUT": TIMEOUT,
     "DRAIN_TIMEOUT": 0.3,  # Some answers finish in time, and some have to be handed over.
 }
+_IMMORTAL = {"MAX_TOTAL_LENGTH": IMMORTALS_CONTEXT}
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,9 @@ async def assemble(rig, workers, with_redis):
         (servers[:2], {"ENABLE_SAFETY": "true", "SAFETY_SERVER_URL": safety_server.url}),
     ]
     async with asyncio.TaskGroup() as tasks:
-        immortal = {"MAX_TOTAL_LENGTH": IMMORTALS_CONTEXT}
-        roomy = immortal | {"MAX_PARALLEL_REQUESTS": 2 * SLOTS}
+        roomy = _IMMORTAL | {"MAX_PARALLEL_REQUESTS": 2 * SLOTS}
         tasks.create_task(rig.worker(coordinators[:1], [safe_server], "safe-worker", **roomy))
-        starts = [tasks.create_task(worker("veteran", wires, **immortal))]
+        starts = [tasks.create_task(worker("veteran", wires, **_IMMORTAL))]
         for number in range(workers - 2):
             replicas, settings = kinds[number % 2]
             starts.append(tasks.create_task(worker(f"mortal-{number}", replicas, **settings)))
@@ -102,7 +102,9 @@ async def assemble(rig, workers, with_redis):
     await joined(coordinators, workers)
     balancer = Balancer(coordinators)
     link = await wire("newcomer's link", *reversed(coordinators))
-    start_newcomer = functools.partial(rig.worker, [link], [spare_server], "newcomer", **_IMPATIENT)
+    start_newcomer = functools.partial(
+        rig.worker, [link], [spare_server], "newcomer", **_IMPATIENT | _IMMORTAL
+    )
     return Fleet(
         redis,
         coordinators,

@@ -174,6 +174,17 @@ def test_a_refusal_gets_a_second_opinion_even_from_a_busy_worker(fleet):
     assert (client.outcome, refuser.jobs) == ("Fine", [])
 
 
+@pytest.mark.parametrize("away", ["paused", "unlinked"])
+def test_after_silence_a_job_waits_for_a_worker_that_is_away(fleet, away):
+    silent, client, other = fleet.worker(), fleet.ask(), fleet.worker()
+    other.resize(0) if away == "paused" else other.drop()
+    silent.take().fail("silent")
+    fleet.wait(5)
+    other.resize(1) if away == "paused" else other.reconnect()
+    other.take().answer()
+    assert client.outcome == "Done"
+
+
 def test_a_refusal_stands_if_no_second_opinion_comes_in_time(fleet):
     fleet.worker(), fleet.ask()
     refuser, client = fleet.worker(), fleet.ask()

@@ -324,11 +324,14 @@ class ModelQueue:
         if serving and not has_worker and output.is_continued and not output.is_seen:
             pending.start_again()
             return None
-        next_try = RULES[last.code].next_try
-        if RULES[last.code].is_second_opinion and not has_worker:
-            return explain(last)
+        rule, unfit = RULES[last.code], pending.restrictions.unfit_workers
+        if rule.is_second_opinion and not has_worker:
+            # A refusal is probably right, but an outage is worth the wait for a paused worker.
+            paused = [worker.kind for worker in self.workers.values() if worker.id not in unfit]
+            may_return = any(map(pending.fits, [*paused, *self._departed.values()]))
+            return None if may_return and rule.told == "unavailable" else explain(last)
         kinds = [*self._roster.kinds.values(), *self._departed.values()]
-        if next_try in ("other_kind", "larger_kind") and not any(map(pending.fits, kinds)):
+        if rule.next_try in ("other_kind", "larger_kind") and not any(map(pending.fits, kinds)):
             return explain(last)
         return None
 
