@@ -76,6 +76,7 @@ def test_it_fails_closed_unless_told_otherwise(bench, safety, fail_open):
         safety.script = lambda call, fault=fault: (CASUAL if call.prompt == "Hello." else fault)(
             call
         )
+        link.wait_for_slots(4)
         reply = link.ask()
         assert reply.text == GREETING if fail_open else "safety check failed" in reply.error
     assert len(bench.server.calls) == len(faults) * fail_open
