@@ -132,7 +132,8 @@ def test_without_a_server_work_is_held_untouched_until_one_is_back(bench):
 
 def test_after_the_deadline_the_link_is_closed_until_a_server_is_back(bench):
     link = bench.connect(PLAIN, SERVER_DOWN_TIMEOUT=0.5)
-    bench.server.pages["/health"], bench.server.script = Http(503), always(Http(503))
+    loading = Http(503, {"error": "Loading model"})
+    bench.server.pages["/health"], bench.server.script = loading, always(loading)
     held = link.ask()
     wait_until(link.closed.is_set)
     time.sleep(1)

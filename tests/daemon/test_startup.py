@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.support.coordinator import wait_until
+from tests.support.daemon import PLAIN
 from tests.support.daemon import bench as new_bench
 from tests.support.scripted_server import FOREVER, GREETING, End, Http, always
 from tests.support.vocabularies import save_model, smol_folder, smol_tokenizer
@@ -10,7 +11,7 @@ from tests.support.vocabularies import save_model, smol_folder, smol_tokenizer
 
 def test_lorem_needs_no_server_and_no_download(bench):
     bench.server.stop()
-    link = bench.connect(MODEL_CONFIG_NAME="_lorem", MODEL_ID="", HF_HUB_OFFLINE=1)
+    link = bench.connect(PLAIN, MODEL_CONFIG_NAME="_lorem", MODEL_ID="", HF_HUB_OFFLINE=1)
     first, again = (link.ask("word " * 900, sampling={"max_new_tokens": 9}) for _ in range(2))
     assert first.text == again.text and len(first.text.split()) == 9
 
