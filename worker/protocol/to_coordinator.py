@@ -101,9 +101,14 @@ class SafePrompt(WorkerFrame, tag="safe_prompt"):
 
 
 class ToolCall(Struct, frozen=True):
-    """One whole call. `index` counts an answer's calls from 0, across hand-overs."""
+    """A call, or more of one. Its pieces come in order, with nothing else between them.
 
-    index: int
+    A call's first piece has its name, and no later one has, not even after a hand-over. It ends
+    where anything else begins. Its `arguments`, joined, are a JSON object, unless the answer was
+    cut or the model wrote a broken call: then they may be any text.
+    """
+
+    index: int  # Counts an answer's calls from 0, across hand-overs.
     name: str
     arguments: str
 
@@ -133,6 +138,15 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     prompt_tokens: int
     completion_tokens: int  # Includes those of `job.resume`.
     cached_tokens: int | None = None  # Of the prompt, where the server says.
+    reasoning_tokens: int = 0  # Of the completion.
+
+
+class CallCounts(Struct, omit_defaults=True):
+    """How many of an answer's calls the model did not write well at once."""
+
+    mended: int = 0
+    retried: int = 0
+    broken: int = 0  # Delivered as they were written.
 
 
 class Timings(Struct, frozen=True):
@@ -155,6 +169,7 @@ class GeneratedText(WorkerFrame, tag="generated_text"):
     timings: Timings | None = None
     stop: str | None = None  # With `job.report_stop`: which of the job's stops ended the answer.
     embeddings: list[bytes] | None = None  # One vector for each input, as little-endian float32.
+    calls: CallCounts | None = None
 
 
 class Error(WorkerFrame, tag="error"):
