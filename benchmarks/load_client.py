@@ -41,12 +41,12 @@ class TimedReply:
 
 
 class LoadClient(contextlib.AsyncExitStack):
-    def __init__(self, reuses_connections=True, key=None):
+    def __init__(self, reuses_connections=True, key=None, patience=PATIENCE):
         super().__init__()
         self.http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=not reuses_connections),
             headers={"Authorization": f"Bearer {key}"} if key else None,
-            timeout=aiohttp.ClientTimeout(total=PATIENCE),
+            timeout=aiohttp.ClientTimeout(total=patience),
         )
         self.push_async_callback(self.http.close)
 

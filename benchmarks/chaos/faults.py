@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from benchmarks.chaos.fleet import IMMORTALS_CONTEXT, TIMEOUT, Fleet
 from benchmarks.load_client import LoadClient
 from benchmarks.orders import Order
+from benchmarks.process import PATIENCE
 from worker.coordinator.redis.mailbox import LEASE_SECONDS, REDIS_TIMEOUT
 from worker.protocol.job import MAX_DEATHS
 
@@ -207,11 +208,12 @@ class Poison(Fault):
 
     async def _send(self, messages):
         fields = {"n": 4 if self.severity > 0.5 else 1, "stream": False, "stream_options": None}
-        async with LoadClient() as client:
+        async with LoadClient(patience=MAX_DEATHS * PATIENCE) as client:  # It waits for restarts.
             return await client.chat(self.fleet.coordinators[0].url, messages, **fields)
 
     def _judge(self, order, reply, deaths):
-        if deaths > MAX_DEATHS or (deaths == MAX_DEATHS and reply.may_retry):
+        has_hung = reply.error == repr(TimeoutError())
+        if has_hung or deaths > MAX_DEATHS or (deaths == MAX_DEATHS and reply.may_retry):
             self.problem = f"{order.story} caused {deaths} deaths, and ended as: {reply.error}"
 
 
