@@ -9,7 +9,7 @@ from urllib.parse import quote
 from msgspec import Meta, Struct
 
 from worker.protocol.features import Task
-from worker.protocol.to_coordinator import FinishReason, Timings, Token, Usage
+from worker.protocol.to_coordinator import FinishReason, Timings, Token, Usage, Warmth
 
 Priority = Literal["low", "normal", "high"]
 
@@ -143,6 +143,7 @@ class WorkerStatus(Struct, frozen=True):
     key_name: _KeyName = None
     address: _Address = None
     version: Annotated[str | None, note("Its release. Open-Assistant's workers name none.")] = None
+    warmth: Annotated[Warmth, note("Its model is loaded, is cold, or `evicts` another.")] = "loaded"
 
 
 class ModelStatus(Struct, frozen=True):

@@ -4,7 +4,7 @@ Fields with defaults are left out of the JSON. Open-Assistant's coordinator igno
 drops the link on an unknown frame, so it gets none of the frames that it lacks.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -14,6 +14,9 @@ from worker.protocol.features import Features
 from worker.protocol.job import ErrorCode, PromptStamp
 from worker.protocol.job import FinishReason as FinishReason
 from worker.protocol.to_worker import PROTOCOL, SafetyParameters
+
+# Whether a model is ready, has to be loaded first, or may also have to push another one out.
+Warmth = Literal["loaded", "cold", "evicts"]
 
 
 class ModelConfig(Struct, frozen=True):
@@ -47,6 +50,7 @@ class WorkerInfo(Greeting):
     features: Features | None = None
     identity: str | None = None  # Random, and the same for as long as the process lives.
     session: str | None = None  # The one to go on with.
+    warmth: Warmth = "loaded"
 
 
 class WorkerFrame(Struct, tag_field="response_type", omit_defaults=True):
@@ -65,6 +69,7 @@ class Capacity(WorkerFrame, tag="capacity"):
     draining: bool = False
     reason: str | None = None  # Why it is paused.
     features: Features | None = None
+    warmth: Warmth = "loaded"
 
 
 class Resumed(WorkerFrame, tag="resumed"):

@@ -47,7 +47,7 @@ class RemoteWorker:
     def follow(self, report: WorkerReport) -> None:
         if report.progressed_at != self._report.progressed_at:
             self.progressed_at = asyncio.get_running_loop().time()
-        self._report, self.slots = report, report.status.slots
+        self._report, self.slots, self.warmth = report, report.status.slots, report.status.warmth
         self.kind, self.joined_at = report.kind or self.kind, report.joined_at
 
     @property

@@ -74,6 +74,7 @@ class ConnectedWorker:
         self.address: str | None = None
         self.pace = Pace()
         self.slots = 0
+        self.warmth = info.warmth
         self.joined_at = time.time()
         self.progressed_at = -math.inf
         self.is_linked = False
@@ -124,6 +125,7 @@ class ConnectedWorker:
             key_name=self.key_name,
             address=self.address,
             version=self.kind.version,
+            warmth=self.warmth,
         )
 
     # Its link
@@ -240,6 +242,7 @@ class ConnectedWorker:
     def _resize(self, frame: Capacity) -> None:
         reason = frame.reason and frame.reason[:MAX_REASON_LENGTH]
         self._capacity = Capacity(frame.slots, frame.draining, reason)
+        self.warmth = frame.warmth
         self.set_drained(self._is_drained)
         if frame.features:
             self.kind = _kind(self.kind.config, frame.features, self.kind.version)

@@ -17,6 +17,7 @@ from worker.protocol.to_coordinator import (
     Progress,
     Started,
     Token,
+    Warmth,
     WorkerFrame,
 )
 
@@ -82,6 +83,7 @@ class Executor(Protocol):
     name: str
     kind: WorkerKind
     slots: int  # 0 while it is paused or drained.
+    warmth: Warmth  # Of its model.
     is_remote: bool
     joined_at: float  # Its own or its model's, in Unix time. The earlier of two models serves.
     progressed_at: float  # When any of its jobs last got further, on the event loop's clock.

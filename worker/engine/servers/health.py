@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from enum import Enum
-from typing import Literal
+from typing import Literal, Protocol
 
 from loguru import logger
 
@@ -51,6 +51,17 @@ class Health:
         return before != (self.state, self.problem)
 
 
+class Program(Protocol):
+    """A server that the worker runs itself, and may stop while it is idle."""
+
+    @property
+    def is_resting(self) -> bool:
+        """From before it is stopped until it is up again. Its models stay on offer, cold."""
+
+    def wake(self) -> None:
+        """Start it if it rests, and return once it is up. Raises ServerError."""
+
+
 class ServerProcess:
     """It is serving while its health route answers. Its deployments share its slots."""
 
@@ -58,6 +69,7 @@ class ServerProcess:
         self.url = url
         self.health = Health()
         self.deployments: list[Deployment] = []
+        self.program: Program | None = None
         self.doubted_at = -math.inf  # Only a check that began later can lift the doubt.
         self.slots = slots  # From the settings or the probe.
         self.leased = 0
@@ -65,6 +77,10 @@ class ServerProcess:
         self.leased_at = -math.inf
         self._throttle = math.inf
         self._successes = 0
+
+    @property
+    def is_resting(self) -> bool:
+        return self.program is not None and self.program.is_resting
 
     @property
     def max_slots(self) -> int:
@@ -76,7 +92,8 @@ class ServerProcess:
 
     @property
     def has_room(self) -> bool:
-        return self.health.state is State.SERVING and self.leased < self.usable_slots
+        is_up = self.health.state is State.SERVING or self.is_resting
+        return is_up and self.leased < self.usable_slots
 
     def back_off(self) -> None:
         """Carry fewer requests at once. A request that fails alone says nothing about that."""

@@ -177,7 +177,7 @@ class DeploymentPool:
     def _note_hang_up(self, deployment: Deployment) -> None:
         """Mostly an idle connection's end. A server that ends each is not asked all the time."""
         is_news = monotonic() > deployment.process.doubted_at + _UNHEALTHY_POLL_SECONDS
-        if deployment.is_healthy and is_news:
+        if deployment.is_healthy and is_news and not deployment.process.is_resting:
             self._doubt(deployment)
 
     def _doubt(self, deployment: Deployment) -> None:
@@ -189,7 +189,7 @@ class DeploymentPool:
         with self._check_locks[deployment]:
             del self._next_checks[deployment]
             try:
-                if self._check_process(deployment):
+                if not deployment.process.is_resting and self._check_process(deployment):
                     self._check_model(deployment)
             except ServerError as error:
                 logger.debug("The check of {} failed: {}", deployment.server.url, error)
@@ -208,7 +208,8 @@ class DeploymentPool:
             server.identify()
         except ServerError as error:
             logger.debug("The check of {} failed: {}", server.url, error)
-            self._take_down(process, error.summary)
+            if not process.is_resting:
+                self._take_down(process, error.summary)
             return False
         finally:
             alarm.kill(block=False)
@@ -280,6 +281,9 @@ class DeploymentPool:
         process.leased_at = began_at = monotonic()
         self._sent_prefixes.add(claim.prefixes, deployment)
         try:
+            if process.program and process.is_resting:
+                process.program.wake()
+                self.confirm(deployment)
             # What failed before may have restarted it. A suspect must not inherit a dead engine.
             if claim.dispatch.is_retry:
                 self.confirm(deployment, by_trial=claim.dispatch.deaths > 0)
