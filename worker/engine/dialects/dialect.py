@@ -16,6 +16,7 @@ from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason, Logprob
 
 Json = dict[str, Any]
+Ask = Callable[[str, Json], Json]  # Posts a body to a route, and adds the model's name.
 Events = Callable[[Iterator[bytes]], Iterator[str]]
 
 PENALTIES = frozenset({"repetition_penalty", "presence_penalty", "frequency_penalty"})
@@ -168,6 +169,15 @@ class EmbeddingRoute:
 
 
 @dataclass(frozen=True)
+class TokenizerRoutes:
+    """The server's own tokenizer and template. Each may raise KeyError for a strange reply."""
+
+    encode: Callable[[Ask, str, bool], list[int]]  # The bool adds what a prompt gets, such as BOS.
+    decode: Callable[[Ask, list[int]], str]
+    render: Callable[[Ask, Json], list[int]]  # The prompt that this body of a chat would get.
+
+
+@dataclass(frozen=True)
 class Dialect:
     """One kind of server, and the table of what it can do.
 
@@ -186,6 +196,7 @@ class Dialect:
     shows_special_tokens: bool
     chat: ChatRoute | None = None
     embeddings: EmbeddingRoute | None = None
+    tokenizer: TokenizerRoutes | None = None
     events: Events = server_sent_events  # Each is parsed.
     health_routes: Sequence[str] = ("/health", "/v1/models")  # The first that exists counts.
     health_seconds: float = 10

@@ -11,6 +11,7 @@ from worker.engine import failures
 from worker.engine.dialects import openai
 from worker.engine.dialects.dialect import (
     SAMPLE_TEXT,
+    Ask,
     ChatRoute,
     Chunk,
     CompletionRequest,
@@ -18,6 +19,7 @@ from worker.engine.dialects.dialect import (
     Inquiry,
     Json,
     ServerInfo,
+    TokenizerRoutes,
     first_positive,
     penalty_window,
     refusals_matching,
@@ -125,6 +127,18 @@ def tokenize(server: Inquiry, info: ServerInfo) -> object:
     return server.post("/tokenize", question).get("tokens")
 
 
+def _encode(ask: Ask, text: str, is_prompt: bool) -> list[int]:
+    return list(ask("/tokenize", {"content": text, "add_special": is_prompt})["tokens"])
+
+
+def _decode(ask: Ask, ids: list[int]) -> str:
+    return str(ask("/detokenize", {"tokens": ids})["content"])
+
+
+def _render(ask: Ask, chat: Json) -> list[int]:
+    return _encode(ask, ask("/apply-template", chat)["prompt"], True)
+
+
 def _sampling_fields(sampling: Sampling, model: str, info: ServerInfo) -> Json:
     # Only a request that leaves nothing to the server, as Open-Assistant's do, gets our order.
     chosen = (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
@@ -198,6 +212,7 @@ DIALECT = Dialect(
     shows_special_tokens=True,
     chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, frozenset({"min_tokens"})),
     embeddings=openai.EMBEDDINGS,
+    tokenizer=TokenizerRoutes(_encode, _decode, _render),
     tokenize=tokenize,
     correct_error=refusals_matching(_REFUSALS),
     keeps_connections=False,  # It promises to, then closes each after a stream.

@@ -5,6 +5,7 @@ import dataclasses
 from worker.engine import failures
 from worker.engine.dialects import openai, vllm
 from worker.engine.dialects.dialect import (
+    Ask,
     ChatRoute,
     CompletionRequest,
     Dialect,
@@ -77,6 +78,10 @@ def embedding_body(embedding: EmbedJob, model: str, info: ServerInfo) -> Json:
     return openai.embedding_body(embedding, _addressed(model, info), info)
 
 
+def _decode(ask: Ask, ids: list[int]) -> str:
+    return str(ask("/detokenize", {"tokens": ids, "skip_special_tokens": False})["text"])
+
+
 def correct_error(error: failures.ServerError, has_begun: bool) -> failures.ServerError:
     """It labels any exception in mid-stream 400, though it had accepted the request."""
     if has_begun and error.kind is failures.Kind.REFUSAL:
@@ -98,6 +103,7 @@ DIALECT = Dialect(
     chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, _LACKS),
     embeddings=dataclasses.replace(vllm.EMBEDDINGS, body=embedding_body),
     health_seconds=25,  # Its health route waits up to 20 s for a token.
+    tokenizer=dataclasses.replace(vllm.TOKENIZER, decode=_decode),
     tokenize=vllm.tokenize,
     correct_error=correct_error,
     takes_cache_salt=True,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from worker.engine.dialects import openai
 from worker.engine.dialects.dialect import (
     SAMPLE_TEXT,
+    Ask,
     ChatRoute,
     Chunk,
     CompletionRequest,
@@ -13,6 +14,7 @@ from worker.engine.dialects.dialect import (
     Inquiry,
     Json,
     ServerInfo,
+    TokenizerRoutes,
     first_positive,
     without_none,
 )
@@ -22,6 +24,10 @@ from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import Logprob
 
 _BY_ID = "token_id:"
+_SHAPE_THE_PROMPT = (
+    *("messages", "tools", "chat_template_kwargs"),
+    *("add_generation_prompt", "continue_final_message"),
+)
 
 
 def describe(server: Inquiry) -> ServerInfo | None:
@@ -115,7 +121,21 @@ def tokenize(server: Inquiry, info: ServerInfo) -> object:
     return server.post("/tokenize", question).get("tokens")
 
 
+def _encode(ask: Ask, text: str, is_prompt: bool) -> list[int]:
+    return list(ask("/tokenize", {"prompt": text, "add_special_tokens": is_prompt})["tokens"])
+
+
+def _decode(ask: Ask, ids: list[int]) -> str:
+    return str(ask("/detokenize", {"tokens": ids})["prompt"])
+
+
+def _render(ask: Ask, chat: Json) -> list[int]:
+    question = {name: chat[name] for name in _SHAPE_THE_PROMPT if name in chat}
+    return list(ask("/tokenize", question)["tokens"])
+
+
 _LACKS = frozenset({"typical_p"})
+TOKENIZER = TokenizerRoutes(_encode, _decode, _render)
 EMBEDDINGS = dataclasses.replace(openai.EMBEDDINGS, excludes_generation=True)
 
 DIALECT = Dialect(
@@ -129,6 +149,7 @@ DIALECT = Dialect(
     shows_special_tokens=True,
     chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, _LACKS, refuses_unseen_images=True),
     embeddings=EMBEDDINGS,
+    tokenizer=TOKENIZER,
     tokenize=tokenize,
     takes_cache_salt=True,
     always_batches=True,

@@ -13,10 +13,12 @@ from loguru import logger
 
 from worker.engine import dialects, failures
 from worker.engine.dialects.dialect import (
+    Ask,
     CompletionRequest,
     Dialect,
     Json,
     ServerInfo,
+    TokenizerRoutes,
     Vectors,
 )
 from worker.engine.failures import Kind, ServerError
@@ -187,6 +189,36 @@ class Server:
             return route.parse(response.content.decode(errors="replace"))
         except (ValueError, OverflowError):
             raise failures.broken("unreadable embeddings") from None
+
+    def encode(self, text: str, model: str, is_prompt: bool = False) -> list[int]:
+        """By the server's own tokenizer. A prompt also gets the tokens that begin one."""
+        return self._use_tokenizer(model, lambda routes, ask: routes.encode(ask, text, is_prompt))
+
+    def decode(self, ids: list[int], model: str) -> str:
+        return self._use_tokenizer(model, lambda routes, ask: routes.decode(ask, ids))
+
+    def render(self, job: GenerateJob, model: str) -> list[int]:
+        """The prompt that the chat route would build. An image may count as its marker only."""
+        assert self.dialect.chat
+        chat = self.dialect.chat.body(job, model, self.info)
+        return self._use_tokenizer(model, lambda routes, ask: routes.render(ask, chat))
+
+    def _use_tokenizer(self, model: str, use: Callable[[TokenizerRoutes, Ask], T]) -> T:
+        def ask(route: str, body: Json) -> Json:
+            seconds = self._options.timeouts.first_token  # A cold model is loaded first.
+            response = self._ask(route, {"model": model} | body, seconds, is_job=True)
+            if response.status_code in (404, 405, 501):
+                raise decline("model", f"is on a server that does not answer {route}")
+            if response.status_code != 200:
+                raise self.dialect.correct_error(failures.from_response(response), False)
+            return _json_object(response)
+
+        if self.dialect.tokenizer is None:
+            raise decline("model", f"has no tokenizer that this {self.dialect.name} server shares")
+        try:
+            return use(self.dialect.tokenizer, ask)
+        except (KeyError, TypeError):
+            raise failures.broken("its tokenizer gave an unreadable answer") from None
 
     def _may_be_plain(self, error: ServerError) -> bool:
         is_settled = self._has_passed_trial or self._options.api != "auto"
