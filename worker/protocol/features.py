@@ -10,10 +10,10 @@ from msgspec.structs import astuple
 from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import GenerateJob, Job, JobError, Sampling, decline
 
-Task = Literal["generate", "embed"]
+Task = Literal["generate", "embed", "rerank"]
 
 # A feature is a task, a field of `GenerateJob` or `Sampling` that is set, or one of these.
-_COMBINATIONS = ("images", "forced_call", "schema_beside_tools")
+_COMBINATIONS = ("images", "forced_call", "schema_beside_tools", "tokenize")
 _FIELDS = GenerateJob.__struct_fields__
 _DEFAULTS = astuple(GenerateJob())
 _NO_FEATURES = {"sampling", "dispatch"}
@@ -28,13 +28,16 @@ _PARAMS = {
     "prompt_ids": "prompt",
     "render_only": "render",
     "report_stop": "stop_sequences",
+    "rerank": "documents",
     "schema_beside_tools": "response_format",
     "template_kwargs": "chat_template_kwargs",
+    "tokenize": "model",
     "top_logprobs": "logprobs",
 }
 _WRONG_TASK: dict[Task, str] = {
-    "generate": "generates text and makes no embeddings: use /v1/chat/completions",
-    "embed": "makes embeddings and generates no text: use /v1/embeddings",
+    "generate": "only generates text: use /v1/chat/completions",
+    "embed": "only makes embeddings: use /v1/embeddings",
+    "rerank": "only ranks documents: use /v1/rerank",
 }
 
 
@@ -46,7 +49,7 @@ def param_of(feature: str) -> str:
 def needs_of(job: Job) -> frozenset[str]:
     """The features without which a worker would refuse the job, or answer it wrongly."""
     if not isinstance(job, GenerateJob):
-        return frozenset({"embed"})
+        return frozenset({str(job.__struct_config__.tag)})
     is_set = map(operator.ne, astuple(job), _DEFAULTS)
     needs = {"generate", *itertools.compress(_FIELDS, is_set)} - _NO_FEATURES
     needs |= job.sampling.effective
@@ -74,7 +77,7 @@ class Features(Struct, frozen=True, omit_defaults=True):
 
     def objection(self, needs: frozenset[str]) -> JobError | None:
         """Why this worker cannot do such a job. Only counting its tokens shows whether it fits."""
-        if self.task not in needs:
+        if self.task not in needs and "tokenize" not in needs:
             return decline("model", _WRONG_TASK[self.task])
         if missing := needs.intersection(self.lacks):
             return decline(param_of(min(missing)), self.lacks[min(missing)])

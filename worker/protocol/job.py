@@ -18,6 +18,7 @@ MAX_TOOLS = 1024
 MAX_LOGIT_BIASES = 1024
 MAX_IMAGES = 32
 MAX_IMAGE_BYTES = 12 * 2**20  # Of one data URL.
+MAX_TOKENIZED_LENGTH = 2**20  # Characters or ids. What they become fits in one frame.
 MAX_DEATHS = 3  # Of servers or workers, under a job that does not advance.
 MAX_TRIES = 6  # Of a job that does not advance.
 PROMPT_SECONDS = 1800  # By default, a server may read a prompt in silence for so long.
@@ -227,12 +228,43 @@ class EmbedJob(_Job, frozen=True, tag="embed"):
     inputs: list[str | list[int]]
     dimensions: int | None = None
     first_input: int = 0  # That input's place in the client's request.
+    truncate: bool = False  # Otherwise an overlong input is an error.
 
     def validate(self) -> None:
         if not (self.inputs and all(self.inputs)):
             raise invalid("input", "must not be empty, nor hold an empty text")
         if self.dimensions is not None and self.dimensions < 1:
             raise invalid("dimensions", "must be 1 or more")
+
+
+class RerankJob(_Job, frozen=True, tag="rerank"):
+    """All of a request's documents, as the scores of two servers need not be comparable."""
+
+    query: str
+    documents: list[str]
+    truncate: bool = False  # Otherwise an overlong document is an error. The query is never cut.
+
+    def validate(self) -> None:
+        if not self.query:
+            raise invalid("query", "must not be empty")
+        if not (self.documents and all(self.documents)):
+            raise invalid("documents", "must not be empty, nor hold an empty text")
+
+
+class TokenizeJob(_Job, frozen=True, tag="tokenize"):
+    """A text to turn into token ids, or token ids to turn into a text. Any model can."""
+
+    content: str | list[int]
+    add_special_tokens: bool = True  # Such as BOS, as the server would to a prompt.
+
+    def validate(self) -> None:
+        if len(self.content) > MAX_TOKENIZED_LENGTH:
+            param, unit = ("prompt", "characters") if self.is_text else ("tokens", "ids")
+            raise invalid(param, f"takes at most {MAX_TOKENIZED_LENGTH:,} {unit}")
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.content, str)
 
 
 class GenerateJob(_Job, frozen=True, tag="generate"):
@@ -306,4 +338,11 @@ class GenerateJob(_Job, frozen=True, tag="generate"):
             raise invalid("image_url", f"takes at most {limits}")
 
 
-Job = GenerateJob | EmbedJob
+Job = GenerateJob | EmbedJob | RerankJob | TokenizeJob
+
+
+def takes_slot(job: Job) -> bool:
+    """Whether the model has to run. Other jobs need only its tokenizer, and wait for no answer."""
+    if isinstance(job, GenerateJob):
+        return not job.render_only
+    return not isinstance(job, TokenizeJob)
