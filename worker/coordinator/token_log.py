@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Literal, cast
 
 import msgspec
 
@@ -12,6 +12,8 @@ from worker.protocol.to_coordinator import Logprob, Token, ToolCall
 _CHARACTER_BYTES = 4  # One emoji makes Python keep four bytes for each character.
 _RUN_BYTES = 1000  # It becomes a block of the response.
 _BLOCK_BYTES = 50
+
+_Kind = Literal["reasoning", "text"] | int  # A number is a call's index.
 
 _BLOCK_ENTRIES = 256
 _ENCODER = msgspec.msgpack.Encoder()
@@ -57,9 +59,10 @@ def _pack(entries: Sequence[Logprob]) -> bytes:
 
 @dataclass(slots=True)
 class _Run:
-    """Tokens in a row that are all reasoning, or all text."""
+    """Tokens in a row that are all reasoning, all text, or all one call's arguments."""
 
-    is_reasoning: bool
+    kind: _Kind
+    name: str
     text: bytearray = field(default_factory=bytearray)
     tokens: int = 0
 
@@ -69,19 +72,22 @@ class TokenLog:
 
     def __init__(self) -> None:
         self.size = 0
-        self._runs: list[_Run | ToolCall] = []
+        self._runs: list[_Run] = []
         self._logprobs = PackedLogprobs()
 
     def add(self, token: Token) -> int:
         """Returns the bytes that it adds to `size`."""
         before = self.size
+        calls = token.tool_calls
+        if calls and self._runs and calls[0].index == self._runs[-1].kind:
+            self._extend(calls[0].index, calls[0].arguments)  # Its rest came before any text.
+            calls = calls[1:]
         if token.reasoning:
-            self._extend(token.reasoning, token.tokens, is_reasoning=True)
+            self._extend("reasoning", token.reasoning, token.tokens)
         if token.text:
-            self._extend(token.text, 0 if token.reasoning else token.tokens, is_reasoning=False)
-        for call in token.tool_calls:
-            self._runs.append(call)
-            self.size += _RUN_BYTES + _CHARACTER_BYTES * (len(call.name) + len(call.arguments))
+            self._extend("text", token.text, 0 if token.reasoning else token.tokens)
+        for call in calls:
+            self._extend(call.index, call.arguments, name=call.name)
         if token.logprobs:
             packed = self._logprobs.size
             self._logprobs.extend(token.logprobs)
@@ -91,9 +97,10 @@ class TokenLog:
     def replay(self) -> Iterator[Token]:
         """The last has all log probabilities, still packed: they can be counted and iterated."""
         for run in self._runs:
-            if isinstance(run, ToolCall):
-                yield Token("", "", -1, None, tool_calls=(run,), tokens=0)
-            elif run.is_reasoning:
+            if isinstance(run.kind, int):
+                call = ToolCall(run.kind, run.name, run.text.decode())
+                yield Token("", "", -1, None, tool_calls=(call,), tokens=0)
+            elif run.kind == "reasoning":
                 yield Token("", "", -1, None, reasoning=run.text.decode(), tokens=run.tokens)
             else:
                 yield Token("", run.text.decode(), -1, None, tokens=run.tokens)
@@ -101,11 +108,11 @@ class TokenLog:
             logprobs = cast(tuple[Logprob, ...], self._logprobs)
             yield Token("", "", -1, None, logprobs=logprobs, tokens=0)
 
-    def _extend(self, text: str, tokens: int, is_reasoning: bool) -> None:
-        run = self._runs[-1] if self._runs else None
-        if not (isinstance(run, _Run) and run.is_reasoning == is_reasoning):
-            self._runs.append(run := _Run(is_reasoning))
-            self.size += _RUN_BYTES
+    def _extend(self, kind: _Kind, text: str, tokens: int = 0, name: str = "") -> None:
+        if not self._runs or self._runs[-1].kind != kind:
+            self._runs.append(_Run(kind, name))
+            self.size += _RUN_BYTES + _CHARACTER_BYTES * len(name)
+        run = self._runs[-1]
         run.text += text.encode()
         run.tokens += tokens
         self.size += _CHARACTER_BYTES * len(text)

@@ -59,6 +59,7 @@ ENDPOINTS = [
             openai_common.frontend(response_request.parse),
             encode_event=blocks.encode_named_event,
             end_of_stream=b"",
+            streamed_errors=("context_length_exceeded",),  # Codex knows it only there.
         ),
         takes=response_request.ResponseRequest,
         returns=shapes.ResponseBody,

@@ -77,6 +77,7 @@ class ParsedRequest:
     jobs_per_prompt: int = 1  # So many jobs in a row share a prompt, which usage counts once.
     is_low_priority: bool = False  # Otherwise the request has its key's priority.
     cache_salt: str | None = None  # The client's own.
+    keep_alive: Callable[[], list[Any]] | None = None  # Chunks, in place of the frontend's bytes.
 
     def render_only(self, writer: ResponseWriter[Any]) -> "ParsedRequest":
         """The same request as one job, which ends when its prompt is built."""
@@ -94,6 +95,7 @@ class Frontend:
     end_of_stream: bytes  # Left out after an error.
     error_body: Callable[[Problem], object]
     error_type: type  # What `error_body` gives.
+    streamed_errors: tuple[str, ...] = ()  # Codes that a stream gets as an event, never a status.
 
 
 def affinity_key(identity: object, is_under_way: bool) -> AffinityKey:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 
 from aiohttp import HttpVersion11, web
 
@@ -39,7 +40,12 @@ class EventStream:
     """
 
     def __init__(
-        self, request: web.Request, frontend: Frontend, keepalive_interval: float, share: Share
+        self,
+        request: web.Request,
+        frontend: Frontend,
+        keepalive_interval: float,
+        share: Share,
+        keep_alive: Callable[[], list[object]] | None = None,
     ) -> None:
         """`share` pays for a backlog, until `close`."""
         self.response = _LazyResponse(headers=_HEADERS)
@@ -49,6 +55,7 @@ class EventStream:
         self._is_chunked = request.version >= HttpVersion11
         self._frontend = frontend
         self._keepalive_interval = keepalive_interval
+        self._keepalive_chunks = keep_alive
         self._loop = asyncio.get_running_loop()
         self._opening: list[object] = []  # Held back during the refusal window.
         self._unsent: deque[bytes] = deque()
@@ -64,7 +71,7 @@ class EventStream:
     def start(self) -> None:
         """Nothing leaves before this. The caller owes a `close`."""
         self._is_flowing, self._sent_at = True, time.monotonic()
-        self._keepalive = self._loop.call_later(self._keepalive_interval, self._keep_alive)
+        self._keepalive = self._loop.call_later(self._keepalive_interval, self._check_silence)
         if self._unsent:
             self._write_soon()
 
@@ -87,6 +94,14 @@ class EventStream:
                 self._pay_for(backlog)
             self._put(data)
 
+    def keep_alive(self) -> None:
+        if self._window:  # Events may be numbered, so none overtakes the first.
+            self._end_window()
+        elif self._keepalive_chunks:
+            self._put(b"".join(map(self._frontend.encode_event, self._keepalive_chunks())))
+        else:
+            self._put(self._frontend.keep_alive)
+
     def tell_placement(self, worker_name: str | None) -> None:
         self._put(b": worker %b\n\n" % codec.encode(worker_name))
 
@@ -97,6 +112,8 @@ class EventStream:
     async def end(self, last: bytes) -> None:
         """Returns when the connection has taken everything. Raises HangUpError."""
         self._stop()
+        if self._window:
+            self._end_window()
         self.is_open = self._is_ending = True
         self._put(last)
         if not await (self._writer or self._write_patiently()):
@@ -130,12 +147,12 @@ class EventStream:
         if self._opening:
             self._put(b"".join(map(self._frontend.encode_event, self._opening)))
 
-    def _keep_alive(self) -> None:
+    def _check_silence(self) -> None:
         if (silence := time.monotonic() - self._sent_at) >= self._keepalive_interval:
-            self._put(self._frontend.keep_alive)
+            self.keep_alive()
             silence = 0
         wait = self._keepalive_interval - silence
-        self._keepalive = self._loop.call_later(wait, self._keep_alive)
+        self._keepalive = self._loop.call_later(wait, self._check_silence)
 
     def _put(self, event: bytes) -> None:
         self._sent_at = time.monotonic()

@@ -73,7 +73,9 @@ class RequestHandler:
         meter: AnswerMeter,
     ) -> web.StreamResponse:
         record, backlog = request[RECORD], Share(self._responses, key.name)
-        stream = EventStream(request, frontend, self._keepalive_interval, backlog)
+        stream = EventStream(
+            request, frontend, self._keepalive_interval, backlog, parsed.keep_alive
+        )
         try:
             with JobGroup(
                 parsed, record, meter, stream, PLACEMENT_HEADER in request.headers
@@ -85,11 +87,14 @@ class RequestHandler:
         except HangUpError as error:
             record.error = error
         except Exception as error:
-            if not stream.is_open:
+            problem = problem_of(error)
+            if not stream.is_open and problem.code not in frontend.streamed_errors:
                 raise
+            if not stream.is_open:
+                stream.keep_alive()  # The stream's first events come before its last.
             record.error = error
             with suppress(HangUpError):
-                await stream.end(frontend.encode_event(parsed.writer.fail(problem_of(error))))
+                await stream.end(frontend.encode_event(parsed.writer.fail(problem)))
         finally:
             stream.close()
         return stream.response
@@ -246,4 +251,5 @@ class JobGroup:
             sum(usage.prompt_tokens for usage in prompts),
             sum(usage.completion_tokens for usage in usages.values()),
             sum(cached) if cached else None,
+            sum(usage.reasoning_tokens for usage in usages.values()),
         )

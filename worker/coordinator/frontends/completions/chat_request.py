@@ -14,7 +14,7 @@ from worker.coordinator.frontends.completions.text_request import (
     CompletionFields,
     TokenLimit,
 )
-from worker.coordinator.frontends.completions.writer import CallStyle, FunctionCall
+from worker.coordinator.frontends.completions.writer import CallStyle
 from worker.coordinator.frontends.conversation import MAX_MESSAGES, Part
 from worker.coordinator.frontends.fields import Checked, NonNegative, Object, Positive, note
 from worker.coordinator.frontends.frontend import ParsedRequest, ParseOptions
@@ -55,6 +55,11 @@ class ImageUrl(Struct):
 
 class ImagePart(Struct, tag="image_url"):
     image_url: str | ImageUrl
+
+
+class FunctionCall(Struct):
+    name: str
+    arguments: str
 
 
 class EarlierToolCall(Struct, tag="function"):

@@ -1,10 +1,10 @@
 """The shapes of chat and text completions, and how events become them, whole or streamed."""
 
-import secrets
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from operator import attrgetter
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
@@ -12,6 +12,7 @@ from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import astuple, replace
 
 from worker.coordinator.frontends import lazy_json
+from worker.coordinator.frontends.blocks import new_id
 from worker.coordinator.frontends.fields import note
 from worker.coordinator.frontends.frontend import RequestStats
 from worker.coordinator.frontends.openai_common import error_body
@@ -24,15 +25,17 @@ ChoiceFinishReason = Literal["stop", "length", "tool_calls", "function_call"]
 CallStyle = Literal["tools", "one_tool", "function"]
 
 
-class FunctionCall(Struct):
-    name: str
+class CalledFunction(Struct, omit_defaults=True, kw_only=True):
+    name: str | None = None
     arguments: str
 
 
-class ChatToolCall(Struct, omit_defaults=True):
-    id: str
-    type: Literal["function"]
-    function: FunctionCall
+class ChatToolCall(Struct, omit_defaults=True, kw_only=True):
+    """A call. In a stream, each piece after its first has only `index` and more arguments."""
+
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: CalledFunction
     index: int | None = None  # Only in a stream.
 
 
@@ -43,7 +46,7 @@ class AssistantMessage(Struct, omit_defaults=True):
     content: str | UnsetType | None = UNSET
     reasoning_content: str | None = None
     tool_calls: list[ChatToolCall] | None = None
-    function_call: FunctionCall | None = None
+    function_call: CalledFunction | None = None
 
 
 class TopLogprob(Struct):
@@ -92,10 +95,15 @@ class PromptTokensDetails(Struct):
     cached_tokens: int
 
 
+class CompletionTokensDetails(Struct):
+    reasoning_tokens: Annotated[int, note("How many of the answer's tokens were reasoning.")]
+
+
 class CompletionUsage(Struct, omit_defaults=True):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    completion_tokens_details: Annotated[CompletionTokensDetails, note("More on those tokens.")]
     prompt_tokens_details: Annotated[
         PromptTokensDetails | None, note("If the server reports them.")
     ] = None
@@ -137,6 +145,7 @@ class ChatChoiceWriter:
         self._has_logprobs = has_logprobs
         self._call_style = call_style
         self._normal_end: ChoiceFinishReason = "stop"
+        self._call_index = -1  # Of the latest call.
 
     def open(self) -> ChatDelta:
         logprobs = ChatLogprobs([]) if self._has_logprobs else None
@@ -152,10 +161,10 @@ class ChatChoiceWriter:
         if token.text:
             delta.content = token.text
         if calls and self._call_style == "function":
-            delta.function_call = FunctionCall(calls[0].name, calls[0].arguments)
+            delta.function_call = _joined([*map(self._call_piece, calls)]).function
             self._normal_end = "function_call"
         elif calls:
-            delta.tool_calls = [_tool_call(call) for call in calls]
+            delta.tool_calls = [*map(self._call_piece, calls)]
             self._normal_end = "tool_calls"
         logprobs = ChatLogprobs(_each(token.logprobs, _token_logprob)) if token.logprobs else None
         return ChatDelta(self._index, delta, logprobs)
@@ -167,8 +176,10 @@ class ChatChoiceWriter:
     def fold(self, pieces: list[ChatDelta]) -> ChatChoice:
         deltas = [piece.delta for piece in pieces]
         text = "".join(delta.content for delta in deltas if isinstance(delta.content, str))
-        calls = [replace(call, index=None) for delta in deltas for call in delta.tool_calls or ()]
-        function_call = next((delta.function_call for delta in deltas if delta.function_call), None)
+        call_pieces = (call for delta in deltas for call in delta.tool_calls or ())
+        calls = [_joined([*own]) for _, own in groupby(call_pieces, attrgetter("index"))]
+        older = [ChatToolCall(function=d.function_call) for d in deltas if d.function_call]
+        function_call = _joined(older).function if older else None
         message = AssistantMessage(
             role="assistant",
             content=None if (calls or function_call) and not text else text,
@@ -179,6 +190,13 @@ class ChatChoiceWriter:
         entries = lazy_json.joined([piece.logprobs.content for piece in pieces if piece.logprobs])
         logprobs = ChatLogprobs(entries) if self._has_logprobs else None
         return ChatChoice(self._index, message, logprobs, pieces[-1].finish_reason)
+
+    def _call_piece(self, call: ToolCall) -> ChatToolCall:
+        piece = ChatToolCall(function=CalledFunction(arguments=call.arguments), index=call.index)
+        if call.index != self._call_index:
+            self._call_index = call.index
+            piece.id, piece.type, piece.function.name = new_id("call"), "function", call.name
+        return piece
 
 
 class TextChoiceWriter:
@@ -288,9 +306,9 @@ class RenderWriter:
         return chunks[0]
 
 
-def _tool_call(call: ToolCall) -> ChatToolCall:
-    function = FunctionCall(call.name, call.arguments)
-    return ChatToolCall(f"call_{secrets.token_hex(12)}", "function", function, call.index)
+def _joined(pieces: list[ChatToolCall]) -> ChatToolCall:
+    arguments = "".join(piece.function.arguments for piece in pieces)
+    return replace(pieces[0], function=replace(pieces[0].function, arguments=arguments), index=None)
 
 
 def _each(entries: Sequence[Logprob], shape: Callable[[Logprob], T]) -> list[T]:
@@ -320,7 +338,8 @@ def _top_by_text(entry: Logprob) -> dict[str, float] | None:
 def _usage(usage: Usage) -> CompletionUsage:
     prompt, completion, cached = usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens
     details = None if cached is None else PromptTokensDetails(cached)
-    return CompletionUsage(prompt, completion, prompt + completion, details)
+    reasoning = CompletionTokensDetails(usage.reasoning_tokens)
+    return CompletionUsage(prompt, completion, prompt + completion, reasoning, details)
 
 
 def _aux_info(stats: RequestStats) -> AuxInfo:

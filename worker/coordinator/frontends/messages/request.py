@@ -145,8 +145,8 @@ def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
     if job.partial and not _has_plain_prefill(job):
         problem = "may end with the assistant's turn only if it is all text and follows a question"
         raise invalid("messages", f"{problem}, and neither a call nor a format is forced")
-    writer = MessageWriter(request.model, not request.tool_choice.disable_parallel_tool_use)
-    return request.parsed([job], writer)
+    parallel_calls = not request.tool_choice.disable_parallel_tool_use
+    return request.parsed([job], MessageWriter(request.model, parallel_calls, request.stream))
 
 
 def parse_count(body: bytes, options: ParseOptions) -> ParsedRequest:

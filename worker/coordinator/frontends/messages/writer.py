@@ -2,13 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Literal
 
 import msgspec
+import pydantic_core
 from msgspec import Struct
 from msgspec.structs import replace
 
-from worker.coordinator.frontends.blocks import BlockKind, BlockWriter, encode_named_event, new_id
+from worker.coordinator.frontends.blocks import (
+    BlockKind,
+    BlockWriter,
+    encode_named_event,
+    new_id,
+    whole_arguments,
+)
 from worker.coordinator.frontends.fields import Object, note
 from worker.coordinator.frontends.frontend import (
     Frontend,
@@ -18,14 +26,12 @@ from worker.coordinator.frontends.frontend import (
     RequestStats,
 )
 from worker.coordinator.service import Begun, Event, Finished, plain_error
-from worker.protocol import codec
-from worker.protocol.to_coordinator import Token, ToolCall, Usage
+from worker.protocol.to_coordinator import Token, Usage
 
 StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
 
 # Clients such as pydantic-ai send a thought back as one only if it has a signature.
 _SIGNATURE = "unsigned"
-_ARGUMENTS = msgspec.json.Decoder(Object)
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -81,9 +87,14 @@ class ThinkingDelta(Struct, tag="thinking_delta"):
 
 
 class InputJsonDelta(Struct, tag="input_json_delta"):
-    text: Annotated[str, note("All of the arguments, as a call comes whole.")] = msgspec.field(
-        name="partial_json"
-    )
+    text: Annotated[str, note("More of the arguments.")] = msgspec.field(name="partial_json")
+
+
+_DELTAS: dict[BlockKind, type[TextDelta | ThinkingDelta | InputJsonDelta]] = {
+    "text": TextDelta,
+    "reasoning": ThinkingDelta,
+    "call": InputJsonDelta,
+}
 
 
 class SignatureDelta(Struct, tag="signature_delta"):
@@ -170,9 +181,10 @@ class MessageWriter(BlockWriter[MessageEvent]):
 
     fail = staticmethod(error_body)
 
-    def __init__(self, model: str, parallel_calls: bool) -> None:
+    def __init__(self, model: str, parallel_calls: bool, is_streamed: bool) -> None:
         super().__init__(parallel_calls)
         self._model = model
+        self._is_streamed = is_streamed
         self._has_calls = False
         # This API always has a usage, so these stand in where a worker reports none.
         self._prompt_tokens = self._output_tokens = 0
@@ -189,8 +201,9 @@ class MessageWriter(BlockWriter[MessageEvent]):
         for chunk in chunks:
             if isinstance(chunk, BlockDelta) and not isinstance(chunk.delta, SignatureDelta):
                 texts[chunk.index].append(chunk.delta.text)
+        cut = self.index if end.delta.stop_reason == "max_tokens" else None
         content = [
-            _filled(chunk.content_block, "".join(texts[chunk.index]))
+            _filled(chunk.content_block, "".join(texts[chunk.index]), chunk.index == cut)
             for chunk in chunks
             if isinstance(chunk, BlockStart)
         ]
@@ -203,24 +216,23 @@ class MessageWriter(BlockWriter[MessageEvent]):
         message = MessageBody(new_id("msg"), self._model, usage, begun.truncated)
         return [MessageStart(message), MessagePing()]
 
-    def open(self, kind: BlockKind) -> list[MessageEvent]:
+    def open(self, kind: BlockKind, name: str) -> list[MessageEvent]:
+        if kind == "call":
+            self._has_calls = True
+            return [BlockStart(self.index, ToolUseBlock(new_id("toolu"), name, {}))]
         return [BlockStart(self.index, TextBlock("") if kind == "text" else ThinkingBlock(""))]
 
     def delta(self, kind: BlockKind, text: str) -> MessageEvent:
-        return BlockDelta(self.index, TextDelta(text) if kind == "text" else ThinkingDelta(text))
+        return BlockDelta(self.index, _DELTAS[kind](text))
 
-    def close(self, kind: BlockKind, is_cut: bool) -> list[MessageEvent]:
-        signing = [BlockDelta(self.index, SignatureDelta())] if kind == "reasoning" else []
-        return [*signing, BlockStop(self.index)]
-
-    def call(self, call: ToolCall) -> list[MessageEvent]:
-        _input(call.arguments)  # The SDK would complete broken JSON in silence.
-        self._has_calls = True
-        return [
-            BlockStart(self.index, ToolUseBlock(new_id("toolu"), call.name, {})),
-            BlockDelta(self.index, InputJsonDelta(call.arguments)),
-            BlockStop(self.index),
-        ]
+    def close(self, kind: BlockKind, text: str, is_cut: bool) -> list[MessageEvent]:
+        if kind == "reasoning":
+            return [BlockDelta(self.index, SignatureDelta()), BlockStop(self.index)]
+        may_be_run = kind == "call" and self._is_streamed and not is_cut
+        if may_be_run and whole_arguments(text or "{}") is None:
+            # The SDK would drop the broken part in silence, and the agent would run the rest.
+            raise plain_error("generation_failed", "A call's arguments are no JSON object.")
+        return [BlockStop(self.index)]
 
     def end(self, finished: Finished) -> list[MessageEvent]:
         if finished.reason == "length":
@@ -251,15 +263,19 @@ class CountWriter:
         return chunks[0]
 
 
-def _filled(block: AnswerBlock, text: str) -> AnswerBlock:
+def _filled(block: AnswerBlock, text: str, is_cut: bool) -> AnswerBlock:
     if isinstance(block, ToolUseBlock):
-        return replace(block, input=_input(text))
+        return replace(block, input=_input(text, is_cut))
     return TextBlock(text) if isinstance(block, TextBlock) else ThinkingBlock(text, _SIGNATURE)
 
 
-def _input(arguments: str) -> Object:
-    """Raises ServiceError."""
-    try:
-        return codec.decode(arguments or "{}", _ARGUMENTS)
-    except ValueError:
-        raise plain_error("generation_failed", "A call's arguments are no JSON object.") from None
+def _input(arguments: str, is_cut: bool) -> Object:
+    """This API has no place for arguments that are no object."""
+    if (whole := whole_arguments(arguments.strip() or "{}")) is not None:
+        return whole
+    if is_cut:  # The values that are whole, which is what the SDK makes of the stream.
+        with suppress(ValueError):
+            partial = pydantic_core.from_json(arguments, allow_partial=True, allow_inf_nan=False)
+            if isinstance(partial, dict):
+                return partial
+    return {"INVALID_JSON": arguments}  # Anthropic's convention. The agent answers with an error.

@@ -1,5 +1,6 @@
 """The body of a request for a response, and the job that it becomes."""
 
+import dataclasses
 import time
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -144,7 +145,7 @@ def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
         template_kwargs=request.chat_template_kwargs,
     )
     writer = OutputWriter(_empty_response(request, job), _own_names(request.tools))
-    return request.parsed([job], writer)
+    return dataclasses.replace(request.parsed([job], writer), keep_alive=writer.keep_alive)
 
 
 def _pieces(request: ResponseRequest) -> Iterator[Message]:

@@ -67,7 +67,9 @@ class IncompleteDetails(Struct):
 
 
 class ResponseFailure(Struct):
-    code: Literal["server_error", "rate_limit_exceeded", "invalid_prompt"]
+    code: Literal[
+        "server_error", "rate_limit_exceeded", "invalid_prompt", "context_length_exceeded"
+    ]
     message: Annotated[str, note("What went wrong.")]
 
 
@@ -109,7 +111,7 @@ class ResponseCreated(_ResponseEvent, tag="response.created"):
 
 
 class ResponseInProgress(_ResponseEvent, tag="response.in_progress"):
-    """A worker has begun."""
+    """A worker has begun, or the stream has been silent for a while."""
 
 
 class ResponseCompleted(_ResponseEvent, tag="response.completed"):
@@ -145,7 +147,7 @@ class _InItem(_Event):
 
 
 class ArgumentsDelta(_InItem, tag="response.function_call_arguments.delta"):
-    delta: Annotated[str, note("All of the arguments, as a call comes whole.")]
+    delta: str
 
 
 class ArgumentsDone(_InItem, tag="response.function_call_arguments.done"):

@@ -5,13 +5,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from worker.coordinator.frontends.blocks import BlockKind, BlockWriter, new_id
+from worker.coordinator.frontends.blocks import BlockKind, BlockWriter, new_id, whole_arguments
 from worker.coordinator.frontends.frontend import Problem, RequestStats
 from worker.coordinator.frontends.openai_common import error_body
 from worker.coordinator.frontends.responses import shapes
 from worker.coordinator.frontends.responses.shapes import ItemStatus, ResponseBody, ResponseEvent
 from worker.coordinator.service import Begun, Event, Finished
-from worker.protocol.to_coordinator import Token, ToolCall, Usage
+from worker.protocol.to_coordinator import Usage
 
 OwnName = tuple[str | None, str]  # A function's namespace and name, as its client knows them.
 
@@ -26,20 +26,21 @@ class OutputWriter(BlockWriter[ResponseEvent]):
         self._numbers = count()
         self._items: list[shapes.OutputItem] = []  # Those that are done.
         self._item_id = ""
-        self._text = bytearray()  # Of the open item.
-        self._reasoning_tokens = 0
+        self._call_id, self._called = "", ""  # Of the latest call.
+        self._is_created = False
 
     def write(self, index: int, event: Event, stats: RequestStats) -> list[ResponseEvent]:
-        if isinstance(event, Token) and event.reasoning:
-            self._reasoning_tokens += event.tokens
-        chunks = super().write(index, event, stats)
-        for chunk in chunks:
-            chunk.sequence_number = next(self._numbers)
-        return chunks
+        return self._numbered(super().write(index, event, stats))
+
+    def keep_alive(self) -> list[ResponseEvent]:
+        """Real events, because Codex's idle timeout does not count comments."""
+        return self._numbered(self._in_progress())
 
     def fail(self, problem: Problem) -> ResponseEvent:
         failure = shapes.ResponseFailure("server_error", problem.message)
-        if problem.status in (400, 429):
+        if problem.code == "context_length_exceeded":
+            failure.code = "context_length_exceeded"
+        elif problem.status in (400, 429):
             failure.code = "invalid_prompt" if problem.status == 400 else "rate_limit_exceeded"
         response = replace(self._response, status="failed", output=self._items, error=failure)
         error = error_body(problem).error
@@ -52,10 +53,13 @@ class OutputWriter(BlockWriter[ResponseEvent]):
 
     def begin(self, begun: Begun) -> list[ResponseEvent]:
         self._response.truncated = begun.truncated
-        return [shapes.ResponseCreated(self._response), shapes.ResponseInProgress(self._response)]
+        return self._in_progress()
 
-    def open(self, kind: BlockKind) -> list[ResponseEvent]:
-        self._item_id, self._text = new_id("msg" if kind == "text" else "rs"), bytearray()
+    def open(self, kind: BlockKind, name: str) -> list[ResponseEvent]:
+        if kind == "call":
+            self._item_id, self._call_id, self._called = new_id("fc"), new_id("call"), name
+            return [shapes.ItemAdded(self.index, self._call("in_progress", ""))]
+        self._item_id = new_id("msg" if kind == "text" else "rs")
         part = shapes.OutputText("") if kind == "text" else shapes.ReasoningText("")
         return [
             shapes.ItemAdded(self.index, self._item(kind, "in_progress", [])),
@@ -63,12 +67,20 @@ class OutputWriter(BlockWriter[ResponseEvent]):
         ]
 
     def delta(self, kind: BlockKind, text: str) -> ResponseEvent:
-        self._text += text.encode()
+        if kind == "call":
+            return shapes.ArgumentsDelta(self._item_id, self.index, text)
         shape = shapes.OutputTextDelta if kind == "text" else shapes.ReasoningTextDelta
         return shape(self._item_id, self.index, text)
 
-    def close(self, kind: BlockKind, is_cut: bool) -> list[ResponseEvent]:
-        text = self._text.decode()
+    def close(self, kind: BlockKind, text: str, is_cut: bool) -> list[ResponseEvent]:
+        if kind == "call":
+            is_partial = is_cut and whole_arguments(text) is None
+            call = self._call("incomplete" if is_partial else "completed", text)
+            self._items.append(call)
+            return [
+                shapes.ArgumentsDone(call.id, self.index, call.name, text),
+                shapes.ItemDone(self.index, call),
+            ]
         part = shapes.OutputText(text) if kind == "text" else shapes.ReasoningText(text)
         done = shapes.OutputTextDone if kind == "text" else shapes.ReasoningTextDone
         self._items.append(self._item(kind, "incomplete" if is_cut else "completed", [part]))
@@ -78,26 +90,13 @@ class OutputWriter(BlockWriter[ResponseEvent]):
             shapes.ItemDone(self.index, self._items[-1]),
         ]
 
-    def call(self, call: ToolCall) -> list[ResponseEvent]:
-        namespace, name = self._own_names.get(call.name, (None, call.name))
-        item = shapes.OutputCall(
-            new_id("fc"), "completed", new_id("call"), name, call.arguments, namespace
-        )
-        self._items.append(item)
-        return [
-            shapes.ItemAdded(self.index, replace(item, status="in_progress", arguments="")),
-            shapes.ArgumentsDelta(item.id, self.index, call.arguments),
-            shapes.ArgumentsDone(item.id, self.index, name, call.arguments),
-            shapes.ItemDone(self.index, item),
-        ]
-
     def end(self, finished: Finished) -> list[ResponseEvent]:
         is_cut = finished.reason == "length"
         chunks = []
         if not self._items:  # Agent frameworks take an empty output for a reason to ask again.
             self.index = 0
-            chunks = self.open("text") + self.close("text", is_cut)
-        usage = self._usage(finished.usage) if finished.usage else None
+            chunks = self.open("text", "") + self.close("text", "", is_cut)
+        usage = _usage(finished.usage) if finished.usage else None
         response = replace(self._response, status="completed", output=self._items, usage=usage)
         if not is_cut:
             return [*chunks, shapes.ResponseCompleted(response)]
@@ -105,15 +104,32 @@ class OutputWriter(BlockWriter[ResponseEvent]):
         response.incomplete_details = shapes.IncompleteDetails("max_output_tokens")
         return [*chunks, shapes.ResponseIncomplete(response)]
 
+    def _in_progress(self) -> list[ResponseEvent]:
+        in_progress = shapes.ResponseInProgress(self._response)
+        if self._is_created:
+            return [in_progress]
+        self._is_created = True
+        return [shapes.ResponseCreated(self._response), in_progress]
+
+    def _numbered(self, chunks: list[ResponseEvent]) -> list[ResponseEvent]:
+        for chunk in chunks:
+            chunk.sequence_number = next(self._numbers)
+        return chunks
+
+    def _call(self, status: ItemStatus, arguments: str) -> shapes.OutputCall:
+        namespace, name = self._own_names.get(self._called, (None, self._called))
+        return shapes.OutputCall(self._item_id, status, self._call_id, name, arguments, namespace)
+
     def _item(self, kind: BlockKind, status: ItemStatus, parts: list[Any]) -> shapes.OutputItem:
         shape = shapes.OutputMessage if kind == "text" else shapes.OutputReasoning
         return shape(self._item_id, status, parts)
 
-    def _usage(self, usage: Usage) -> shapes.ResponseUsage:
-        return shapes.ResponseUsage(
-            usage.prompt_tokens,
-            shapes.InputTokensDetails(usage.cached_tokens or 0),
-            usage.completion_tokens,
-            shapes.OutputTokensDetails(min(self._reasoning_tokens, usage.completion_tokens)),
-            usage.prompt_tokens + usage.completion_tokens,
-        )
+
+def _usage(usage: Usage) -> shapes.ResponseUsage:
+    return shapes.ResponseUsage(
+        usage.prompt_tokens,
+        shapes.InputTokensDetails(usage.cached_tokens or 0),
+        usage.completion_tokens,
+        shapes.OutputTokensDetails(usage.reasoning_tokens),
+        usage.prompt_tokens + usage.completion_tokens,
+    )
