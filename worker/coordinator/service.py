@@ -82,6 +82,7 @@ class Finished(Struct, frozen=True):
     timings: Timings | None
     stop: str | None = None  # With `Job.report_stop`: which of the job's stops ended the answer.
     embeddings: list[bytes] | None = None  # One vector for each input, as little-endian float32.
+    scores: list[float] | None = None  # One for each document.
 
 
 Event = Begun | Token | Finished

@@ -114,8 +114,8 @@ class ModelAdmission:
 
 def require_text(lanes: Lanes) -> None:
     """For a worker with GOLDEN_FILE. Raises ConfigError."""
-    if lanes.task == "embed":
-        problem = "holds answers in text, but this server makes embeddings"
+    if lanes.task != "generate":
+        problem = "holds answers in text, but this server makes embeddings or scores"
         raise ConfigError(f"Bad setting. GOLDEN_FILE {problem}")
 
 

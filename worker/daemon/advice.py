@@ -31,6 +31,8 @@ def summary(lanes: Lanes) -> str:
     model, renderer = lanes.model, lanes.model.renderer
     if lanes.task == "embed":
         return f"{model.id} makes embeddings"
+    if lanes.task == "rerank":
+        return f"{model.id} ranks documents"
     if lanes.chats_natively or renderer is None:
         return f"{model.id} chats through the server's own chat route"
     if lanes.chat_problem:

@@ -44,7 +44,7 @@ class Settings(BaseEnvironment):
     max_total_length: Annotated[int, Field(gt=1)] | None = None
     model_prompt_format: Literal["oasst", "chatml", "template", "server"] | None = None
     model_output_format: str | None = None
-    model_task: Literal["auto", "generate", "embed"] = "auto"
+    model_task: Literal["auto", "generate", "embed", "rerank"] = "auto"
     chat_template_file: Path | None = None
     allow_user_template: bool = False
 

@@ -175,7 +175,6 @@ class GeneratedText(WorkerFrame, tag="generated_text"):
     stop: str | None = None  # With `job.report_stop`: which of the job's stops ended the answer.
     embeddings: list[bytes] | None = None  # One vector for each input, as little-endian float32.
     scores: list[float] | None = None  # One for each document.
-    tokenized: list[int] | str | None = None  # A text's ids, or the text of ids.
     calls: CallCounts | None = None
 
 

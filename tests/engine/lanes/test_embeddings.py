@@ -6,7 +6,7 @@ import pytest
 from tests.support import dialects
 from tests.support.lanes import identified, pool_of, scripted, smol_model
 from tests.support.scripted_server import Http, always
-from worker.engine.failures import Kind, ServerError
+from worker.engine.failures import ServerError
 from worker.engine.lanes.embeddings import EmbeddingLane
 from worker.protocol.job import EmbedJob, JobError
 
@@ -106,9 +106,9 @@ def test_the_input_is_found_where_the_server_fails_a_whole_batch_for_nan(peer, w
 def test_input_over_llama_cpps_batch_is_not_the_servers_fault(peer):
     words = "input (600 tokens) is too large to process. increase the physical batch size"
     peer.embed = lambda body: Http(500, {"error": {"message": words, "code": 500}})
-    with pytest.raises(ServerError) as raised:
-        embed(peer, "a")
-    assert raised.value.kind is Kind.REFUSAL
+    with pytest.raises(JobError, match=r"input\[64\] is too long.*physical batch") as raised:
+        embed(peer, "a", first_input=64)
+    assert raised.value.code == "context_length_exceeded"
 
 
 @pytest.mark.parametrize("peer", ["vllm", "sglang"], indirect=True)

@@ -21,6 +21,10 @@ from worker.protocol.job import EmbedJob, invalid
 MAX_INPUTS = 2048  # As at OpenAI.
 JOB_INPUTS = 64  # Their vectors fit in one frame, at far more dimensions than any model has.
 
+Truncate = Annotated[
+    bool | None, note("Cut the end off a text that is too long. Unset: refuse it.")
+]
+
 
 class EmbeddingRequest(RequestFields, kw_only=True):
     input: Annotated[
@@ -30,6 +34,7 @@ class EmbeddingRequest(RequestFields, kw_only=True):
         "float"
     )
     dimensions: Annotated[Positive | None, note("Shorter vectors, if the server has them.")] = None
+    truncate: Truncate = None
 
 
 class EmbeddingRow(Struct):
@@ -41,6 +46,10 @@ class EmbeddingRow(Struct):
 class EmbeddingUsage(Struct):
     prompt_tokens: int
     total_tokens: int
+
+    @classmethod
+    def of(cls, stats: RequestStats) -> "EmbeddingUsage | None":
+        return stats.usage and cls(stats.usage.prompt_tokens, stats.usage.prompt_tokens)
 
 
 class EmbeddingList(Struct):
@@ -66,9 +75,7 @@ class EmbeddingWriter:
             EmbeddingRow(place, vector)
             for place, vector in enumerate(event.embeddings or [], index * JOB_INPUTS)
         ]
-        tokens = stats.usage.prompt_tokens if stats.usage else None
-        usage = None if tokens is None else EmbeddingUsage(tokens, tokens)
-        return [EmbeddingList(self._model, rows, usage)]
+        return [EmbeddingList(self._model, rows, EmbeddingUsage.of(stats))]
 
     def fold(self, chunks: list[EmbeddingList]) -> EmbeddingList:
         rows = sorted((row for chunk in chunks for row in chunk.data), key=lambda row: row.index)
@@ -86,7 +93,8 @@ def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
     if not 0 < len(inputs) <= MAX_INPUTS:
         raise invalid("input", f"takes between 1 and {MAX_INPUTS} texts")
     starts = range(0, len(inputs), JOB_INPUTS)
-    jobs = [EmbedJob(inputs[at : at + JOB_INPUTS], request.dimensions, at) for at in starts]
+    cuts = bool(request.truncate)  # Never unasked, as nothing in a vector shows a cut.
+    jobs = [EmbedJob(inputs[at : at + JOB_INPUTS], request.dimensions, at, cuts) for at in starts]
     for job in jobs:
         job.validate()
     return ParsedRequest(

@@ -28,7 +28,7 @@ class ModelCard(Struct):
     owned_by: Annotated[str, note("Always `workers`.")] = "workers"
     context_length: Annotated[int | None, note("The longest of any worker, in tokens.")] = None
     max_model_len: Annotated[int | None, note("vLLM's name for `context_length`.")] = None
-    task: Annotated[Task, note("Whether it generates text or makes embeddings.")] = "generate"
+    task: Annotated[Task, note("Whether it generates, embeds or reranks.")] = "generate"
     features: Annotated[list[str], note("What at least one of its workers can do.")] = []
 
 

@@ -147,9 +147,8 @@ class PendingJob:
                 self._queue.standings.credit(assignment.worker)
                 self.assignment = None
                 self.output.release()
-                self.end(
-                    Finished(reason, report.usage, report.timings, report.stop, report.embeddings)
-                )
+                results = report.stop, report.embeddings, report.scores
+                self.end(Finished(reason, report.usage, report.timings, *results))
 
     def end(self, outcome: Finished | ServiceError) -> None:
         """Only the first call counts."""

@@ -73,7 +73,7 @@ def _measure(settings: Settings, lanes: Lanes, server: Server) -> Result:
     with _for_at_most(settings.probe_timeout):
         with _for_at_most(settings.probe_timeout * _LENGTH_SHARE_OF_TIME):
             _measure_length(search, settings, lanes.model, server)
-        if search.result.is_usable and lanes.task == "embed":
+        if search.result.is_usable and lanes.task != "generate":
             slots = server.info.slots
             search.find_batch(search.result.max_length, slots, slots or _EMBEDDING_BATCH_BOUND)
         elif search.result.is_usable:

@@ -18,7 +18,7 @@ from worker.engine.failures import Kind, ServerError
 from worker.engine.lanes.choice import Lanes
 from worker.engine.servers.server import Server
 from worker.engine.threads import in_thread
-from worker.protocol.job import EmbedJob, GenerateJob, Job, JobError, Message, Sampling
+from worker.protocol.job import EmbedJob, GenerateJob, Job, JobError, Message, RerankJob, Sampling
 from worker.protocol.to_coordinator import Token
 from worker.runtime.exits import ExitError
 from worker.text.vocabulary import Prompt, Vocabulary
@@ -88,7 +88,7 @@ class Trials:
         return together
 
     def _new_tokens(self, length: int, batch: int) -> int:
-        if self._lanes.task == "embed":
+        if self._lanes.task != "generate":
             return 1
         server = self._server
         new_tokens = _LENGTH_TRIAL_TOKENS if batch == 1 else _BATCH_TRIAL_TOKENS
@@ -103,7 +103,7 @@ class Trials:
     def _sender(self, prompt_tokens: int, new_tokens: int) -> Sender:
         sampling = Sampling(temperature=0.0, max_new_tokens=new_tokens)
         model = self._lanes.model
-        if model.renderer is None or self._lanes.task == "embed" or self._lanes.chats_natively:
+        if model.renderer is None or self._lanes.task != "generate" or self._lanes.chats_natively:
             return functools.partial(self._send_words, prompt_tokens, sampling)
         vocabulary = model.renderer.vocabulary
         text, ids = in_thread(lambda: filler_prompt(vocabulary, prompt_tokens))
@@ -126,6 +126,8 @@ class Trials:
         )
         if self._lanes.task == "embed":
             job = EmbedJob([text])
+        elif self._lanes.task == "rerank":
+            job = RerankJob("a", [text])
         try:
             generation = self._lanes.default.prepare("probe", job)
             for frame in generation.attempt(self._server):
@@ -159,7 +161,9 @@ class Trials:
             readers = [streams.spawn(read, *numbered) for numbered in enumerate(requests)]
             # Count before any slot is freed, or queued streams would seem to have fitted.
             leader_is_ending.wait()
-            if self._lanes.task == "embed":  # Nothing streams, so only a failure can show a limit.
+            if (
+                self._lanes.task != "generate"
+            ):  # Nothing streams, so only a failure can show a limit.
                 streams.join()
             waiting = [
                 reader

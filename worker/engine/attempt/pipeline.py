@@ -15,7 +15,7 @@ from worker.engine.lanes.choice import Lanes
 from worker.engine.lanes.lane import Generation
 from worker.engine.lanes.rendered.generation import RenderedGeneration
 from worker.engine.servers.pool import Claim, DeploymentPool, Lease
-from worker.protocol.job import ErrorCode, GenerateJob, Job, invalid
+from worker.protocol.job import ErrorCode, GenerateJob, Job, invalid, takes_slot
 from worker.protocol.prefixes import prefixes_of, salted
 from worker.protocol.to_coordinator import (
     GeneratedText,
@@ -123,10 +123,10 @@ class Pipeline:
         yield prepared.started
         if prepared.safe_prompt:
             yield prepared.safe_prompt
-        if isinstance(job, GenerateJob) and job.render_only:
-            yield prepared.result()
-        else:
+        if takes_slot(job):
             yield from prepared.attempt()
+        else:
+            yield prepared.result()
 
     def prepare(self, request_id: str, job: Job, stats: JobStats) -> PreparedJob:
         """Raises JobError."""

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from worker.engine import failures
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.job import EmbedJob, GenerateJob, JobError, Sampling
+from worker.protocol.job import EmbedJob, GenerateJob, JobError, RerankJob, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason, Logprob
 
@@ -75,6 +75,13 @@ class Vectors(NamedTuple):
     """One vector of little-endian float32 for each input, in order."""
 
     vectors: list[bytes]
+    prompt_tokens: int | None
+
+
+class Scores(NamedTuple):
+    """One for each document, in order."""
+
+    scores: list[float]
     prompt_tokens: int | None
 
 
@@ -169,6 +176,14 @@ class EmbeddingRoute:
 
 
 @dataclass(frozen=True)
+class RerankRoute:
+    path: str
+    body: Callable[[RerankJob, str, ServerInfo], Json]
+    parse: Callable[[str], Scores]
+    excludes_embedding: bool = False  # Others also rank with a model that embeds, by cosine.
+
+
+@dataclass(frozen=True)
 class TokenizerRoutes:
     """The server's own tokenizer and template. Each may raise KeyError for a strange reply."""
 
@@ -196,6 +211,7 @@ class Dialect:
     shows_special_tokens: bool
     chat: ChatRoute | None = None
     embeddings: EmbeddingRoute | None = None
+    rerank: RerankRoute | None = None
     tokenizer: TokenizerRoutes | None = None
     events: Events = server_sent_events  # Each is parsed.
     health_routes: Sequence[str] = ("/health", "/v1/models")  # The first that exists counts.

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from worker.engine import failures
-from worker.engine.dialects import openai
+from worker.engine.dialects import openai, rerank
 from worker.engine.dialects.dialect import (
     SAMPLE_TEXT,
     Ask,
@@ -212,6 +212,7 @@ DIALECT = Dialect(
     shows_special_tokens=True,
     chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, frozenset({"min_tokens"})),
     embeddings=openai.EMBEDDINGS,
+    rerank=rerank.LLAMA_CPP_ROUTE,
     tokenizer=TokenizerRoutes(_encode, _decode, _render),
     tokenize=tokenize,
     correct_error=refusals_matching(_REFUSALS),

@@ -6,7 +6,7 @@ Each is the plain dialect, with what is known of that server added.
 import re
 from dataclasses import replace
 
-from worker.engine.dialects import openai
+from worker.engine.dialects import openai, rerank
 from worker.engine.dialects.dialect import (
     PENALTIES,
     ChatRoute,
@@ -142,7 +142,9 @@ _MLX_LACKS = frozenset(
     {"typical_p", "min_tokens", "ignore_eos", "top_logprobs", "json_schema", "forced_call"}
 )
 
-LLAMA_SWAP = replace(_PLAIN, name="llama-swap", describe=_describe_llama_swap)
+LLAMA_SWAP = replace(
+    _PLAIN, name="llama-swap", describe=_describe_llama_swap, rerank=rerank.LLAMA_CPP_ROUTE
+)
 TABBYAPI = replace(_PLAIN, name="tabbyapi", describe=_describe_tabbyapi)
 LM_STUDIO = replace(_PLAIN, name="lmstudio", describe=_describe_lm_studio)
 # Its completions wrap a prompt in a template of their own, and call every end `stop`.

@@ -259,7 +259,7 @@ def embedding_body(embedding: EmbedJob, model: str, info: ServerInfo) -> Json:
         model=model,
         input=embedding.inputs,
         dimensions=embedding.dimensions,
-        truncate=False,
+        truncate=embedding.truncate,
         options={"num_ctx": info.limit.total} if info.limit else None,
     )
 

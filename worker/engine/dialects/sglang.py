@@ -3,7 +3,7 @@
 import dataclasses
 
 from worker.engine import failures
-from worker.engine.dialects import openai, vllm
+from worker.engine.dialects import openai, rerank, vllm
 from worker.engine.dialects.dialect import (
     Ask,
     ChatRoute,
@@ -102,6 +102,7 @@ DIALECT = Dialect(
     shows_special_tokens=True,
     chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, _LACKS),
     embeddings=dataclasses.replace(vllm.EMBEDDINGS, body=embedding_body),
+    rerank=rerank.ROUTE,
     health_seconds=25,  # Its health route waits up to 20 s for a token.
     tokenizer=dataclasses.replace(vllm.TOKENIZER, decode=_decode),
     tokenize=vllm.tokenize,

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from worker.engine.dialects import openai
+from worker.engine.dialects import openai, rerank
 from worker.engine.dialects.dialect import (
     SAMPLE_TEXT,
     Ask,
@@ -149,6 +149,7 @@ DIALECT = Dialect(
     shows_special_tokens=True,
     chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, _LACKS, refuses_unseen_images=True),
     embeddings=EMBEDDINGS,
+    rerank=rerank.ROUTE,
     tokenizer=TOKENIZER,
     tokenize=tokenize,
     takes_cache_salt=True,

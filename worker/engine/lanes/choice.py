@@ -2,7 +2,8 @@
 
 The first rule that applies counts:
 
-    the server embeds                                            embedding
+    the job is to tokenize or detokenize                         tokenizer
+    the server embeds, or reranks                                embedding, rerank
     no renderer: MODEL_PROMPT_FORMAT=server, or no tokenizer     native
     a raw prompt, or a template of the request's own             rendered
     images                                                       native
@@ -20,12 +21,24 @@ from worker.engine.lanes.embeddings import EmbeddingLane
 from worker.engine.lanes.lane import Lane
 from worker.engine.lanes.native import NativeLane
 from worker.engine.lanes.rendered import RenderedLane
+from worker.engine.lanes.rerank import RerankLane
+from worker.engine.lanes.tokenizer import TokenizerLane
 from worker.engine.model.model import Model
 from worker.engine.servers.health import Deployment
 from worker.engine.servers.pool import DeploymentPool
 from worker.engine.servers.server import Server
 from worker.protocol.features import Features, Task, needs_of
-from worker.protocol.job import EmbedJob, GenerateJob, Job, JobError, Message, Sampling, decline
+from worker.protocol.job import (
+    EmbedJob,
+    GenerateJob,
+    Job,
+    JobError,
+    Message,
+    RerankJob,
+    Sampling,
+    TokenizeJob,
+    decline,
+)
 from worker.runtime.exits import ConfigError
 
 _ONE_TOKEN = Sampling(temperature=0.0, max_new_tokens=1)
@@ -47,12 +60,13 @@ class Lanes:
         self._rendered = None
         if task == "generate" and model.renderer:
             self._rendered = RenderedLane(model, pool)
-        self._embedding = EmbeddingLane(model, pool) if task == "embed" else None
+        self._embedding, self._rerank = EmbeddingLane(model, pool), RerankLane(model, pool)
+        self._tokenizer = TokenizerLane(model, pool)
 
     @property
     def default(self) -> Lane:
-        if self._embedding:
-            return self._embedding
+        if self.task != "generate":
+            return self._embedding if self.task == "embed" else self._rerank
         return self._rendered if self._rendered and not self.chats_natively else self._native
 
     @property
@@ -72,6 +86,8 @@ class Lanes:
             if job.best_effort:
                 needs = needs.difference(Sampling.__struct_fields__)
             lane = self._choose_for_text(job, needs)
+        elif isinstance(job, TokenizeJob):
+            lane = self._tokenizer
         if objection := self._features(self._lacks_of(lane)).objection(needs):
             raise objection
         # A deployment that comes up while the job runs may be of another kind.
@@ -139,6 +155,8 @@ class Lanes:
         """What a user might ask, with an answer of one token."""
         if self.task == "embed":
             return EmbedJob(["Hello."])
+        if self.task == "rerank":
+            return RerankJob("Hello?", ["Hello."])
         if self.chat_problem:
             return GenerateJob(prompt="Hello.", sampling=_ONE_TOKEN)
         return GenerateJob([Message("user", "Hello.")], sampling=_ONE_TOKEN)
@@ -188,6 +206,7 @@ class Lanes:
     def _features(self, lacks: dict[str, str]) -> Features:
         context = self.model.context(self.pool.limits)
         lengths = context.max_input, context.total
+        lacks = lacks | self._lacks_of(self._tokenizer)
         return Features(*lengths, lacks, self.task, salts_cache=self.salts_cache)
 
 
@@ -234,7 +253,7 @@ def find_lanes(model: Model, pool: DeploymentPool, server: Server, task: Task | 
         raise ConfigError(f"{problem}: set MODEL_TASK to generate or embed")
     lanes = Lanes(model, pool, task)
     can_render = model.renderer and not _why_chats_fail(model, server)
-    if task == "embed" or (can_render and "messages" not in lanes.default.lacks(server)):
+    if task != "generate" or (can_render and "messages" not in lanes.default.lacks(server)):
         return lanes
     has_chat = server.find_chat(name)
     if model.render_error and not has_chat:

@@ -9,12 +9,14 @@ from msgspec.structs import replace
 
 from worker.engine import failures
 from worker.engine.dialects.dialect import Vectors
+from worker.engine.lanes import overlong
 from worker.engine.model.model import Model
 from worker.engine.servers.pool import DeploymentPool
 from worker.engine.servers.server import Server
 from worker.engine.threads import in_thread
 from worker.protocol.job import EmbedJob, Job, JobError, decline, fault, invalid
-from worker.protocol.to_coordinator import GeneratedText, Started, Token, Usage
+from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Usage
+from worker.text.vocabulary import max_characters
 
 _FLOAT_BYTES = 4
 _NOT_FINITE = re.compile(r"unsupported value: (NaN|[+-]Inf)|contains NaN|not JSON compliant")
@@ -37,14 +39,24 @@ class EmbeddingLane:
         context = self._model.context(self._pool.limits)
         # `max_input` keeps one token for an answer, and here there is none.
         most = context.total if context.max_input == context.total - 1 else context.max_input
+        cuts, size = overlong.may_cut(job), sum(map(len, job.inputs))
         inputs = job.inputs
-        lengths = in_thread(
-            lambda: [self._length(item, most + 1) for item in inputs], size=sum(map(len, inputs))
-        )
-        if max(lengths) > most:  # Some servers would cut it, and say nothing.
-            problem = f"an input is longer than the {most} tokens that this model takes"
-            raise JobError("context_length_exceeded", problem, "input")
+        if cuts:
+            inputs = in_thread(lambda: [self._cut(item, most) for item in job.inputs], size)
+        lengths = in_thread(lambda: [self._length(item, most + 1) for item in inputs], size)
+        for place, length in enumerate(lengths, job.first_input):
+            if length > most and not cuts:  # Some servers would cut it, and say nothing.
+                problem = f"is longer than the {most} tokens that this model takes"
+                raise overlong.too_long(f"input[{place}]", problem)
+        job = replace(job, inputs=inputs, truncate=cuts)
         return EmbeddingGeneration(self._model, request_id, job, sum(lengths))
+
+    def _cut(self, item: str | list[int], most: int) -> str | list[int]:
+        if isinstance(item, list):
+            return item[:most]
+        if vocabulary := self._model.tokenizer:
+            return vocabulary.head(item, most - len(vocabulary.prompt("").ids))
+        return item[: max_characters(most)]
 
     def _length(self, item: str | list[int], cap: int) -> int:
         """0 for a text, without a tokenizer: only the server can tell then."""
@@ -80,9 +92,16 @@ class EmbeddingGeneration:
     def started(self) -> Started:
         return Started(self._id, self._counted, can_continue=False)
 
-    def attempt(self, server: Server) -> Iterator[Token]:
+    def attempt(self, server: Server) -> Iterator[Progress]:
         inputs, dimensions = self._embedding.inputs, self._embedding.dimensions
-        if (reply := self._ask(server, inputs)) is None:
+        reply = yield from overlong.ask_within_limit(
+            lambda some: self._ask(server, some),
+            inputs,
+            [f"input[{place}]" for place, _ in enumerate(inputs, self._embedding.first_input)],
+            self._embedding.truncate,
+            Progress(self._id, is_reading=True),
+        )
+        if reply is None:
             for place, item in enumerate(inputs, self._embedding.first_input):
                 if self._ask(server, [item]) is None:
                     raise _not_finite(place)
@@ -97,7 +116,6 @@ class EmbeddingGeneration:
             if not math.isfinite(sum(struct.unpack(f"<{size // _FLOAT_BYTES}f", vector))):
                 raise _not_finite(place)
         self._reply = reply
-        yield from ()
 
     def result(self) -> GeneratedText:
         assert self._reply

@@ -17,6 +17,7 @@ from worker.engine.dialects.dialect import (
     CompletionRequest,
     Dialect,
     Json,
+    Scores,
     ServerInfo,
     TokenizerRoutes,
     Vectors,
@@ -27,7 +28,7 @@ from worker.engine.servers.hang_ups import HangUpWatch
 from worker.engine.servers.stream import Chunks
 from worker.protocol import codec
 from worker.protocol.features import Task
-from worker.protocol.job import EmbedJob, GenerateJob, Message, Sampling, decline
+from worker.protocol.job import EmbedJob, GenerateJob, Message, RerankJob, Sampling, decline
 from worker.runtime import network
 
 T = TypeVar("T")
@@ -140,11 +141,19 @@ class Server:
         self._hang_ups.drop_connection()
 
     def find_task(self, model: str) -> Task | None:
-        """None if it does both."""
-        if self.info.embeds is not None:
-            return "embed" if self.info.embeds else "generate"
-        route = self.dialect.embeddings
-        if not (route and _works(lambda: self.embed(EmbedJob(["Hi"]), model))):
+        """None if it both generates and embeds."""
+        route, ranking = self.dialect.embeddings, self.dialect.rerank
+        if self.info.embeds is False or route is None:
+            return "generate"
+        if self.info.embeds and not ranking:
+            return "embed"
+        embeds = _works(lambda: self._embed_sample(model))
+        may_rank = ranking and (ranking.excludes_embedding or not embeds)
+        if may_rank and _works(lambda: self.rerank(RerankJob("Hi", ["Hello"]), model)):
+            return "rerank"
+        if self.info.embeds:
+            return "embed"
+        if not embeds:
             return "generate"
         if route.excludes_generation or not _works(lambda: self._complete_one_token(model)):
             return "embed"
@@ -182,13 +191,26 @@ class Server:
         if (route := self.dialect.embeddings) is None:
             raise decline("model", f"makes no embeddings on this {self.dialect.name} server")
         body = route.body(embedding, model, self.info)
-        response = self._ask(route.path, body, self._options.timeouts.first_token, is_job=True)
+        return self._run_batch(route.path, body, route.parse, "embeddings")
+
+    def rerank(self, job: RerankJob, model: str) -> Scores:
+        if (route := self.dialect.rerank) is None:
+            raise decline("model", f"ranks no documents on this {self.dialect.name} server")
+        return self._run_batch(route.path, route.body(job, model, self.info), route.parse, "scores")
+
+    def _embed_sample(self, model: str) -> None:
+        """SGLang gives a reranker's score as a vector of one number."""
+        if [len(vector) for vector in self.embed(EmbedJob(["Hi"]), model).vectors] == [4]:
+            raise failures.broken("it gives a score, and no vector")
+
+    def _run_batch(self, route: str, body: Json, parse: Callable[[str], T], what: str) -> T:
+        response = self._ask(route, body, self._options.timeouts.first_token, is_job=True)
         if response.status_code != 200:
             raise self.dialect.correct_error(failures.from_response(response), False)
         try:
-            return route.parse(response.content.decode(errors="replace"))
+            return parse(response.content.decode(errors="replace"))
         except (ValueError, OverflowError):
-            raise failures.broken("unreadable embeddings") from None
+            raise failures.broken(f"unreadable {what}") from None
 
     def encode(self, text: str, model: str, is_prompt: bool = False) -> list[int]:
         """By the server's own tokenizer. A prompt also gets the tokens that begin one."""

@@ -1,0 +1,110 @@
+"""/tokenize and /detokenize, in vLLM's shapes. llama.cpp's `content` works too."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Generic, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from worker.coordinator.frontends import fields
+from worker.coordinator.frontends.common_fields import TemplateVariables
+from worker.coordinator.frontends.completions import chat_request
+from worker.coordinator.frontends.fields import Checked, Object, TokenId, note
+from worker.coordinator.frontends.frontend import (
+    ParsedRequest,
+    ParseOptions,
+    RequestStats,
+    affinity_key,
+)
+from worker.coordinator.frontends.openai_common import error_body
+from worker.coordinator.service import Begun, Event
+from worker.protocol import codec
+from worker.protocol.job import GenerateJob, Job, TokenizeJob, invalid
+
+BodyT = TypeVar("BodyT")
+Model = Annotated[str, note("A name from /v1/models.")]
+
+
+class TokenizeRequest(Checked):
+    model: Model
+    prompt: Annotated[str | None, note("The text.")] = None
+    content: Annotated[str | None, note("llama.cpp's `prompt`.")] = None
+    messages: Annotated[list[Object] | None, note("Instead of a text: a chat's prompt.")] = None
+    tools: Annotated[list[Object], note("With `messages`: as in a chat.")] = []
+    chat_template_kwargs: TemplateVariables = {}
+    add_special_tokens: Annotated[
+        bool | None, note("Add what a prompt gets, such as BOS. Unset: unless it is `content`.")
+    ] = None
+    add_special: Annotated[bool | None, note("llama.cpp's `add_special_tokens`.")] = None
+
+
+class DetokenizeRequest(Checked):
+    model: Model
+    tokens: Annotated[list[TokenId], note("Token ids.")]
+
+
+class Tokens(Struct):
+    count: Annotated[int, note("How many tokens there are.")]
+    max_model_len: Annotated[int, note("The context of the worker that counted them.")]
+    tokens: Annotated[list[int], note("Their ids.")]
+
+
+class Detokenized(Struct):
+    prompt: Annotated[str, note("The text, with any special tokens.")]
+    content: Annotated[str, note("llama.cpp's name for `prompt`.")]
+
+
+class _Writer(Generic[BodyT]):
+    """The response is a part of the worker's description of a prompt."""
+
+    fail = staticmethod(error_body)
+
+    def __init__(self, read: Callable[[Object], BodyT]) -> None:
+        self._read = read
+
+    def write(self, index: int, event: Event, stats: RequestStats) -> list[BodyT]:
+        return [self._read(event.debug or {})] if isinstance(event, Begun) else []
+
+    def fold(self, chunks: list[BodyT]) -> BodyT:
+        return chunks[0]
+
+
+def parse_tokenize(body: bytes, options: ParseOptions) -> ParsedRequest:
+    """Raises JobError."""
+    request = fields.read(fields.decode(body), TokenizeRequest, options.ignored_fields)
+    if [request.prompt, request.content, request.messages].count(None) != 2:
+        raise invalid("prompt", "or content or messages is required, and only one of them")
+    if request.messages is not None:
+        return _parsed(request.model, _chat_job(request, options), _tokens)
+    wishes = (request.add_special_tokens, request.add_special, request.content is None)
+    adds_special = next(wish for wish in wishes if wish is not None)
+    job = TokenizeJob(request.prompt or request.content or "", adds_special)
+    return _parsed(request.model, job, _tokens)
+
+
+def parse_detokenize(body: bytes, options: ParseOptions) -> ParsedRequest:
+    """Raises JobError."""
+    request = fields.read(fields.decode(body), DetokenizeRequest, options.ignored_fields)
+    return _parsed(request.model, TokenizeJob(request.tokens), _text)
+
+
+def _chat_job(request: TokenizeRequest, options: ParseOptions) -> Job:
+    names = ("model", "messages", "tools", "chat_template_kwargs")
+    chat = codec.encode({name: getattr(request, name) for name in names})
+    [job] = chat_request.parse_render(chat, options).jobs
+    assert isinstance(job, GenerateJob)
+    return replace(job, truncate=False, best_effort=True, debug=True)  # Even over the context.
+
+
+def _parsed(model: str, job: Job, read: Callable[[Object], Any]) -> ParsedRequest:
+    job.validate()
+    return ParsedRequest(model, [job], affinity_key("", is_under_way=False), _Writer(read))
+
+
+def _tokens(description: Object) -> Tokens:
+    ids = description["input_ids"]
+    return Tokens(len(ids), description["max_seq_len"], ids)
+
+
+def _text(description: Object) -> Detokenized:
+    return Detokenized(description["input_prompt"], description["input_prompt"])
