@@ -1,0 +1,1 @@
+"""What outlasts a coordinator: responses, usage and drains, in SQLite or in Redis."""
