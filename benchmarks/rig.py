@@ -27,6 +27,7 @@ class Rig(contextlib.AsyncExitStack):
     async def coordinator(self, name="coordinator", **settings):
         address = f"127.0.0.1:{self._reserve_port()}"
         settings["COORDINATOR_ADDRESS"] = address
+        settings.setdefault("COORDINATOR_DATA_DIR", self.folder / f"{name}.data")
         command = [*_PYTHON, "worker", "coordinator"]
         return await self._start(name, command, "Listening on ", settings, f"http://{address}")
 

@@ -64,6 +64,7 @@ def coordinator(**settings):
     }
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         log_path = Path(folder, "log")
+        defaults["COORDINATOR_DATA_DIR"] = Path(folder, "data")
         process = subprocess.Popen(
             [sys.executable, "-m", "worker", "coordinator"],
             env=clean_environment(**defaults | settings),

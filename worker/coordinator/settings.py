@@ -21,6 +21,8 @@ class CoordinatorSettings(BaseEnvironment):
     coordinator_tls_cert_file: Path | None = None
     coordinator_tls_key_file: Path | None = None
     redis_url: SecretStr | None = None  # It may hold a password.
+    coordinator_data_dir: Path | None = None
+    coordinator_store_days: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 7
 
     coordinator_truncate: bool = False
     coordinator_ignore_fields: frozenset[str] = frozenset()

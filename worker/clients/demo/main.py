@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
@@ -43,13 +44,13 @@ def main(args: list[str]) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
 
-    with Children() as children:
+    with tempfile.TemporaryDirectory() as data_folder, Children() as children:
         if "INFERENCE_SERVER_URL" in given:
             server_settings = variables.about_the_server(given)
         else:
             model = variables.anchored("MODEL_ID", given.get("MODEL_ID", DEFAULT_MODEL))
             server_settings = _start_server(children, model)
-        client = _start_coordinator_and_worker(children, server_settings)
+        client = _start_coordinator_and_worker(children, server_settings, data_folder)
         code = chat.converse(client, None, flags.system, flags.prompt, flags.temperature)
         children.check()
         if code:
@@ -85,12 +86,15 @@ def _download(model: str) -> None:
             raise ExitError(f"Could not fetch MODEL_ID {model}.{child.report()}")
 
 
-def _start_coordinator_and_worker(children: Children, server_settings: dict[str, str]) -> Client:
+def _start_coordinator_and_worker(
+    children: Children, server_settings: dict[str, str], data_folder: str
+) -> Client:
     address = f"{HOST}:{_free_port()}"
     worker_key, client_key = secrets.token_urlsafe(), secrets.token_urlsafe()
     base, folder = variables.without_settings(), variables.FOLDER_WITHOUT_DOTENV
     coordinator = {
         "COORDINATOR_ADDRESS": address,
+        "COORDINATOR_DATA_DIR": data_folder,
         "WORKER_API_KEYS": worker_key,
         "CLIENT_API_KEYS": client_key,
     }
