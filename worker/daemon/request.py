@@ -13,7 +13,7 @@ from worker.daemon.outbox import Outbox
 from worker.daemon.worker import Worker
 from worker.engine.attempt.pipeline import JobStats
 from worker.protocol.codec import storable
-from worker.protocol.job import JobError, fault
+from worker.protocol.job import JobError, fault, takes_slot
 from worker.protocol.to_coordinator import Error, GeneratedText, SafePrompt, Timings, Token
 from worker.protocol.to_worker import JobFrame, Work
 from worker.runtime import logs
@@ -37,6 +37,7 @@ class Request:
         self.id = work.id
         self.is_over = False
         self.size = size  # Of its job, in bytes of memory.
+        self.takes_slot = isinstance(work, Work) or takes_slot(work.job)
         self._work, self._worker, self._outbox = work, worker, outbox
         self._stats = JobStats()
         self._has_sent_safe_prompt = False
@@ -149,10 +150,15 @@ class Slots:
         return sum(request.size for request in (*self.held.values(), *running))
 
     def fill(self, slots: int) -> None:
-        """Start held requests, oldest first, until `slots` are running."""
-        while self.held and len(self.running) < slots:
-            request = self.held.pop(next(iter(self.held)))
-            self.running[request.id] = (request, gevent.spawn(self._run, request))
+        """Start held requests, oldest first, until `slots` are taken. Some requests take none."""
+        if not (self.held and slots):
+            return
+        free = slots - sum(request.takes_slot for request, _ in self.running.values())
+        for request in list(self.held.values()):
+            if free > 0 or not request.takes_slot:
+                free -= request.takes_slot
+                del self.held[request.id]
+                self.running[request.id] = (request, gevent.spawn(self._run, request))
 
     def end(self, request_ids: list[str], error: JobError | None) -> None:
         """Abort those requests that are not over, and report the error, if any."""

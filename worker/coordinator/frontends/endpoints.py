@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from worker.coordinator.frontends import blocks, embeddings, openai_common
+from worker.coordinator.frontends import blocks, embeddings, openai_common, rerank, tokenize
 from worker.coordinator.frontends.completions import chat_request, text_request, writer
 from worker.coordinator.frontends.frontend import Frontend
 from worker.coordinator.frontends.messages import request as message_request
@@ -90,5 +90,29 @@ ENDPOINTS = [
         takes=embeddings.EmbeddingRequest,
         returns=embeddings.EmbeddingList,
         example={"model": "MODEL", "input": [_QUESTION, "Paris"]},
+    ),
+    Endpoint(
+        ["/v1/rerank", "/v2/rerank", "/rerank"],
+        "Rank documents by how well they answer a query. Also served with /v2, or without /v1.",
+        openai_common.frontend(rerank.parse),
+        takes=rerank.RerankRequest,
+        returns=rerank.Ranking,
+        example={"model": "MODEL", "query": _QUESTION, "documents": ["Rome", "Paris"]},
+    ),
+    Endpoint(
+        ["/tokenize"],
+        "Turn a text, or a conversation's prompt, into token ids.",
+        openai_common.frontend(tokenize.parse_tokenize),
+        takes=tokenize.TokenizeRequest,
+        returns=tokenize.Tokens,
+        example={"model": "MODEL", "prompt": _QUESTION},
+    ),
+    Endpoint(
+        ["/detokenize"],
+        "Turn token ids into text.",
+        openai_common.frontend(tokenize.parse_detokenize),
+        takes=tokenize.DetokenizeRequest,
+        returns=tokenize.Detokenized,
+        example={"model": "MODEL", "tokens": [100, 200]},
     ),
 ]

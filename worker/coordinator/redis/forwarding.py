@@ -22,7 +22,7 @@ from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.service import WorkerStatus
 from worker.coordinator.workers.connected_worker import ConnectedWorker
 from worker.coordinator.workers.executor import JobHandle, Report
-from worker.protocol.job import ErrorCode, GenerateJob
+from worker.protocol.job import ErrorCode, GenerateJob, takes_slot
 from worker.protocol.to_coordinator import Error, GeneratedText, Started, Token
 
 
@@ -202,7 +202,7 @@ class Peer:
 
     def _host(self, start: StartJob) -> None:
         worker = self._find_worker(start.worker_id)
-        if worker is None or worker.room <= 0:
+        if worker is None or (worker.room if takes_slot(start.job) else worker.slots) <= 0:
             cause = "another job was quicker"
             self.send(JobEvent(start.id, Error("", cause, "unplaced", cause=cause)))
             return

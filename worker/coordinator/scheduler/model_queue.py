@@ -34,11 +34,12 @@ from worker.coordinator.workers.connected_worker import ConnectedWorker
 from worker.coordinator.workers.executor import Executor, WorkerKind
 from worker.coordinator.workers.pace import median_ms
 from worker.protocol.features import FEATURES
-from worker.protocol.job import EmbedJob, Job
+from worker.protocol.job import EmbedJob, Job, takes_slot
 from worker.protocol.to_coordinator import Error
 
 STANDSTILL_SECONDS = 60  # Without a timeout, jobs give up when no worker gets further for so long.
 RETURN_SECONDS = 10  # A worker that left so lately may be back, so what only it can do waits.
+MAX_OVER_SLOTS = 16  # So many more jobs than it has slots, a worker counts or tokenizes at once.
 _TICK_SECONDS = 0.05
 
 
@@ -87,6 +88,7 @@ class ModelQueue:
         self.remote_backlogs: dict[str, Backlog] = {}  # By peer.
         self.requests: dict[JobOptions, _Request] = {}
         self.waiting: dict[PendingJob, Place] = {}
+        self._slotless: dict[PendingJob, None] = {}  # Those of them that need no slot.
         self.router = policy.Router(self._roster)
         self.standings = Standings(self._roster)
         self.timeout = timeout or STANDSTILL_SECONDS
@@ -214,6 +216,7 @@ class ModelQueue:
             if not pending.assignment:
                 pending.options.on_placed(None)
         elif self.waiting.pop(pending, None):
+            self._slotless.pop(pending, None)
             self._peers.notice(self, None)
         if pending in request.followers and self._has_led(pending):
             for follower in request.followers.pop(pending):
@@ -246,6 +249,8 @@ class ModelQueue:
     def _enqueue(self, pending: PendingJob) -> None:
         rank = self.requests[pending.options].ranks[pending]
         self.waiting[pending] = policy.place_of(pending, rank)
+        if not takes_slot(pending.job):
+            self._slotless[pending] = None
         self._peers.notice(self, None)
 
     def _count_running(self, options: JobOptions, change: int) -> None:
@@ -259,11 +264,23 @@ class ModelQueue:
 
     def _dispatch(self) -> None:
         self._is_awake = False
+        for pending in list(self._slotless):
+            self._place_without_slot(pending)
         if self.waiting and self._roster.has_room():
             self._place_jobs()
         if self.waiting and not self._is_ticking:
             self._is_ticking = True
             self._loop.call_later(_TICK_SECONDS, self._tick)
+
+    def _place_without_slot(self, pending: PendingJob) -> None:
+        now, roster = self.now(), self._roster
+        serving, set_aside = roster.serving_kinds(), self.standings.set_aside(now)
+        candidates = policy.candidates_of(pending, serving, roster, set_aside, now)
+        able = [w for w in self.workers.values() if w.slots and candidates.admit(w)]
+        worker = min(able, key=lambda w: (w.warmth != "loaded", w.running - w.slots), default=None)
+        if worker and worker.running < worker.slots + MAX_OVER_SLOTS:
+            pending.start_on(worker, policy.may_decline(pending, worker, candidates))
+            pending.options.on_placed(worker.name)
 
     def _place_jobs(self) -> None:
         reserved: Counter[Executor] = Counter()  # For jobs that go first, but not from here or now.

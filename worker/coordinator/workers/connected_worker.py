@@ -19,7 +19,15 @@ from worker.coordinator.workers.executor import JobHandle, Trouble, WorkerKind
 from worker.coordinator.workers.pace import Pace, median_ms
 from worker.protocol import to_worker
 from worker.protocol.features import FEATURES, Features
-from worker.protocol.job import MAX_DEATHS, PROMPT_SECONDS, EmbedJob, ErrorCode, GenerateJob
+from worker.protocol.job import (
+    MAX_DEATHS,
+    PROMPT_SECONDS,
+    EmbedJob,
+    ErrorCode,
+    GenerateJob,
+    RerankJob,
+    takes_slot,
+)
 from worker.protocol.to_coordinator import (
     Capacity,
     Error,
@@ -88,6 +96,7 @@ class ConnectedWorker:
         self._send: Callable[[object], None] = lambda frame: None
         self._link_id = ""
         self._attempts: dict[str, Attempt] = {}
+        self._slotless: set[Attempt] = set()
         self._suspects: dict[Attempt, int] = {}  # With their deaths, until they advance.
         self._unsent: Attempt | None = None  # A suspect that waits to be alone.
         self.set_drained(False)
@@ -103,7 +112,7 @@ class ConnectedWorker:
             is_last_chance = max(self._suspects.values()) >= MAX_DEATHS - 1
             if is_last_chance or len(self._suspects) >= max(SUSPECTS_AT_ONCE, self.slots // 2):
                 return 0
-        return self.slots - len(self._attempts)
+        return self.slots - len(self._attempts) + len(self._slotless)
 
     def set_drained(self, is_drained: bool) -> None:
         """By an admin's order. The worker is not told: it just gets no new jobs."""
@@ -181,6 +190,8 @@ class ConnectedWorker:
     def start(self, handle: JobHandle) -> None:
         attempt = Attempt(str(uuid.uuid4()), handle, self._now())
         self._attempts[attempt.id] = attempt
+        if not takes_slot(handle.job):
+            self._slotless.add(attempt)
         if deaths := handle.job.dispatch.deaths:
             self._suspects[attempt] = deaths
         if deaths >= MAX_DEATHS - 1:
@@ -311,10 +322,12 @@ class ConnectedWorker:
         self.progressed_at = self._now()
         job = attempt.handle and attempt.handle.job
         vectors = len(job.inputs) if isinstance(job, EmbedJob) else 0
+        scores = len(job.documents) if isinstance(job, RerankJob) else 0
+        has_all = len(frame.embeddings or ()) == vectors and len(frame.scores or ()) == scores
         is_whole = self.kind.is_plain or zlib.crc32(frame.text.encode()) == attempt.checksum
         if attempt.is_cancelled:
             self._fail(attempt, "cancelled", "it was cancelled")
-        elif is_whole and len(frame.embeddings or ()) == vectors:
+        elif is_whole and has_all:
             frame.text, frame.metrics = "", None
             if frame.timings and not math.isfinite(sum(filter(None, astuple(frame.timings)))):
                 frame.timings = None
@@ -328,6 +341,7 @@ class ConnectedWorker:
 
     def _close(self, attempt: Attempt, frame: GeneratedText | Error) -> None:
         self._attempts.pop(attempt.id, None)
+        self._slotless.discard(attempt)
         self._suspects.pop(attempt, None)
         if attempt is self._unsent:
             self._unsent = None
