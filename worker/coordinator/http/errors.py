@@ -23,6 +23,7 @@ _STATUS: dict[FailureCode, int] = {
     "crashes_servers": 502,
     "unavailable": 503,
 }
+_OVERFLOW = "This model's maximum context length"  # LiteLLM and LangChain look for these words.
 _FIELD_PATH = re.compile(r"[\w.\[\]-]{1,100}", re.ASCII)  # A client can call a field anything.
 _ERROR_BODY = {path: each.frontend.error_body for each in ENDPOINTS for path in each.paths}
 
@@ -44,6 +45,8 @@ def problem_of(error: BaseException) -> Problem:
     match error:
         case RefusalError():
             return error.problem
+        case ServiceError(code="context_length_exceeded") if _OVERFLOW not in str(error):
+            return Problem(400, error.code, f"{_OVERFLOW} is exceeded: {error}", error.param)
         case ServiceError():
             return Problem(_STATUS[error.code], error.code, str(error), error.param)
         case JobError():

@@ -9,9 +9,10 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Protocol
-from urllib.parse import unquote
 
 import jsonschema_rs
+
+from worker.text.references import resolve
 
 Schema = dict[str, Any]
 Fits = Callable[[Any], bool]
@@ -21,6 +22,7 @@ _PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000, size_limit=
 _LOCAL_REFERENCE = re.compile(r'"\$ref": "#(/(?:\$defs|definitions)/)?')
 _TYPE_OF: dict[type, str] = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _TYPE_OF |= {list: "array", dict: "object", type(None): "null"}
+_OWN_RULES = {"type", "const", "enum", "pattern", "format", "minLength", "maxLength"}
 
 
 class Checker(Protocol):
@@ -85,6 +87,10 @@ def typed_arguments(arguments: Mapping[str, Any], parameters: Mapping[str, Any])
         options = _alternatives(rules, parameters)
         types = {name for option in options for name in _types(option)}
         typed[key] = _typed(text, types) if options and isinstance(text, str) else text
+        if isinstance(text, str) and types > {"string"} and not _takes_text(options, text):
+            other = _typed(text, types - {"string"})  # Such as a number, in place of a keyword.
+            if any(_fits_alone(option, other) for option in options if _types(option)):
+                typed[key] = other
     return typed
 
 
@@ -103,6 +109,18 @@ def _typed(text: str, types: set[str]) -> Any:
         return text
 
 
+def _takes_text(options: list[Schema], text: str) -> bool:
+    return any("string" in _types(option) and _fits_alone(option, text) for option in options)
+
+
+def _fits_alone(option: Schema, value: Any) -> bool:
+    """By the rules that refer to no other schema."""
+    try:
+        return validator({key: option[key] for key in option.keys() & _OWN_RULES})(value)
+    except ValueError:
+        return True
+
+
 def _rule_for(key: str, schema: Mapping[str, Any]) -> Any:
     named = schema.get("properties")
     if isinstance(named, dict) and key in named:
@@ -117,19 +135,10 @@ def _alternatives(schemas: list[Any], root: Mapping[str, Any]) -> list[dict[str,
     while waiting:
         if isinstance(node := waiting.pop(), dict) and id(node) not in found:
             found[id(node)] = node
-            waiting.append(_target(node.get("$ref"), root))
+            waiting.append(resolve(node.get("$ref"), root))
             for keyword in ("anyOf", "oneOf", "allOf"):
                 waiting += _listed(node.get(keyword))
     return list(found.values())
-
-
-def _target(reference: Any, root: Any) -> Any:
-    document, *steps = unquote(str(reference)).split("/")
-    node = root if document == "#" else None
-    for step in steps:
-        name = step.replace("~1", "/").replace("~0", "~")
-        node = node.get(name) if isinstance(node, dict) else None
-    return node
 
 
 def _types(schema: Mapping[str, Any]) -> list[str]:

@@ -11,6 +11,7 @@ from worker.text.vocabulary import Prompt, Vocabulary, max_characters
 Render = Callable[[Sequence[Message]], str]
 
 _MIN_FILL = 0.75
+_COUNTED_BUDGETS = 2
 _SURELY_CHEAP_CHARACTERS_PER_TOKEN = 4
 
 
@@ -39,16 +40,18 @@ class Budget:
     def whole(self, messages: Sequence[Message]) -> Fit:
         """Raises JobError unless everything fits."""
         limit = max_characters(self._tokens)
-        may_fit = sum(len(message.content) for message in messages) <= limit or (
-            sum(len(self._surely_shown(message)) for message in messages) <= limit
-        )
-        if (
-            may_fit
-            and len(messages) <= self._tokens
-            and (prompt := self._prompt_if_it_fits(messages))
-        ):
-            return Fit(prompt, messages, truncated=False)
-        raise too_long("the prompt is", self._tokens)
+        if sum(len(message.content) for message in messages) > limit:
+            characters = sum(len(self._surely_shown(message)) for message in messages)
+            if characters > limit:
+                raise TooLongError(characters, limit, unit="characters")
+        if len(messages) > self._tokens:
+            raise TooLongError(len(messages), self._tokens, is_exact=False)
+        text = self._render(messages)
+        if self._vocabulary.may_fit(text, self._tokens):
+            prompt = self._vocabulary.prompt(text)
+            if len(prompt.ids) <= self._tokens:
+                return Fit(prompt, messages, truncated=False)
+        raise too_long(text, self._tokens, self._vocabulary)
 
     def truncate(self, messages: Sequence[Message]) -> Fit:
         """Raises JobError if not even the markers and tools around the text fit."""
@@ -98,8 +101,10 @@ class Budget:
         return prompt if len(prompt.ids) <= self._tokens else None
 
     def _cut_inside(self, messages: Sequence[Message]) -> Fit:
-        frame = self._prompt_if_it_fits([replace(message, content=".") for message in messages])
-        room = self._tokens - len(frame.ids) + len(messages) if frame else 0
+        emptied = [replace(message, content=".") for message in messages]
+        if not (frame := self._prompt_if_it_fits(emptied)):
+            raise too_long(self._render(emptied), self._tokens, self._vocabulary)
+        room = self._tokens - len(frame.ids) + len(messages)
         sizes = self._sizes(messages, room)
         while room >= len(messages):
             shares = _fair_shares(sizes, room)
@@ -109,7 +114,7 @@ class Budget:
                 return Fit(prompt, kept, truncated=True)
             # Defusing and the joints between texts cost tokens too.
             room = min(sum(shares) - 1, sum(shares) * self._tokens // len(prompt.ids))
-        raise too_long("even without its text, the prompt is", self._tokens)
+        raise TooLongError(self._tokens + 1, self._tokens, is_exact=False)
 
     def _sizes(self, messages: Sequence[Message], room: int) -> list[int]:
         """Each text's tokens, counted only as far as its share of the room could reach."""
@@ -129,9 +134,35 @@ class Budget:
         return replace(message, content=cut(message.content, tokens))
 
 
-def too_long(subject: str, tokens: int, param: str = "messages") -> JobError:
-    limits = f"{tokens} tokens that this model takes, or than {max_characters(tokens)} characters"
-    return JobError("context_length_exceeded", f"{subject} longer than the {limits}", param)
+class TooLongError(JobError):
+    """In the words by which clients know an overflow, and then shorten the conversation."""
+
+    def __init__(
+        self,
+        length: int,
+        limit: int,
+        param: str = "messages",
+        unit: str = "tokens",
+        is_exact: bool = True,
+    ) -> None:
+        lengths = f"{'' if is_exact else 'at least '}{length} {unit} > {limit} maximum"
+        super().__init__("context_length_exceeded", f"the prompt is too long: {lengths}", param)
+
+    def in_context(self, total: int) -> JobError:
+        message = f"This model's maximum context length is {total} tokens, and {self}"
+        return JobError(self.code, message, self.param)
+
+
+def too_long(
+    text: str, tokens: int, vocabulary: Vocabulary, param: str = "messages"
+) -> TooLongError:
+    """For a text that does not fit. One that is far over is not read to its end."""
+    if len(text) > max_characters(tokens):
+        return TooLongError(len(text), max_characters(tokens), param, "characters", is_exact=False)
+    cap = _COUNTED_BUDGETS * tokens
+    if vocabulary.may_fit(text, cap):
+        return TooLongError(len(vocabulary.prompt(text).ids), tokens, param)
+    return TooLongError(cap, tokens, param, is_exact=False)
 
 
 def _roundest(low: int, high: int) -> int:

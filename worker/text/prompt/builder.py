@@ -174,7 +174,7 @@ def _raw(vocabulary: Vocabulary, text: str, tokens: int, truncate: bool) -> Fit:
         if len(prompt.ids) <= tokens:
             return Fit(prompt, (), truncated=kept != text)
         room -= len(prompt.ids) - tokens
-    raise too_long("the prompt is", tokens, "prompt")
+    raise too_long(text, tokens, vocabulary, "prompt")
 
 
 def _require_plain_prefill(job: GenerateJob) -> None:

@@ -12,6 +12,7 @@ from worker.protocol.job import JobError, invalid
 from worker.text.prompt import quirks, repairs, samples
 from worker.text.prompt.boundaries import Boundaries
 from worker.text.prompt.formats import Chat
+from worker.text.prompt.plain_schemas import with_plain_schema
 from worker.text.prompt.repairs import Repair
 
 # Renders a chat with some variables, with or without the generation prompt. May raise anything.
@@ -41,6 +42,10 @@ class TemplateFormat:
         self._quirks = quirks.Quirks(source, lambda *given: _or_empty(apply, *given))
         verdicts: LRUCache[Any, _Verdict] = LRUCache(_SHAPE_CACHE_BYTES, lambda each: each.size)
         self._verdict_on = cached(verdicts, lock=RLock())(self._judge)
+        self._shows_whole_schemas = any(
+            self._shows(chat, samples.INDIRECT_TOOLS, [samples.ARGUMENT, samples.RESULT])
+            for chat in (samples.PLAIN, samples.WITH_SYSTEM)
+        )
         self.render(samples.ASKED, {})
         self.shows_earlier_turns = self._shows(
             samples.PLAIN, {}, [samples.QUESTION, samples.ANSWER]
@@ -82,6 +87,8 @@ class TemplateFormat:
 
     def _render_with_any_tools(self, chat: Chat, variables: Mapping[str, Any]) -> str:
         if "tools" in variables:
+            if not self._shows_whole_schemas:
+                variables = {**variables, "tools": [*map(with_plain_schema, variables["tools"])]}
             with contextlib.suppress(Exception):
                 return self.render_as_given(chat, variables)
             variables = {**variables, "tools": [*map(quirks.with_descriptions, variables["tools"])]}

@@ -4,8 +4,9 @@ import hashlib
 import itertools
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from worker.text.prompt import samples
 from worker.text.prompt.formats import Chat
@@ -29,15 +30,19 @@ class Quirks:
         self._attempt = attempt
         self._roles_with_parts: set[str] = set()
         self._id_shape: tuple[str, int] | None = None
+        self._numbering: Literal["chat", "turn"] | None = None  # What Kimi's ids count through.
         self._needs_text_arguments = self._takes_text_arguments = False
         self._reasoning_field: str | None = None
         self._reasoning_part: str | None = None
         # Each search uses what those before it found.
         self._find_roles_with_parts()
         self._find_form_of_calls()
+        self._find_numbering_of_calls()
         self._find_place_of_reasoning(source)
 
     def adapt(self, chat: Chat) -> Chat:
+        if self._numbering:
+            chat = _with_numbered_ids(chat, restarts=self._numbering == "turn")
         return [
             self._adapted(m) if len(m) > 2 or self._roles_with_parts else m  # More than plain text.
             for m in chat
@@ -97,6 +102,14 @@ class Quirks:
         self._takes_text_arguments = True
         broken = samples.tool_loop(arguments="{" + samples.ARGUMENT)
         self._takes_text_arguments = self._shows(broken, "{" + samples.ARGUMENT)
+
+    def _find_numbering_of_calls(self) -> None:
+        """Kimi knows a call as `functions.NAME:INDEX`. Most of its templates print only the id."""
+        chat = [*samples.tool_loop(), *samples.tool_loop()]
+        first, second = (f"<|tool_call_begin|>functions.{samples.TOOL}:{n}" for n in (0, 1))
+        self._numbering = "chat"
+        if not self._shows(chat, second):
+            self._numbering = "turn" if self._shows(chat, first) else None
 
     def _find_place_of_reasoning(self, source: str) -> None:
         thought = {"reasoning_content": samples.THOUGHT}
@@ -160,6 +173,25 @@ def _described(schema: dict[str, Any]) -> dict[str, Any]:
         for name, each in properties.items()
     }
     return schema | {"properties": described}
+
+
+def _with_numbered_ids(chat: Chat, restarts: bool) -> Chat:
+    numbered: list[Mapping[str, Any]] = []
+    new_ids: dict[object, list[str]] = defaultdict(list)  # A client may give two calls one id.
+    numbers = itertools.count()
+    for message in chat:
+        if "tool_calls" in message:
+            numbers = itertools.count() if restarts else numbers
+            new_ids.clear()
+            calls = []
+            for call in message["tool_calls"]:
+                calls.append(call | {"id": f"functions.{call['function']['name']}:{next(numbers)}"})
+                new_ids[call.get("id")].append(calls[-1]["id"])
+            message = {**message, "tool_calls": calls}
+        elif message["role"] == "tool" and (waiting := new_ids[message.get("tool_call_id")]):
+            message = {**message, "tool_call_id": waiting.pop(0)}
+        numbered.append(message)
+    return numbered
 
 
 def _shaped_id(call_id: object, prefix: str, length: int) -> str:

@@ -30,6 +30,24 @@ TOOLS = {
         for name in (TOOL, UNCALLED_TOOL)
     ]
 }
+# As pydantic writes a nested model and an optional field.
+_INDIRECT = {
+    "type": "object",
+    "properties": {
+        "nested": {"$ref": "#/$defs/Nested", "description": "A text."},
+        "optional": {
+            "anyOf": [{"type": "string", "enum": [RESULT]}, {"type": "null"}],
+            "description": "A text.",
+        },
+    },
+    "required": ["nested"],
+    "$defs": {"Nested": {"type": "object", "properties": {ARGUMENT: {"type": "string"}}}},
+}
+INDIRECT_TOOLS = {
+    "tools": [
+        {"type": "function", "function": {"name": TOOL, **_FUNCTION, "parameters": _INDIRECT}}
+    ]
+}
 
 
 def tool_loop(call_id: str = CALL_ID, arguments: Any = None, **assistant: str) -> Chat:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from worker.engine.model.renderer import Renderer
 from worker.protocol.job import GenerateJob, JobError, PromptStamp, decline, invalid
 from worker.protocol.limits import Context
-from worker.text.prompt.budget import Fit, too_long
+from worker.text.prompt.budget import Fit, TooLongError
 from worker.text.prompt.builder import Opening
 from worker.text.vocabulary import Prompt
 
@@ -31,10 +31,13 @@ class FittedPrompt:
         else:
             self._budget = context.prompt_budget(wanted) if job.truncate else context.max_input
         self._require_known_tokens("logit_bias", list(job.sampling.logit_bias))
-        if job.prompt_ids:
-            self._fit = self._from_ids(job.prompt_ids)
-        else:
-            self._fit = renderer.build(job, self._budget, opening=opening)
+        try:
+            if job.prompt_ids:
+                self._fit = self._from_ids(job.prompt_ids)
+            else:
+                self._fit = renderer.build(job, self._budget, opening=opening)
+        except TooLongError as error:
+            raise error.in_context(context.total) from None
         self.is_truncated = self._fit.truncated
         if job.is_count:
             return
@@ -42,7 +45,9 @@ class FittedPrompt:
         length = len(self.prompt.ids)
         needed = length + (wanted or (job.resume.tokens + 1 if job.resume else 1))
         would_cut = (self.is_truncated and not earlier) or needed > context.total
-        if length > context.max_input or (would_cut and job.dispatch.may_decline):
+        if length > context.max_input:
+            raise TooLongError(length, context.max_input).in_context(context.total)
+        if would_cut and job.dispatch.may_decline:
             problem = f"the request does not fit this worker's context of {context.total} tokens"
             raise JobError("context_length_exceeded", problem, "messages")
 
@@ -79,7 +84,7 @@ class FittedPrompt:
     def _from_ids(self, ids: list[int]) -> Fit:
         kept = ids[-self._budget :]
         if len(kept) < len(ids) and not self._job.truncate:
-            raise too_long("the prompt is", self._budget, "prompt")
+            raise TooLongError(len(ids), self._budget, "prompt")
         self._require_known_tokens("prompt", kept)
         return Fit(Prompt(self._renderer.vocabulary.decode(kept), kept), (), len(kept) < len(ids))
 
