@@ -133,5 +133,5 @@ def test_the_choices_of_one_request_share_a_slow_build(tmp_path, monkeypatch):
     assert build(GenerateJob(HI), 100, opening=lambda _: " Well").prompt.text == PROMPT + " Well"
     assert "Careful. Hi" in build(GenerateJob(HI), 100, "Careful. ").prompt.text
     for _ in range(2):
-        with pytest.raises(JobError, match="longer than the 3 tokens"):
+        with pytest.raises(JobError, match="tokens > 3 maximum"):
             build(GenerateJob(HI), 3)

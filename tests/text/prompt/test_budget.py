@@ -92,7 +92,7 @@ def test_without_truncation_an_overlong_prompt_is_refused(fields):
     job = GenerateJob(**fields, truncate=False)
     exact = len(builder.build(job, 1000).prompt.ids)
     assert not builder.build(job, exact).truncated
-    with pytest.raises(JobError, match=f"longer than the {exact - 1} tokens") as refusal:
+    with pytest.raises(JobError, match=f"long: {exact} tokens > {exact - 1} maximum") as refusal:
         builder.build(job, exact - 1)
     assert refusal.value.code == "context_length_exceeded"
 
@@ -103,7 +103,7 @@ def test_a_raw_prompt_keeps_its_markers_and_its_end():
 
 
 def test_a_budget_too_small_for_the_markers_is_an_error():
-    with pytest.raises(JobError, match="even without its text"):
+    with pytest.raises(JobError, match="10 tokens > 4 maximum"):
         build(chat(["Hi"]), 4)
 
 
