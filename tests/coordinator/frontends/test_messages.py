@@ -67,9 +67,11 @@ def test_parallel_calls_can_be_declined():
     assert len(answer(token(tool_calls=CALLS), tool_choice=choice)[1].content) == 1
 
 
-def test_arguments_that_are_no_object_fail_the_answer():
+def test_arguments_that_are_no_object_never_look_like_a_whole_call():
+    broken = token(tool_calls=(ToolCall(0, "clock", '{"utc": '),))
+    assert answer(broken)[1].content[0].input == {"INVALID_JSON": '{"utc": '}
     with pytest.raises(ServiceError, match="no JSON object"):
-        answer(token(tool_calls=(ToolCall(0, "clock", '{"utc": '),)))
+        answer(broken, stream=True)
 
 
 def test_an_answer_goes_back_as_one_turn_and_results_as_the_tools():
@@ -204,7 +206,7 @@ def test_the_model_sees_a_tools_examples():
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),
         ({"mcp_servers": [{}]}, "mcp_servers"),
-        ({"messages": [user([{"type": "document"}])]}, "messages[0].content[0].type"),
+        ({"messages": [user([{"type": "document"}])]}, "messages[0].content[0].source"),
         ({"messages": [user([{"type": "thinking", "thinking": ""}])]}, "messages[0].content[0]"),
         (
             {"messages": [user([{"type": "image", "source": {"type": "url"}}])]},

@@ -21,7 +21,7 @@ CALLS = (ToolCall(0, "clock", "{}"), ToolCall(1, "clock", '{"utc": true}'))
 
 
 def answer(*tokens, reason="eos_token", **fields):
-    events = [Begun("w"), *tokens, Finished(reason, Usage(5, 9, 4), None)]
+    events = [Begun("w"), *tokens, Finished(reason, Usage(5, 9, 4, 2), None)]
     chunks, whole = RESPONSES.answer(events, **fields)
     return [EVENT.validate_python(chunk) for chunk in chunks], Response.model_validate(whole)
 
@@ -138,7 +138,11 @@ def test_a_function_in_a_namespace_keeps_it_both_ways():
         ({"input": [{"type": "item_reference"}]}, "input[0].type", "whole conversation"),
         ({"background": True}, "background", "use stream"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "as a function"),
-        ({"input": [user([{"type": "input_file"}])]}, "input[0].content[0].type", "input_text"),
+        (
+            {"input": [user([{"type": "input_file"}])]},
+            "input[0].content[0].file_data",
+            "plain text",
+        ),
         ({"include": ["message.output_text.logprobs"]}, "include", "/v1/chat/completions"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "requires"),
         ({"tools": [HOME, CLOCK | {"name": "home__clock"}]}, "tools", "two functions"),

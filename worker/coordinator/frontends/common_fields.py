@@ -12,6 +12,7 @@ from worker.coordinator.frontends.frontend import (
     ResponseWriter,
     affinity_key,
 )
+from worker.coordinator.tool_images import has_tool_images, with_notes
 from worker.protocol.job import MAX_LOGIT_BIASES, MAX_STOPS, GenerateJob, Sampling
 
 OPENING_LENGTH = 1024  # Of a raw prompt, in characters or token ids.
@@ -109,6 +110,8 @@ class GenerationFields(RequestFields, kw_only=True):
         self, jobs: list[GenerateJob], writer: ResponseWriter[Any], jobs_per_prompt: int = 1
     ) -> ParsedRequest:
         """Raises JobError."""
+        if has_tool_images(jobs[0]):
+            jobs = [*map(with_notes, jobs)]
         for job in jobs[::jobs_per_prompt]:
             job.validate()
         name = self.chat_id or self.prompt_cache_key

@@ -1,6 +1,8 @@
 """Builds a job's messages and tools, which have one shape whatever a client's API calls them."""
 
+import base64
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, Literal
 
@@ -13,12 +15,51 @@ MAX_MESSAGES = 16_384
 
 Part = str | Image
 
+_FILE_NOTE = "[The tool returned a file ({}), which cannot be shown to you.]"
+_TEXT_TYPES = ("text/", "application/json")
+
 
 def message_of(role: Role, parts: Iterable[Part], **others: Any) -> Message:
     """`Message.parts` is set only beside an image, as not every worker knows it."""
     parts = list(parts)
     texts = [part for part in parts if isinstance(part, str)]
     return Message(role, "\n".join(texts), parts=parts if len(texts) < len(parts) else [], **others)
+
+
+def file_text(media_type: str, data: str, role: Role, param: str) -> str:
+    """What the model reads in place of a file in base64. Raises JobError.
+
+    An agent would send a tool's file again in every later request, so that is never refused.
+    """
+    if media_type.startswith(_TEXT_TYPES):
+        with suppress(ValueError):
+            return base64.b64decode(data).decode("utf-8-sig")
+    if role == "tool":
+        return _FILE_NOTE.format(media_type[:100] or "of an unknown type")
+    raise invalid(param, "must be plain text in UTF-8. No PDF is read, and no URL or file fetched")
+
+
+def data_url_text(url: str, role: Role, param: str) -> str:
+    """The same for a file as OpenAI's APIs carry it."""
+    head, found, data = url.partition(";base64,")
+    return file_text(head.removeprefix("data:") if found else "", data, role, param)
+
+
+def results_in_call_order(messages: list[Message]) -> list[Message]:
+    """Clients send results as their tools finish, but many templates pair them by position."""
+    ordered: list[Message] = []
+    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
+        own = list(run)
+        ordered += _sorted_results(own, ordered[-1]) if is_result and ordered else own
+    return ordered
+
+
+def _sorted_results(results: list[Message], asked: Message) -> list[Message]:
+    calls = asked.tool_calls or ()
+    places = {call["id"]: place for place, call in enumerate(calls)}
+    if len(places) < len(calls) or any(each.tool_call_id not in places for each in results):
+        return results  # Without ids that tell them apart, their position is all there is.
+    return sorted(results, key=lambda result: places[result.tool_call_id])
 
 
 def earlier_call(call_id: str, name: str, arguments: str) -> Object:
@@ -42,7 +83,7 @@ def turns(pieces: Iterable[Message], joined_roles: set[Role]) -> list[Message]:
     for role, run in groupby(pieces, lambda piece: piece.role):
         own = list(run)
         messages += [_joined(role, own)] if role in joined_roles else own
-    return messages
+    return results_in_call_order(messages)
 
 
 def function_tool(

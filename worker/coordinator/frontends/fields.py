@@ -26,6 +26,10 @@ _OBJECT = msgspec.json.Decoder(Object)
 _PLACE = re.compile(r"(.*) - at (?:`key` in )?`\$\.(.*?)(?:\[\.\.\.\])?`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _NO_EFFECT = {
+    # These steer the accounts, caches, storage and safeguards of OpenAI's and Anthropic's servers.
+    *("access_programs", "background_options", "prompt_cache_breakpoint", "storage_routing"),
+    *("billing_policy", "block_binding", "diagnostics", "fallback_credit_token", "fallbacks"),
+    *("inference_geo", "safeguards", "server_timeout_minutes", "user_profile_id", "workspace_id"),
     "annotations",
     "cache_control",
     "cache_prompt",  # llama.cpp's clients send it.
@@ -33,6 +37,7 @@ _NO_EFFECT = {
     "defer_loading",  # Every tool is in the prompt from the start.
     "eager_input_streaming",
     "metadata",
+    "output_schema",  # Of a function's results, for programs that call it.
     "parsed",  # The `openai` package adds it to messages, which clients then send back.
     "prediction",  # It only makes an answer faster.
     "private_request",
@@ -42,6 +47,7 @@ _NO_EFFECT = {
     "safety_identifier",
     "service_tier",
     "store",
+    "task_budget",  # Only advice to the model.
     "trace_id",
     "user",
     "verbosity",  # No open model has such a control.
@@ -51,16 +57,21 @@ _NEUTRAL: Object = {
     "allowed_callers": ["direct"],
     "background": False,
     "best_of": 1,
+    "citations": {"enabled": False},
+    "context_management": [],
     "echo": False,
     "exclude": False,
+    "experimental": {},
     "ignore_eos": False,
     "images": [],  # LiteLLM adds this to messages, and `thinking_blocks` too.
     "logit_bias": {},
     "mcp_servers": [],
     "min_p": 0,
     "modalities": ["text"],
+    "mode": "standard",
     "num_beams": 1,
     "reasoning_details": [],
+    "resumption": {"type": "disabled"},
     "speed": "standard",
     "stop_words_list": [],
     "suffix": "",
@@ -75,7 +86,6 @@ _ADVICE = {
     "file_id": "No file is stored, so send an image as a data URL",
     "item_reference": _STATELESS,
     "previous_response_id": _STATELESS,
-    "source": "No URL or file is ever fetched, so send the content itself",
     "tools": "No tool is hosted here: offer it as a function, and run it in the client",
     "top_logprobs": "Use /v1/chat/completions for log probabilities",
     "web_search": (

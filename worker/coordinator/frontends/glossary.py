@@ -27,6 +27,7 @@ _MEANINGS = {
     "reasoning_content": "What the model thought before it answered.",
     "thinking": "What the model thought before it answered.",
     "image_url": "The image, as a base64 data URL. No other URL is fetched.",
+    "file_data": "The file, as a base64 data URL of a `text/` type.",
     "detail": "How closely to look at the image. It goes to the generation server.",
     "choices": "The answers, `n` for each prompt. A chunk has a piece of one.",
     "finish_reason": "Why the answer ended. Null until it has.",

@@ -13,6 +13,7 @@ from worker.coordinator.scheduler.output import MAX_ANSWER_LENGTH, Output
 from worker.coordinator.scheduler.restrictions import Restrictions
 from worker.coordinator.scheduler.standings import Strike
 from worker.coordinator.service import Finished, JobListener, JobOptions, ServiceError, plain_error
+from worker.coordinator.tool_images import has_tool_images, with_notes
 from worker.coordinator.workers.connected_worker import SLOW_SECONDS
 from worker.coordinator.workers.executor import Executor, Report, Trouble, WorkerKind
 from worker.protocol.job import MAX_DEATHS, Dispatch, GenerateJob, Job
@@ -154,6 +155,10 @@ class PendingJob:
         """Only the first call counts."""
         if self.is_over:
             return
+        is_refused = isinstance(outcome, ServiceError) and outcome.code == "invalid_request"
+        if is_refused and self.drop_tool_images():
+            self._queue.follow(self)
+            return
         self.is_over = True
         if assignment := self.assignment:
             self.assignment = None
@@ -162,6 +167,18 @@ class PendingJob:
             outcome.worker_name = self._worker_name
         self._tell(outcome)
         self._queue.follow(self)
+
+    def drop_tool_images(self) -> bool:
+        """For a job that no worker takes. Returns whether it has another chance, with notes."""
+        job = self.job
+        if not (isinstance(job, GenerateJob) and has_tool_images(job)) or self.output.is_seen:
+            return False
+        self.job = with_notes(job, max_images=0)
+        self.prefixes, self.blame, self.last_error = prefixes_of(self.job), Blame(), None
+        self.restrictions = Restrictions(self.job, self.restrictions.model)
+        self._strikes.clear()
+        self.start_again()
+        return True
 
     def start_again(self) -> None:
         """Only while the client has seen nothing."""

@@ -57,6 +57,17 @@ class ImagePart(Struct, tag="image_url"):
     image_url: str | ImageUrl
 
 
+class FileContent(Struct):
+    file_data: str = ""
+
+
+class FilePart(Struct, tag="file"):
+    file: Annotated[FileContent, note("A plain-text document.")]
+
+
+ContentPart = TextPart | RefusalPart | ImagePart | FilePart
+
+
 class FunctionCall(Struct):
     name: str
     arguments: str
@@ -69,9 +80,7 @@ class EarlierToolCall(Struct, tag="function"):
 
 class ChatMessage(Checked):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[
-        str | list[TextPart | RefusalPart | ImagePart] | None, note("Texts are joined by newlines.")
-    ] = None
+    content: Annotated[str | list[ContentPart] | None, note("Texts are joined by newlines.")] = None
     refusal: str | None = None
     name: Annotated[str | None, note("Who speaks.")] = None
     reasoning_content: str | None = None
@@ -268,7 +277,7 @@ def _job_messages(messages: list[ChatMessage]) -> list[Message]:
         converted.append(
             conversation.message_of(
                 _ROLES[message.role],
-                _parts(message),
+                _parts(message, f"messages[{index}].content"),
                 name=message.name or None,
                 reasoning_content=message.reasoning_content or message.reasoning or None,
                 tool_calls=[conversation.earlier_call(i, f.name, f.arguments) for i, f in calls]
@@ -276,16 +285,19 @@ def _job_messages(messages: list[ChatMessage]) -> list[Message]:
                 tool_call_id=older_call_id if message.role == "function" else message.tool_call_id,
             )
         )
-    return converted
+    return conversation.results_in_call_order(converted)
 
 
-def _parts(message: ChatMessage) -> list[Part]:
-    content = message.content or []
-    parts: list[Part] = [content] if isinstance(content, str) else [*map(_part, content)]
+def _parts(message: ChatMessage, path: str) -> list[Part]:
+    content, role = message.content or [], _ROLES[message.role]
+    given = [TextPart(content)] if isinstance(content, str) else content
+    parts = [_part(part, role, f"{path}[{place}]") for place, part in enumerate(given)]
     return [*parts, message.refusal] if message.refusal else parts
 
 
-def _part(part: TextPart | RefusalPart | ImagePart) -> Part:
+def _part(part: ContentPart, role: Role, path: str) -> Part:
+    if isinstance(part, FilePart):
+        return conversation.data_url_text(part.file.file_data, role, f"{path}.file")
     if not isinstance(part, ImagePart):
         return part.text
     image = part.image_url

@@ -1,6 +1,6 @@
 """The body of a request for a message, and the job that it becomes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -23,6 +23,7 @@ from worker.coordinator.frontends.messages.writer import (
     ThinkingBlock,
     ToolUseBlock,
 )
+from worker.coordinator.tool_images import IMAGE_NOTE
 from worker.protocol import codec
 from worker.protocol.job import MAX_TOOLS, GenerateJob, Image, Message, Role, invalid
 
@@ -34,20 +35,55 @@ _BILLING_NOTE = "x-anthropic-billing-header:"
 
 class Base64Source(Struct, tag="base64"):
     media_type: Annotated[str, note("Such as `image/png`.")]
-    data: Annotated[str, note("The image's file, in base64.")]
+    data: Annotated[str, note("The file, in base64.")]
+
+
+class UrlSource(Struct, tag="url"):
+    """Never fetched. In a tool's result it becomes a note, and elsewhere it is refused."""
+
+
+class FileSource(Struct, tag="file"):
+    """No file is stored. In a tool's result it becomes a note, and elsewhere it is refused."""
 
 
 class ImageBlock(Checked, tag="image"):
-    source: Annotated[Base64Source, note("The image itself. No URL is fetched.")]
+    source: Annotated[Base64Source | UrlSource | FileSource, note("The image itself.")]
+    transformations: Annotated[Object, note("No effect: the server scales as it must.")] = {}
+
+
+class TextSource(Struct, tag="text"):
+    data: Annotated[str, note("The document's text.")]
+
+
+class ContentSource(Struct, tag="content"):
+    content: str | list[TextBlock | ImageBlock]
+
+
+class DocumentBlock(Checked, tag="document"):
+    source: Annotated[
+        TextSource | ContentSource | Base64Source | UrlSource | FileSource,
+        note("Plain text. Any other file is refused, or in a tool's result becomes a note."),
+    ]
+    title: Annotated[str, note("Goes before the text.")] = ""
+    context: Annotated[str, note("Goes before the text.")] = ""
+
+
+class SearchResultBlock(Struct, tag="search_result"):
+    title: Annotated[str, note("Goes before the text.")]
+    source: Annotated[str, note("Goes before the text.")]
+    content: list[TextBlock]
 
 
 class ToolReferenceBlock(Struct, tag="tool_reference"):
     tool_name: Annotated[str, note("A tool that the client's search found.")]
 
 
+Content = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
+
+
 class ToolResultBlock(Struct, tag="tool_result"):
     tool_use_id: Annotated[str, note("The call that this answers.")]
-    content: str | list[TextBlock | ImageBlock | ToolReferenceBlock] = ""
+    content: str | list[Content] = ""
     is_error: Annotated[bool, note("The model sees `Error:` before the content.")] = False
     status: Annotated[Literal["completed", "failed"], note("`failed` is `is_error`.")] = "completed"
 
@@ -56,9 +92,7 @@ class RedactedThinkingBlock(Struct, tag="redacted_thinking"):
     """Left out, as only Anthropic's models can read it."""
 
 
-Block = (
-    TextBlock | ImageBlock | ToolUseBlock | ToolResultBlock | ThinkingBlock | RedactedThinkingBlock
-)
+Block = Content | ToolUseBlock | ToolResultBlock | ThinkingBlock | RedactedThinkingBlock
 
 
 class TurnConfig(Checked):
@@ -90,7 +124,8 @@ class ToolUseChoice(Checked):
 
 class ThinkingOptions(Checked):
     type: Annotated[
-        Literal["enabled", "disabled", "adaptive"], note("`adaptive` leaves it to the model.")
+        Literal["enabled", "disabled", "adaptive", "between_tools"],
+        note("The last two leave it to the model."),
     ] = "adaptive"
     budget_tokens: Annotated[NonNegative | None, note("Closes the thinking after so many.")] = None
     display: Annotated[str | None, note("No effect: the thinking comes in full.")] = None
@@ -237,11 +272,10 @@ def _piece(block: Block, role: Role, path: str) -> Message:
     match block, role:
         case TextBlock(), _:
             return Message(role, block.text)
-        case ImageBlock(), _:
-            return conversation.message_of(role, [_part(block)])
+        case ImageBlock() | DocumentBlock() | SearchResultBlock(), _:
+            return conversation.message_of(role, _parts(block, role, path))
         case ToolResultBlock(), "user":
-            content = block.content
-            parts: list[Part] = [content] if isinstance(content, str) else [*map(_part, content)]
+            parts = _all_parts(block.content, "tool", f"{path}.content")
             if block.is_error or block.status == "failed":
                 parts.insert(0, "Error:")
             return conversation.message_of("tool", parts, tool_call_id=block.tool_use_id)
@@ -256,9 +290,36 @@ def _piece(block: Block, role: Role, path: str) -> Message:
     raise invalid(path, f"cannot be in a message of the role {role}")
 
 
-def _part(block: TextBlock | ImageBlock | ToolReferenceBlock) -> Part:
-    if isinstance(block, TextBlock):
-        return block.text
-    if isinstance(block, ToolReferenceBlock):  # Its definition is in the prompt with the others.
-        return f"You can now call the tool {block.tool_name}."
-    return Image(f"data:{block.source.media_type};base64,{block.source.data}")
+def _all_parts(content: str | Sequence[Content], role: Role, path: str) -> list[Part]:
+    if isinstance(content, str):
+        return [content]
+    return [part for i, block in enumerate(content) for part in _parts(block, role, f"{path}[{i}]")]
+
+
+def _parts(block: Content, role: Role, path: str) -> list[Part]:
+    match block:
+        case TextBlock():
+            return [block.text]
+        case ToolReferenceBlock():  # Its definition is in the prompt with the others.
+            return [f"You can now call the tool {block.tool_name}."]
+        case SearchResultBlock():
+            return [block.title, block.source, *_all_parts(block.content, role, path)]
+        case DocumentBlock():
+            heading = filter(None, [block.title, block.context])
+            return [*heading, *_document(block, role, f"{path}.source")]
+        case ImageBlock(source=Base64Source() as source):
+            return [Image(f"data:{source.media_type};base64,{source.data}")]
+    if role == "tool":
+        return [IMAGE_NOTE]
+    raise invalid(f"{path}.source.type", "must be base64. No URL or file is ever fetched")
+
+
+def _document(block: DocumentBlock, role: Role, path: str) -> list[Part]:
+    match block.source:
+        case TextSource(data):
+            return [data]
+        case ContentSource(content):
+            return _all_parts(content, role, f"{path}.content")
+        case Base64Source(media_type, data):
+            return [conversation.file_text(media_type, data, role, path)]
+    return [conversation.file_text("", "", role, path)]

@@ -20,7 +20,7 @@ from worker.coordinator.frontends.fields import Checked, Object, Positive, note
 from worker.coordinator.frontends.frontend import ParsedRequest, ParseOptions
 from worker.coordinator.frontends.responses.shapes import OutputText, ReasoningText, ResponseBody
 from worker.coordinator.frontends.responses.writer import OutputWriter, OwnName
-from worker.protocol.job import MAX_TOOLS, GenerateJob, Image, Message, invalid
+from worker.protocol.job import MAX_TOOLS, GenerateJob, Image, Message, Role, invalid
 
 
 class InputText(Struct, tag="input_text"):
@@ -36,7 +36,12 @@ class InputImage(Checked, tag="input_image"):
     detail: str | None = None
 
 
-InputContent = str | list[InputText | OutputText | InputRefusal | InputImage]
+class InputFile(Struct, tag="input_file"):
+    file_data: str = ""
+
+
+ContentPart = InputText | OutputText | InputRefusal | InputImage | InputFile
+InputContent = str | list[ContentPart]
 
 
 class InputMessage(Struct, tag="message"):
@@ -122,6 +127,7 @@ class ResponseRequest(GenerationFields, kw_only=True):
     include: Annotated[list[str], note("No effect. Log probabilities are refused.")] = []
     stream_options: Annotated[Object, note("No effect.")] = {}
     max_tool_calls: Annotated[int | None, note("No effect: it limits hosted tools.")] = None
+    image: Annotated[Object, note("No effect: images are not compressed.")] = {}
     metadata: Object = {}
     chat_template_kwargs: TemplateVariables = {}
 
@@ -154,30 +160,34 @@ def _pieces(request: ResponseRequest) -> Iterator[Message]:
     if isinstance(request.input, str):
         yield Message("user", request.input)
         return
-    for item in request.input:
+    for index, item in enumerate(request.input):
         match item:
             case InputMessage():
-                role = "system" if item.role == "developer" else item.role
-                yield conversation.message_of(role, _parts(item.content))
+                role: Role = "system" if item.role == "developer" else item.role
+                parts = _parts(item.content, role, f"input[{index}].content")
+                yield conversation.message_of(role, parts)
             case InputCall():
                 name = _full_name(item.namespace, item.name)
                 call = conversation.earlier_call(item.call_id, name, item.arguments)
                 yield Message("assistant", "", tool_calls=[call])
             case InputCallOutput():
-                parts = _parts(item.output)
+                parts = _parts(item.output, "tool", f"input[{index}].output")
                 yield conversation.message_of("tool", parts, tool_call_id=item.call_id)
             case InputReasoning():
                 if thought := "\n".join(part.text for part in item.content or item.summary):
                     yield Message("assistant", "", reasoning_content=thought)
 
 
-def _parts(content: InputContent) -> list[Part]:
+def _parts(content: InputContent, role: Role, path: str) -> list[Part]:
     if isinstance(content, str):
         return [content]
-    return [
-        Image(part.image_url, part.detail) if isinstance(part, InputImage) else part.text
-        for part in content
-    ]
+    return [_part(part, role, f"{path}[{place}]") for place, part in enumerate(content)]
+
+
+def _part(part: ContentPart, role: Role, path: str) -> Part:
+    if isinstance(part, InputFile):
+        return conversation.data_url_text(part.file_data, role, f"{path}.file_data")
+    return Image(part.image_url, part.detail) if isinstance(part, InputImage) else part.text
 
 
 def _with_tools(job: GenerateJob, request: ResponseRequest) -> GenerateJob:
