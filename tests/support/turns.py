@@ -104,12 +104,21 @@ def frames_of(answer, pieces, reason="eos_token"):
     return list(filter(None, frames))
 
 
+def joined(frames):
+    """Each call's name and arguments, from its pieces."""
+    calls = []
+    for piece in (piece for frame in frames for piece in frame.tool_calls):
+        if piece.name:
+            calls.append((piece.name, ""))
+        assert piece.index == len(calls) - 1
+        calls[-1] = calls[-1][0], calls[-1][1] + piece.arguments
+    return calls
+
+
 def fold(frames):
     """The reasoning, the text and the calls."""
     frames = [frame for frame in frames if isinstance(frame, Token)]
-    calls = [call for frame in frames for call in frame.tool_calls]
-    assert [call.index for call in calls] == list(range(len(calls)))
-    named = [(call.name, json.loads(call.arguments)) for call in calls]
+    named = [(name, json.loads(arguments)) for name, arguments in joined(frames)]
     return "".join(f.reasoning for f in frames), "".join(f.text for f in frames), named
 
 

@@ -192,12 +192,19 @@ _SAMPLING_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
 }
 
 
+class DeliveredCall(_Strict, frozen=True):
+    name: str
+    arguments: str  # The last call's may be only their start.
+
+
 class Resume(_Strict, frozen=True):
     """What another worker had generated: the sums of `raw` and `tokens` over its token frames."""
 
     raw: str
     tokens: int
     finish_reason: FinishReason | None = None  # If a token frame had one.
+    reasoning_tokens: int = 0  # Those of the frames that had reasoning.
+    calls: list[DeliveredCall] = []
 
 
 class PromptStamp(Struct, frozen=True):
@@ -216,6 +223,7 @@ class Dispatch(Struct, frozen=True, omit_defaults=True):
     deaths: int = 0  # Under the job, since it last advanced.
     prompt: PromptStamp | None = None  # On a hand-over: the prompt that the answer began from.
     cache_salt: str | None = None  # Only jobs with the same salt may share a prefix cache.
+    is_streamed: bool = True  # Otherwise holding output back keeps nobody waiting.
 
 
 class _Job(_Strict, frozen=True, kw_only=True, tag_field="task"):

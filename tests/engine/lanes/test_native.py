@@ -18,6 +18,7 @@ from tests.support.scripted_server import (
     event,
     in_turn,
 )
+from tests.support.turns import joined
 from worker.engine.failures import ServerError
 from worker.engine.lanes.native import NativeLane
 from worker.protocol.job import GenerateJob, Image, JobError, Message, Sampling
@@ -85,7 +86,7 @@ def test_text_reasoning_calls_and_usage(rig):
     rig.says(Thought("Hm."), "One two", *calls, End())
     result = rig.answer(tools=[TOOL])
     assert (result.text, result.finish_reason) == ("One two", "eos_token")
-    assert result.usage == Usage(dialects.PROMPT_TOKENS, 9)
+    assert result.usage == Usage(dialects.PROMPT_TOKENS, 9, reasoning_tokens=1)
     assert "".join(frame.reasoning for frame in rig.frames) == "Hm."
     assert [(c.index, c.name, c.arguments) for f in rig.frames for c in f.tool_calls] == [
         (index, "time", call.arguments) for index, call in enumerate(calls)
@@ -100,7 +101,50 @@ def test_text_reasoning_calls_and_usage(rig):
 def test_two_calls_without_arguments_stay_two(rig):
     rig.says(Invocation("time", "{}"), Invocation("time", "{}"), End())
     rig.answer(tools=[TOOL])
-    assert [call.arguments for call in rig.frames[-1].tool_calls] == ["{}", "{}"]
+    assert joined(rig.frames) == [("time", "{}")] * 2
+
+
+def test_a_strict_call_that_does_not_fit_is_forced_from_the_server(rig):
+    schema = {"type": "object", "required": ["city"]}
+    tool = {"type": "function", "function": {"name": "time", "strict": True, "parameters": schema}}
+    rig.server.has_chat = True
+    rig.peer.chat_script = in_turn(
+        *([Invocation("time", arguments), End()] for arguments in ("{}", '{"city":"Oslo"}'))
+    )
+    assert rig.answer(tools=[tool]).calls.retried == 1
+    assert joined(rig.frames) == [("time", '{"city":"Oslo"}')] and rig.sent["tool_choice"]
+
+
+@pytest.mark.parametrize(
+    "fields, code",
+    [
+        ({"json_schema": {"type": "object", "required": ["n"]}}, "failed"),
+        ({"tools": [TOOL], "tool_choice": "required"}, "failed"),
+        ({"json_schema": {"type": "object"}, "stop": ["}"]}, "invalid_request"),
+    ],
+)
+def test_an_answer_without_the_shape_that_was_asked_for_fails(rig, fields, code):
+    rig.says('{"a": 1}', End())
+    with pytest.raises(JobError) as failed:
+        rig.answer(**fields)
+    assert failed.value.code == code
+
+
+def test_a_max_tokens_that_the_server_has_no_room_for_is_left_out(rig):
+    rig.server.has_chat = True
+    too_large = Http(400, {"error": {"message": "max_tokens passes the context length"}})
+    rig.peer.chat_script = in_turn([too_large], ["One two three", End()])
+    assert rig.answer(sampling=Sampling(max_new_tokens=2)).text == "One two"
+    assert [chat.body.get("max_tokens") for chat in rig.peer.chats] == [2, None]
+
+
+def test_an_earlier_calls_broken_arguments_go_to_the_server_as_an_object(rig):
+    call = {"id": "a", "type": "function", "function": {"name": "time", "arguments": '{"ci'}}
+    rig.says("Sorry.", End())
+    turns = Message("user", "Hi"), Message("assistant", "", tool_calls=[call])
+    rig.answer(*turns, Message("tool", "Bad call.", tool_call_id="a"), tools=[TOOL])
+    (sent,) = rig.sent["messages"][1]["tool_calls"]
+    assert json.loads(sent["function"]["arguments"]) == {"unparsed": '{"ci'}
 
 
 def test_a_calls_id_may_come_before_its_name(rig):

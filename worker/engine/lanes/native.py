@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from time import monotonic
 from typing import Any
 
@@ -17,7 +17,8 @@ import gevent
 from msgspec.structs import replace
 
 from worker.engine.dialects.dialect import Chunk, Dialect
-from worker.engine.failures import ServerError
+from worker.engine.failures import Kind, ServerError
+from worker.engine.lanes.chat_reader import ChatReader
 from worker.engine.lanes.lane import honoured_sampling
 from worker.engine.model.model import Model
 from worker.engine.schemas.checker import BoundedChecker
@@ -39,7 +40,11 @@ from worker.protocol.job import (
     invalid,
 )
 from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Token, Usage
-from worker.text.output.chat_answer import ChatAnswer, Expectations
+from worker.text.families.written_call import WrittenCall
+from worker.text.output.answer import Answer
+from worker.text.output.calls import Calls, wrong_shape
+from worker.text.output.constraints import JsonFormat
+from worker.text.output.toolbox import Toolbox
 from worker.text.prompt.builder import require_plain_variables
 from worker.text.prompt.markers import Defuser
 from worker.text.prompt.tools import tool_names, with_parsed_arguments
@@ -128,13 +133,19 @@ class NativeGeneration:
         room = context.total - length
         self._max_tokens = min(job.sampling.max_new_tokens or room, room)
         require_plain_variables(job.template_kwargs)
-        self._expected = Expectations(job, tool_names(job), BoundedChecker())
+        if job.sampling.max_new_tokens >= room:
+            job = _without_limit(job)
+        tool_names(job)
+        checker = BoundedChecker()
+        self._toolbox = Toolbox.of(job, checker)
+        self._format = None if job.json_schema is None else JsonFormat(job.json_schema, checker)
         self._job = in_thread(lambda: _defused(job, model.defuser), size=size)
         self._stops: dict[str, FinishReason] = dict.fromkeys(
             [*job.stop, *model.stop_words], "stop_sequence"
         )
         self._answer = self._new_answer()
         self._counts = Chunk()
+        self._was_cut = False  # The worker ended the answer, not the server.
 
     @property
     def prompt(self) -> str:
@@ -146,7 +157,7 @@ class NativeGeneration:
 
     @property
     def is_done(self) -> bool:
-        return self._answer.finish_reason is not None
+        return self._answer.is_done
 
     def instruct(self, instruction: str) -> None:
         messages = list(self._job.messages)
@@ -165,47 +176,106 @@ class NativeGeneration:
             problem = "the answer was interrupted, and the server's chat route cannot continue it"
             raise fault("cannot_continue", problem)
         self._answer, self._counts = self._new_answer(), Chunk()
-        name = self._model.name_at(server.info)
-        with contextlib.closing(server.chat(self._job, name, self._model.has_vision)) as chunks:
-            yield from self._relay(chunks)
-        if self._counts.prompt_tokens is None and self._answer.was_cut:
+        answer, name = self._answer, self._model.name_at(server.info)
+        try:
+            yield from self._relay(server, name)
+        except ServerError as error:
+            is_too_long = error.kind is Kind.REFUSAL and error.is_about_length
+            if answer.tokens or not (is_too_long and self._job.sampling.max_new_tokens):
+                raise
+            self._job = _without_limit(self._job)
+            yield from self._relay(server, name)
+        while answer.calls and (bad := answer.calls.bad):
+            again = yield from self._ask_again(server, name, bad)
+            if frame := answer.settle(again):
+                yield frame
+        if self._counts.prompt_tokens is None and self._was_cut:
             self._count_prompt(server, name)
 
     def result(self) -> GeneratedText:
         answer, counts = self._answer, self._counts
-        usage = Usage(counts.prompt_tokens or 0, answer.tokens, counts.cached_tokens)
-        is_reported = self._job.report_stop and answer.stop in self._job.stop
-        stop = answer.stop if is_reported else None
-        reason = answer.finish_reason or "length"
-        return GeneratedText(self._id, answer.text, reason, usage=usage, stop=stop)
+        prompt_tokens = counts.prompt_tokens or 0
+        return GeneratedText(
+            self._id,
+            answer.text,
+            answer.finish_reason or "length",
+            usage=Usage(
+                prompt_tokens, answer.tokens, counts.cached_tokens, answer.reasoning_tokens
+            ),
+            stop=answer.stop if self._job.report_stop and answer.stop in self._job.stop else None,
+            calls=answer.call_counts,
+        )
 
-    def _new_answer(self) -> ChatAnswer:
-        return ChatAnswer(self._id, self._stops, self._expected, self._job.split_reasoning)
+    def _new_answer(self) -> Answer:
+        job = self._job
+        delivered = job.resume.calls if job.resume else ()
+        calls = Calls(self._toolbox, delivered, job.dispatch.is_streamed)
+        return Answer(self._id, self._stops, calls=calls, turn_ends=self._model.stop_words)
 
-    def _relay(self, chunks: stream.Chunks) -> Iterator[Token | Progress]:
+    def _relay(self, server: Server, name: str) -> Iterator[Token | Progress]:
         answer, reported_at = self._answer, -math.inf
-        for chunk in chunks:
-            if chunk.prompt_tokens is not None:
-                self._counts = chunk
-            has_output = chunk.text or chunk.reasoning or chunk.calls
-            if has_output and answer.tokens >= self._max_tokens and not chunk.finish:
-                frame = answer.cut("length")
-            else:
-                for call in chunk.calls:
-                    answer.add_to_call(call.index, call.name, call.arguments)
-                frame = answer.add(chunk.text, chunk.reasoning, chunk.tokens, chunk.logprobs)
-            is_at_work = chunk.tokens or chunk.is_reading
-            if frame or (is_at_work and monotonic() - reported_at > _PROGRESS_SECONDS):
-                yield frame or Progress(self._id, chunk.is_reading)
-                reported_at = monotonic()
-            if chunk.finish and not answer.finish_reason and (last := answer.finish(chunk.finish)):
-                yield last
-            if answer.finish_reason:
-                break
-        if chunk.finish or self._counts.prompt_tokens is None:
-            counts = stream.last_counts(chunks)
-            answer.tokens += 0 if answer.was_cut else counts.tokens
-            self._counts = self._counts if counts.prompt_tokens is None else counts
+        reader = ChatReader(answer, self._job.split_reasoning)
+        with contextlib.closing(server.chat(self._job, name, self._model.has_vision)) as chunks:
+            for chunk in chunks:
+                if chunk.prompt_tokens is not None:
+                    self._counts = chunk
+                has_output = chunk.text or chunk.reasoning or chunk.calls
+                is_over = bool(
+                    has_output and answer.tokens >= self._max_tokens and not chunk.finish
+                )
+                frames = [] if is_over else list(filter(None, [reader.add(chunk)]))
+                self._was_cut = is_over or answer.finish_reason is not None
+                if not answer.finish_reason and (is_over or chunk.finish):
+                    frames += reader.finish(chunk.finish or "length")
+                if answer.finish_reason:
+                    self._require_shape()
+                    yield from frames
+                    break
+                is_at_work = chunk.tokens or chunk.is_reading
+                if frames or (is_at_work and monotonic() - reported_at > _PROGRESS_SECONDS):
+                    yield from frames or [Progress(self._id, chunk.is_reading)]
+                    reported_at = monotonic()
+            if chunk.finish or self._counts.prompt_tokens is None:
+                counts = stream.last_counts(chunks)
+                answer.tokens += 0 if self._was_cut else counts.tokens
+                self._counts = self._counts if counts.prompt_tokens is None else counts
+
+    def _require_shape(self) -> None:
+        """A server may take `tool_choice` or `response_format`, and ignore it."""
+        answer = self._answer
+        if answer.finish_reason == "length" or (answer.calls and answer.calls.written):
+            return
+        if self._toolbox.is_forced:
+            problem = "no call, though tool_choice requires one"
+        elif self._format and not self._format.fits(answer.text):
+            problem = "an answer that does not fit response_format"
+        else:
+            return
+        if answer.is_cut:
+            raise invalid("stop", f"ended the answer too soon, which left {problem}")
+        raise wrong_shape(problem)
+
+    def _ask_again(
+        self, server: Server, name: str, bad: WrittenCall
+    ) -> Generator[Progress, None, WrittenCall | None]:
+        """Force the call, so that the server's grammar writes it."""
+        written = self._answer.calls.written if self._answer.calls else []
+        # Asked for one of several calls of a tool, the model would write the first.
+        is_alone = sum(call.name == bad.name for call in written) == 1
+        route = server.dialect.chat
+        can_force = route and "forced_call" not in route.lacks | server.info.chat_lacks
+        if not (is_alone and can_force and bad.name in self._toolbox.names):
+            return None
+        job = replace(self._job, tool_choice="required", tool_name=bad.name, json_schema=None)
+        calls = Calls(Toolbox((), BoundedChecker()))  # It releases nothing.
+        reader = ChatReader(Answer(self._id, {}, calls=calls), split_reasoning=True)
+        with contextlib.closing(server.chat(job, name, self._model.has_vision)) as chunks:
+            for chunk in chunks:
+                reader.add(chunk)
+                yield Progress(self._id, chunk.is_reading)
+        for call in calls.written:
+            call.close()
+        return next((call for call in calls.written if call.name == bad.name), None)
 
     def _count_prompt(self, server: Server, name: str) -> None:
         """Ask again for one token, because the worker cut the stream before its usage came."""
@@ -220,6 +290,11 @@ class NativeGeneration:
             events = (chunk for chunk in chunks if not chunk.is_reading)
             for chunk in itertools.islice(events, 3):  # The token, the end and the usage.
                 self._counts.prompt_tokens = chunk.prompt_tokens or self._counts.prompt_tokens
+
+
+def _without_limit(job: GenerateJob) -> GenerateJob:
+    """vLLM refuses a `max_tokens` above what the prompt leaves, which only the server knows."""
+    return replace(job, sampling=replace(job.sampling, max_new_tokens=0))
 
 
 def _least_tokens(messages: list[Message], vocabulary: Vocabulary | None, cap: int) -> int:
@@ -278,7 +353,7 @@ def _defused_call(call: dict[str, Any], defuser: Defuser) -> dict[str, Any]:
     """The server parses the arguments, which would turn an escaped marker into a real one."""
     defused: dict[str, Any] = defuser.tree(with_parsed_arguments(call))
     function = defused["function"]
-    if not isinstance(function["arguments"], dict):
-        raise invalid("tool_calls", "has arguments that are not a JSON object")
+    if not isinstance(function["arguments"], dict):  # The server would refuse a broken call.
+        function["arguments"] = {"unparsed": function["arguments"]}
     function["arguments"] = codec.encode(function["arguments"]).decode()
     return defused

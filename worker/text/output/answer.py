@@ -1,10 +1,12 @@
-"""One answer, from the model's raw output to token frames. It outlives any one server stream."""
+"""One answer in either lane, from its pieces to token frames. It outlives any one stream."""
 
 from collections.abc import Container, Mapping
 
 from worker.protocol.job import FinishReason, Resume
-from worker.protocol.to_coordinator import Logprob, Token, ToolCall
+from worker.protocol.to_coordinator import CallCounts, Logprob, Token, ToolCall
 from worker.text.families.family import Markers
+from worker.text.families.written_call import WrittenCall
+from worker.text.output.calls import Calls
 from worker.text.output.stop_matcher import StopMatcher
 from worker.text.output.turn import TurnParser
 
@@ -19,9 +21,14 @@ class Answer:
         *,
         drops_leading_space: bool = False,
         parser: TurnParser | None = None,
+        calls: Calls | None = None,
         turn_ends: Container[str] = (),
     ) -> None:
-        """`turn_ends` are the stops with which the model itself ends its turn."""
+        """`turn_ends` are the stops with which the model itself ends its turn.
+
+        The `parser` writes into `calls`. Where the server parses, the lane does.
+        """
+        self.calls = calls
         self._request_id = request_id
         self._reasons = stops
         self._stops = StopMatcher(stops)
@@ -33,10 +40,13 @@ class Answer:
         self._framed_raw = 0  # How much of `_raw` and `tokens` earlier frames have reported.
         self._framed_tokens = 0
         self._text: list[str] = []
-        self._waiting_text = ""
+        self._waiting_text = ""  # Before the parser.
         self._waiting_logprobs: list[Logprob] = []
+        self._ready_reasoning = self._ready_text = ""  # After it.
+        self._old_calls: tuple[ToolCall, ...] = ()
 
-        self.tokens = 0
+        self.tokens = self.reasoning_tokens = 0
+        self.has_sent = False
         self.finish_reason: FinishReason | None = None
 
     @property
@@ -47,6 +57,15 @@ class Answer:
     def text(self) -> str:
         """The text of the frames that were returned."""
         return "".join(self._text)
+
+    @property
+    def is_done(self) -> bool:
+        """A finished answer may still wait for `settle`."""
+        return self.finish_reason is not None and not (self.calls and self.calls.bad)
+
+    @property
+    def call_counts(self) -> CallCounts | None:
+        return self.calls.counts if self.calls and self.calls.counts != CallCounts() else None
 
     @property
     def open_thought(self) -> Markers | None:
@@ -71,8 +90,13 @@ class Answer:
         log_prob: float | None = None,
         logprobs: tuple[Logprob, ...] = (),
         ignored_stops: Container[str] = (),
+        reasoning: str = "",
     ) -> Token | None:
-        """Take more output. Returns a frame if that releases anything; a stop finishes it."""
+        """Take more output. Returns a frame if that releases anything; a stop finishes it.
+
+        `reasoning` is what the server has split off itself. Raises JobError.
+        """
+        self._ready_reasoning += reasoning
         self._raw.append(raw)
         self.tokens += tokens
         text = self._stops.feed(raw.replace("\0", ""), ignored_stops)  # Databases refuse NUL.
@@ -99,11 +123,19 @@ class Answer:
     def finish(self, reason: FinishReason) -> Token | None:
         """Returns a frame with whatever was still held back."""
         self.finish_reason = reason
-        return self._frame(self._waiting_text + self._stops.flush(), -1, None)
+        text, self._waiting_text = self._waiting_text + self._stops.flush(), ""
+        return self._frame(text, -1, None)
+
+    def settle(self, again: WrittenCall | None) -> Token | None:
+        """Give a finished answer what came of asking again for its bad call. Raises JobError."""
+        assert self.calls
+        self.calls.settle(again)
+        return self._release(-1, None)
 
     def replay(self, resume: Resume, inserted: str = "") -> str:
         """Catch up with output that was delivered, and may hold `inserted`. Returns its text."""
         raw = resume.raw
+        calls, self.calls = self.calls, None  # They know what was delivered, and skip it later.
         if inserted and inserted in raw:
             before, _, raw = raw.partition(inserted)
             self.add(before, 0, ignored_stops=self._reasons)
@@ -114,6 +146,7 @@ class Answer:
         if resume.finish_reason and not self.finish_reason:
             self.finish(resume.finish_reason)
         text, self._text = self.text, []
+        self.calls, self.reasoning_tokens, self.has_sent = calls, resume.reasoning_tokens, False
         self._framed_raw, self._framed_tokens = len(self._raw), self.tokens
         return text
 
@@ -125,8 +158,6 @@ class Answer:
     def _frame(self, text: str, token_id: int, log_prob: float | None) -> Token | None:
         if self._drops_leading_space and text:
             text, self._drops_leading_space = text.removeprefix(" "), False
-        reasoning = ""
-        calls: tuple[ToolCall, ...] = ()
         if self._parser:
             reasoning, text, calls = self._parser.feed(text)
             if self.finish_reason:
@@ -134,6 +165,24 @@ class Answer:
                 reasoning, text, calls = reasoning + last[0], text + last[1], calls + last[2]
             if text and self._parser.passes_text_on:
                 self._parser = None
+            self._ready_reasoning += reasoning
+            self._old_calls = calls
+        self._ready_text += text
+        return self._release(token_id, log_prob)
+
+    def _release(self, token_id: int, log_prob: float | None) -> Token | None:
+        calls, self._old_calls = self._old_calls, ()
+        if self.calls:
+            if self.finish_reason:
+                for call in self.calls.written:
+                    call.close(self.is_cut)
+            self.calls.advance(is_stopped=self.stop is not None)
+            if self.finish_reason and self.calls.bad:
+                return None  # A hand-over must never start from a part of the last frame.
+            if self.finish_reason:
+                self.calls.require_delivered()
+            calls = self.calls.take()
+        text, reasoning = self._ready_text, self._ready_reasoning
         if not (text or reasoning or calls or self._waiting_logprobs):
             return None
 
@@ -144,6 +193,9 @@ class Answer:
             frame.raw, frame.token_id, frame.log_prob = raw, -1, None
         frame.tokens = self.tokens - self._framed_tokens
         frame.finish_reason = self.finish_reason
+        if reasoning:
+            self.reasoning_tokens += frame.tokens
         self._text.append(text)
-        self._framed_raw, self._framed_tokens = len(self._raw), self.tokens
+        self._ready_reasoning = self._ready_text = ""
+        self._framed_raw, self._framed_tokens, self.has_sent = len(self._raw), self.tokens, True
         return frame

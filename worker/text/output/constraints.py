@@ -32,6 +32,20 @@ class Draft(NamedTuple):
     is_cut: bool = False  # The model did not end it itself.
 
 
+class JsonFormat:
+    """What `response_format` asks for. A server may take it and ignore it, so this checks."""
+
+    def __init__(self, schema: schemas.Schema, checker: schemas.Checker) -> None:
+        """Raises JobError for a schema that is too costly."""
+        self.schema, self._checker = schema, checker
+        self._is_checkable = checker.problem(schema, "response_format") is None
+
+    def fits(self, text: str, by_grammar: bool = True) -> bool:
+        if self._is_checkable:
+            return bool(self._checker.fits(self.schema, text, "response_format"))
+        return by_grammar and schemas.is_json(text)  # Only the grammar can vouch for it.
+
+
 class Constraint(Protocol):
     param: str  # The request's field that asks for it.
     is_streamed: bool  # What a grammar writes can go to the client as it comes.
@@ -53,8 +67,7 @@ class JsonAnswer:
         self, schema: schemas.Schema, checker: schemas.Checker, family: Family, has_tools: bool
     ) -> None:
         """Raises JobError for a schema that is too costly."""
-        self._checker = checker
-        self._is_checkable = checker.problem(schema, self.param) is None
+        self._format = JsonFormat(schema, checker)
         self._schema, self._family, self._has_tools = schema, family, has_tools
 
     def approaches(self, prompt: str) -> Sequence[Approach]:
@@ -64,11 +77,7 @@ class JsonAnswer:
     def fulfil(self, output: Draft, approach: Approach, by_grammar: bool) -> Draft | None:
         if output.calls:
             return Draft("", output.calls)
-        if self._is_checkable:
-            fits = self._checker.fits(self._schema, output.text, self.param)
-        else:  # Only the server's grammar can vouch for it.
-            fits = by_grammar and schemas.is_json(output.text)
-        return output if fits else None
+        return output if self._format.fits(output.text, by_grammar) else None
 
 
 class ForcedCall:

@@ -5,29 +5,64 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from worker.protocol.codec import storable
-from worker.protocol.job import invalid
+from worker.protocol.job import GenerateJob, invalid
 from worker.protocol.to_coordinator import ToolCall
 from worker.text.families.family import Call, CallFormat
-from worker.text.output.schemas import Checker
+from worker.text.output.schemas import Checker, load_json
 
 
 class Toolbox:
-    """A call must name one of these tools. A strict tool's arguments must also fit its schema."""
+    """A strict tool's arguments must fit its schema. A forced call's too, and its name as well."""
 
-    def __init__(self, functions: Iterable[dict[str, Any]], checker: Checker) -> None:
+    def __init__(
+        self,
+        functions: Iterable[dict[str, Any]],
+        checker: Checker,
+        is_forced: bool = False,
+        is_single: bool = False,
+    ) -> None:
         self._checker = checker
         self._functions = {function["name"]: function for function in functions}
         self.names = self._functions.keys()
+        self.is_forced, self.is_single = is_forced, is_single
 
-    def require_checkable_schemas(self, is_forced: bool) -> None:
+    @classmethod
+    def of(cls, job: GenerateJob, checker: Checker) -> "Toolbox":
         """Raises JobError for a strict tool that cannot be checked, or too costly a schema."""
-        for name, function in self._functions.items():
-            if not (function.get("strict") or is_forced):
-                continue
-            problem = self._checker.problem(self.parameters(name), "tools")
-            if problem and function.get("strict"):
+        functions = [tool["function"] for tool in job.tools if job.tool_choice != "none"]
+        offered = (function for function in functions if job.tool_name in (None, function["name"]))
+        toolbox = cls(offered, checker, job.tool_choice == "required", job.tool_name is not None)
+        for name in filter(toolbox.is_checked, toolbox.names):
+            problem = checker.problem(toolbox.parameters(name), "tools")
+            if problem and toolbox.is_strict(name):
                 problem = f"has a strict function whose schema cannot be checked: {problem}"
                 raise invalid("tools", problem)
+        return toolbox
+
+    def allows(self, name: str) -> bool:
+        """An unknown tool too, so that the client can tell the model that there is none."""
+        return name in self.names or (bool(self.names) and not self.is_forced)
+
+    def is_strict(self, name: str) -> bool:
+        return bool(self._functions.get(name, {}).get("strict"))
+
+    def is_checked(self, name: str) -> bool:
+        return self.is_forced or self.is_strict(name) or not self.names
+
+    def problem(self, name: str, arguments: str) -> str | None:
+        if not self.allows(name):
+            return "a call of a tool that it may not use"
+        try:
+            is_object = isinstance(load_json(arguments), dict)
+        except ValueError:
+            is_object = False
+        if not is_object:
+            return "a call whose arguments are not a JSON object"
+        if not self.is_checked(name):
+            return None
+        # Where a forced call's schema cannot be checked, any object has to do.
+        fits = self._checker.fits(self.parameters(name), arguments, "tools") is not False
+        return None if fits else "a call that does not fit its schema"
 
     def parameters(self, name: str) -> dict[str, Any]:
         """Raises JobError."""

@@ -87,10 +87,7 @@ class RenderedLane:
     def _toolbox(self, job: GenerateJob, checker: Checker) -> Toolbox | None:
         if not tool_names(job):
             return None
-        functions = (tool["function"] for tool in job.tools)
-        toolbox = Toolbox((f for f in functions if job.tool_name in (None, f["name"])), checker)
-        toolbox.require_checkable_schemas(is_forced=job.tool_choice == "required")
-        return toolbox
+        return Toolbox.of(job, checker)
 
     def _constraint(
         self, job: GenerateJob, toolbox: Toolbox | None, checker: Checker
