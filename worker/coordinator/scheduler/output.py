@@ -1,8 +1,10 @@
 """What workers have written for a job, and what its client has heard of that."""
 
+from msgspec.structs import replace
+
 from worker.coordinator.service import Begun, JobListener
 from worker.coordinator.token_log import HeldToken, TokenLog
-from worker.protocol.job import FinishReason, Resume
+from worker.protocol.job import DeliveredCall, FinishReason, Resume
 from worker.protocol.to_coordinator import Started, Token
 
 MAX_ANSWER_LENGTH = 32 * 2**20  # Roughly the bytes that it takes here.
@@ -23,6 +25,8 @@ class Output:
 
     def _empty(self) -> None:
         self.tokens = self.length = 0
+        self._reasoning_tokens = 0
+        self._calls: list[tuple[str, bytearray]] = []
         self._held = TokenLog()
         self._raw: bytearray | None = None  # Until a frame comes. Strings would take 60 bytes each.
         self._finish_reason: FinishReason | None = None
@@ -55,27 +59,41 @@ class Output:
             self._raw = bytearray()
         self._raw += raw.encode()
         self.tokens += token.tokens
+        if token.reasoning:
+            self._reasoning_tokens += token.tokens
         self._finish_reason = token.finish_reason or self._finish_reason
         shown = len(token.text) + len(token.reasoning)
         self.length += _ITEM_LENGTH + (shown if token.raw is None else max(len(raw), shown))
         for call in token.tool_calls:
             self.length += _ITEM_LENGTH + len(call.name) + len(call.arguments)
+            if call.name or not self._calls:
+                self._calls.append((call.name, bytearray()))
+            self._calls[-1][1].extend(call.arguments.encode())
         for entry in token.logprobs:
             self.length += _ITEM_LENGTH + len(entry.token)
             self.length += sum(len(text) + 1 for text, _ in entry.top)
         if self.length > MAX_ANSWER_LENGTH:
             return
+        calls = token.tool_calls
+        if shown and calls and not calls[0].name:  # Text would end the call, so its rest is first.
+            self._pass_on(Token("", "", -1, None, tool_calls=calls[:1], tokens=0))
+            token = replace(token, tool_calls=calls[1:])
+        self._pass_on(token)
+
+    def _pass_on(self, token: Token) -> None:
         if self._is_streamed:
-            if shown or token.tool_calls or token.logprobs:
+            if token.text or token.reasoning or token.tool_calls or token.logprobs:
                 self.is_seen = True
             self._tell(token)
         else:
             self._held.add(token)
-            size = self._held.size + len(self._raw)
+            size = self._held.size + len(self._raw or b"")
             self._tell(HeldToken("", "", -1, None, tokens=token.tokens, held_bytes=size))
 
     def as_resume(self) -> Resume:
-        return Resume((self._raw or b"").decode(), self.tokens, self._finish_reason)
+        raw = (self._raw or b"").decode()
+        calls = [DeliveredCall(name, arguments.decode()) for name, arguments in self._calls]
+        return Resume(raw, self.tokens, self._finish_reason, self._reasoning_tokens, calls)
 
     def release(self) -> None:
         """The answer is whole."""
