@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from worker.clients.demo import tether
 from worker.clients.terminal import printable
 from worker.runtime.exits import ExitError
+from worker.runtime.tether import tethered
 
 LOG_LINES = 20
 POLL_INTERVAL = 0.1
@@ -32,7 +32,7 @@ class Child:
         self.name = name
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (see `close`)
         self.process = subprocess.Popen(
-            [sys.executable, "-I", tether.__file__, sys.executable, "-P", *args],
+            tethered([sys.executable, "-P", *args]),
             env=variables,
             cwd=folder,
             stdin=subprocess.PIPE,
