@@ -109,9 +109,17 @@ def _bert(writer, source, config, weights):
     _add_sizes(writer, config)
     writer.add_layer_norm_eps(config["layer_norm_eps"])
     writer.add_causal_attention(False)
-    writer.add_pooling_type(gguf.PoolingType.MEAN)
+    ranks = "classifier.weight" in weights
+    writer.add_pooling_type(gguf.PoolingType.RANK if ranks else gguf.PoolingType.MEAN)
     writer.add_token_type_count(config["type_vocab_size"])
     _add_word_piece_tokenizer(writer, source)
+    if ranks:  # llama.cpp knows the two layers of the head by RoBERTa's names.
+        weights = {
+            name.replace("classifier.", "classifier.out_proj.")
+            .replace("bert.pooler.", "classifier.")
+            .removeprefix("bert."): tensor
+            for name, tensor in weights.items()
+        }
     unused = ("pooler.", "embeddings.position_ids")
     return {name: tensor for name, tensor in weights.items() if not name.startswith(unused)}
 

@@ -21,6 +21,7 @@ MODEL_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOL_MODEL_ID = "ibm-granite/granite-4.0-350m"
 VISION_MODEL_ID = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EMBEDDING_MODEL_ID = "sentence-transformers/all-MiniLM-L6-v2"
+RERANK_MODEL_ID = "cross-encoder/ms-marco-MiniLM-L6-v2"
 HOST = "127.0.0.1"
 START_TIMEOUT = 600  # The first start downloads the model.
 # Threads that spin while they wait for each other crawl when other tests take their cores.
