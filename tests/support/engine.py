@@ -58,6 +58,7 @@ class FakeServer:
     has_chat = False
     has_hidden_output = False
     health_error = None
+    may_load = True
 
     def __init__(self, *scripts):
         self.scripts, self.requests, self.open_streams = scripts, [], 0

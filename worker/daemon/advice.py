@@ -80,9 +80,9 @@ def _about_model(lanes: Lanes) -> list[str]:
 
 def about_server(settings: Settings, lanes: Lanes, server: Server) -> list[str]:
     model, info, dialect, warnings = lanes.model, server.info, server.dialect, []
-    can_batch = info.slots > 1 if info.slots else dialect.always_batches
+    can_batch = info.slots > 1 if info.slots else dialect.usual_slots > 1
     if can_batch and settings.max_parallel_requests == 1:
-        warnings.append("could batch, but gets one request at a time: raise MAX_PARALLEL_REQUESTS")
+        warnings.append("could batch, but gets one request at a time: unset MAX_PARALLEL_REQUESTS")
     reads_output = lanes.task == "generate" and not lanes.chats_natively
     if model.renderer and reads_output and not dialect.shows_special_tokens:
         unseen = list(model.renderer.stops.around_tokens)

@@ -14,7 +14,14 @@ from worker.daemon.worker import Worker
 from worker.engine.attempt.pipeline import JobStats
 from worker.protocol.codec import storable
 from worker.protocol.job import JobError, fault, takes_slot
-from worker.protocol.to_coordinator import Error, GeneratedText, SafePrompt, Timings, Token
+from worker.protocol.to_coordinator import (
+    Error,
+    GeneratedText,
+    Progress,
+    SafePrompt,
+    Timings,
+    Token,
+)
 from worker.protocol.to_worker import JobFrame, Work
 from worker.runtime import logs
 
@@ -47,9 +54,11 @@ class Request:
 
     def run(self) -> None:
         """Returns with the request over, or untouched for a coordinator that takes none back."""
-        self._started_at = monotonic()
+        job = self._work.job if isinstance(self._work, JobFrame) else None
         try:
-            self._relay()
+            with self._worker.turn(job, self._report_waiting):
+                self._started_at = monotonic()
+                self._relay()
         except JobError as error:
             if error.code != "returned" or isinstance(self._work, JobFrame):
                 self.fail(error)
@@ -73,6 +82,10 @@ class Request:
         logger.debug("Request {} failed: {}", self.id, error)
         outcome = _OUTCOMES.get(error.code, "error")
         self._end(outcome, error=error.code, param=error.param, cause=error.cause)
+
+    def _report_waiting(self) -> None:
+        if isinstance(self._work, JobFrame):
+            self._outbox.put(Progress(self.id, is_reading=True))
 
     def _relay(self) -> None:
         outbox, work, pipeline = self._outbox, self._work, self._worker.pipeline

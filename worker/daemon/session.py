@@ -6,6 +6,7 @@ their frames wait for the next link.
 
 import math
 import uuid
+from collections.abc import Callable
 from time import monotonic
 
 import gevent
@@ -24,6 +25,7 @@ from worker.protocol.job import GenerateJob, JobError, fault
 from worker.protocol.replay import GRACE_SECONDS, MiscountError
 from worker.protocol.to_coordinator import Capacity, Pong, Resumed
 
+_IDENTITY = uuid.uuid4().hex  # Of the process, which has a session for each model.
 _MAX_HELD = 4096
 _SETTLE_SECONDS = 0.2  # For work that the coordinator sent in reply to our last terminal frame.
 _MAX_LAG_SECONDS = 2
@@ -36,7 +38,8 @@ _OUTDATED_SECONDS = 10  # So long its status page shows that, before the next ad
 class Session:
     """Reads the coordinator's frames, and starts as many requests as the servers can carry."""
 
-    def __init__(self, worker: Worker, shutdown: Shutdown) -> None:
+    def __init__(self, worker: Worker, shutdown: Shutdown, held_bytes: Callable[[], int]) -> None:
+        """`held_bytes` gives the size of the requests of all sessions."""
         self.outbox = Outbox()
         self.slots = Slots(on_free=self._schedule)
         self.link: Link | None = None
@@ -46,14 +49,15 @@ class Session:
         self.has_work_to_deliver = False  # A link was lost under running requests.
         self._worker = worker
         self._shutdown = shutdown
-        self._identity = uuid.uuid4().hex
+        self._held_bytes = held_bytes
+        self._offer = uuid.uuid4().hex
         self._id: str | None = None  # From the coordinator, if the session can outlive its link.
         self._grace: gevent.Greenlet[..., None] | None = None
         self._is_open = False  # The link takes work.
 
     def serve(self, link: Link) -> None:
         """Returns after a drain. Raises LinkError, or ConfigError for an outdated protocol."""
-        info = self._worker.info(self._identity, self._id)
+        info = self._worker.info(_IDENTITY, self._offer, self._id)
         self.link, self.problem, self.can_pause, self._is_open = link, None, False, True
         self._advertised, self._features = info.config.max_parallel_requests, info.features
         self._no_pause = NoPause(self._advertised, self._worker.settings.server_down_timeout)
@@ -97,6 +101,8 @@ class Session:
             if self._no_pause.has_waited_enough(can_stay) and not self.slots.running:
                 return
             self._wait(_TICK_SECONDS)
+            if self._worker.seat:  # Other models' jobs change its share and its warmth.
+                self._schedule()
 
     def _drain(self, link: Link) -> None:
         slots, shutdown = self.slots, self._shutdown
@@ -136,12 +142,15 @@ class Session:
         if not self._is_open:
             return
         is_draining = self._shutdown.is_requested
-        usable = 0 if is_draining or self.problem else min(self._advertised, self._worker.capacity)
-        self.slots.fill(usable)
+        usable = 0 if is_draining or self.problem else self._worker.capacity
         if not self.can_pause:
+            self.slots.fill(min(usable, self._advertised))
             return
+        self.slots.fill(usable)
         reason = None if usable else self.problem or self._worker.problem
-        if (capacity := Capacity(usable, is_draining, reason, self._features)) != self._announced:
+        share, warmth = self._worker.share_of(usable), self._worker.warmth
+        capacity = Capacity(share, is_draining, reason, self._features, warmth)
+        if capacity != self._announced:
             self._announced = capacity
             self.outbox.put(capacity)
         if usable == 0 and self.slots.held:
@@ -218,7 +227,7 @@ class Session:
             logger.warning("Ignoring a second request with the id {}", work.id[:200])
         elif len(self.slots.held) >= max(_MAX_HELD, self._advertised):
             request.fail(fault("returned", "the worker's queue is full"))
-        elif size and size + self.slots.size > memory.BUDGET_BYTES:
+        elif size and size + self._held_bytes() > memory.BUDGET_BYTES:
             request.fail(fault("returned", "the worker holds too many large requests"))
         else:
             self.slots.held[work.id] = request

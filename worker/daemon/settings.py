@@ -33,8 +33,9 @@ class Settings(BaseEnvironment):
     retry_on_error: bool = True
     heartbeat_timeout: Seconds = 45
     drain_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 120
-    max_parallel_requests: Count | Literal["auto"] = 1
+    max_parallel_requests: Count | Literal["auto"] | None = None
 
+    offer_models: list[str] = ["*"]
     model_config_name: str | None = None
     model_id: str | None = None
     tokenizer_id: str | None = None
@@ -82,6 +83,24 @@ class Settings(BaseEnvironment):
     def task(self) -> Task | None:
         """None: the server is asked."""
         return None if self.model_task == "auto" else self.model_task
+
+    @property
+    def is_for_one_model(self) -> bool:
+        """Whether a setting names a model, or could not hold for every model of a machine."""
+        names = self.model_config_name, self.model_id, self.served_model_name, self.tokenizer_id
+        files = self.chat_template_file, self.golden_file, self.stop_words_list
+        renders = self.model_output_format or self.model_prompt_format not in (None, "server")
+        probes = self.perform_oom_test or self.max_parallel_requests == "auto"
+        return any([*names, *files, renders, probes, self.task])
+
+    @field_validator("offer_models", mode="before")
+    @classmethod
+    def _patterns(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if not (patterns := [each.strip() for each in value.split(",") if each.strip()]):
+            raise ValueError("expected names or patterns, with commas between them")
+        return patterns
 
     @field_validator("inference_server_api")
     @classmethod
@@ -148,6 +167,8 @@ class Settings(BaseEnvironment):
     def _consistent(self) -> Self:
         if self.max_total_length and (self.max_input_length or 0) >= self.max_total_length:
             raise ValueError("MAX_INPUT_LENGTH must be below MAX_TOTAL_LENGTH")
+        if self.offer_models != ["*"] and self.is_for_one_model:
+            raise ValueError("OFFER_MODELS cannot go with settings for one model, such as MODEL_ID")
         if (self.basic_auth_username is None) != (self.basic_auth_password is None):
             raise ValueError("Set both BASIC_AUTH_USERNAME and BASIC_AUTH_PASSWORD, or neither")
         return self

@@ -20,9 +20,10 @@ class Shutdown:
         for number in (signal.SIGTERM, signal.SIGINT):
             gevent.signal_handler(number, self._on_signal, number.name)
 
-    def request(self, reason: str) -> None:
+    def request(self, reason: str | None) -> None:
         if not self.is_requested:
-            logger.info("{}", reason)
+            if reason:
+                logger.info("{}", reason)
             self._deadline = monotonic() + self._drain_timeout
             self.requested.set()
 

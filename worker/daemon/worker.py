@@ -2,9 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from time import monotonic
 
@@ -18,20 +19,26 @@ from worker.daemon.admission import ModelAdmission, require_text
 from worker.daemon.hardware import Hardware
 from worker.daemon.metrics import WorkerMetrics
 from worker.daemon.probe import sizing
+from worker.daemon.seat import Seat
 from worker.daemon.settings import Settings
 from worker.engine.attempt.pipeline import Pipeline
 from worker.engine.attempt.safety import Safety
+from worker.engine.dialects.catalogs import names_in
 from worker.engine.dialects.lorem import LOREM, LoremServer
 from worker.engine.failures import ServerError
 from worker.engine.lanes.choice import Lanes, find_lanes, find_working_lanes
-from worker.engine.model.model import Model, ModelOptions
+from worker.engine.model import files
+from worker.engine.model.identity import shown_by
+from worker.engine.model.model import Loader, Model, ModelOptions
 from worker.engine.servers.health import Deployment
 from worker.engine.servers.pool import DeploymentPool
 from worker.engine.servers.server import Server, ServerOptions
+from worker.engine.servers.shared import SharedServer
 from worker.engine.servers.stream import Expired, Timeouts
 from worker.engine.threads import in_thread
-from worker.protocol.features import Features
-from worker.protocol.to_coordinator import WorkerConfig, WorkerInfo
+from worker.protocol.features import Features, wrong_task
+from worker.protocol.job import EmbedJob, GenerateJob, Job, takes_slot
+from worker.protocol.to_coordinator import Warmth, WorkerConfig, WorkerInfo
 from worker.protocol.to_worker import PROTOCOL
 from worker.runtime import golden
 from worker.runtime.exits import ConfigError, ExitError
@@ -43,8 +50,11 @@ _POLL_SECONDS = 0.5
 _QUICK_TRIAL_SECONDS = 20
 _AFTER_PROBE_SECONDS = 10
 
+_hardware = functools.cache(Hardware)
+_load_files_once = functools.lru_cache(4)(files.load)  # Adapters share their base's.
 
-@dataclass(frozen=True)
+
+@dataclass
 class Worker:
     """All that it takes to answer a request, apart from a link."""
 
@@ -55,6 +65,8 @@ class Worker:
     hardware: Hardware
     metrics: WorkerMetrics
     admission: ModelAdmission | None  # None: it only stands by, to tell a coordinator its problem.
+    seat: Seat | None = None  # None: it has its servers to itself.
+    is_unproven: bool = False  # Its model has never been loaded, so its lanes are a guess.
 
     @property
     def model(self) -> Model:
@@ -68,7 +80,7 @@ class Worker:
     def slots(self) -> int:
         offered = sum(deployment.process.max_slots for deployment in self.pool.deployments)
         wanted = self.settings.max_parallel_requests
-        return offered if wanted == "auto" else min(offered, wanted)
+        return min(offered, wanted) if isinstance(wanted, int) else offered
 
     @property
     def problem(self) -> str | None:
@@ -82,20 +94,63 @@ class Worker:
         """How many requests it can run at once just now."""
         if self.admission is None or (self.safety and self.safety.problem):
             return 0
-        return self.pool.capacity
+        return min(self.slots, self.pool.capacity)
+
+    @property
+    def warmth(self) -> Warmth:
+        if self.seat:
+            return self.seat.warmth
+        is_resting = all(deployment.process.is_resting for deployment in self.pool.deployments)
+        return "cold" if is_resting else "loaded"
+
+    def share_of(self, slots: int) -> int:
+        """How many of them to ask the coordinator to fill, beside other models' jobs."""
+        return self.seat.shared.turns.share(self.seat.name, slots) if self.seat and slots else slots
+
+    @contextlib.contextmanager
+    def turn(self, job: Job | None, on_wait: Callable[[], None]) -> Iterator[None]:
+        """Wrap all use of `pipeline` in this. Raises JobError."""
+        if self.seat is None:
+            yield
+            return
+        info = self.seat.deployment.server.info
+        if self.is_unproven and info.embeds is False and isinstance(job, EmbedJob):
+            raise wrong_task("generate")  # That is not worth a load.
+        if self.is_unproven and info.embeds and isinstance(job, GenerateJob):
+            raise wrong_task("embed")
+        with self.seat.turn(job is None or takes_slot(job), self._prove, on_wait):
+            yield
+
+    def _prove(self) -> None:
+        """One token loads the model and shows that it works. Raises ServerError or ExitError."""
+        assert self.seat and self.admission
+        deployment = self.seat.deployment
+        if self.is_unproven:
+            self.lanes = find_working_lanes(self.model, self.pool, deployment, None)
+            self.pipeline = Pipeline(self.lanes, self.safety)
+            self.admission = ModelAdmission(self.settings, self.lanes)
+            self.pool.admission, self.is_unproven = self.admission, False
+        else:
+            self.lanes.only(deployment).run_trial(deployment.server)
+        self.admission.require_same_model(deployment)
+        self.admission.run_entry_test(deployment)
 
     def features(self) -> Features:
         if self.admission is None:
             return replace(self.lanes.features(), is_out=True)
-        return replace(self.lanes.features(), fingerprint=self.admission.fingerprint)
+        known = self.admission.fingerprint
+        if self.seat and self.is_unproven:
+            known = known.completed_by(shown_by(self.seat.deployment.server.info))
+        return replace(self.lanes.features(), fingerprint=known, is_unproven=self.is_unproven)
 
-    def info(self, identity: str, session: str | None) -> WorkerInfo:
+    def info(self, identity: str, offer: str, session: str | None) -> WorkerInfo:
         return WorkerInfo(
             WorkerConfig(self.model.advertised(self.pool.limits), self.slots),
             self.hardware.describe(),
             self.features(),
             identity,
             session,
+            warmth=self.warmth,
             name=self.settings.worker_name,
             protocol=PROTOCOL,
             version=__version__,
@@ -121,6 +176,7 @@ def start(
     metrics: WorkerMetrics,
     report: Report,
     stand_by: Callable[[Worker], None],
+    seat: Seat | None = None,
 ) -> Worker:
     """Waits as long as it takes for a generation server that generates. Raises ExitError.
 
@@ -128,21 +184,25 @@ def start(
     """
     cases = golden.read_recorded(settings.golden_file) if settings.golden_file else []
     is_probed = settings.max_parallel_requests == "auto"
-    model = _find_model(settings, pool, report)
+    model = _find_model(settings, pool, report, seat=seat)
     if not pool.healthy:
         idle = Lanes(model, pool, settings.task or "generate")
-        stand_by(Worker(settings, idle, None, Pipeline(idle), Hardware(), metrics, None))
-    if is_probed:
+        stand_by(Worker(settings, idle, None, Pipeline(idle), _hardware(), metrics, None))
+    is_unproven = seat is not None and seat.deployment.is_on_demand
+    if seat and is_unproven:
+        lanes = Lanes(model, pool, "embed" if seat.deployment.server.info.embeds else "generate")
+    elif is_probed:
         lanes = guess_lanes(settings, model, pool)
     else:
         lanes = _wait_for_lanes(settings, model, pool, report)
-    logger.info("{}", advice.summary(lanes))
+    if not is_unproven:
+        logger.info("{}", advice.summary(lanes))
     if cases:
         require_text(lanes)
     if is_probed:
         report("Probing the generation server")
         sizing.apply(pool, sizing.probe_all(settings, lanes, afresh=False))
-    for warning in advice.about_settings(settings) + advice.about_lanes(lanes):
+    for warning in advice.about_lanes(lanes):
         logger.warning("{}", warning)
     admission = ModelAdmission(settings, lanes)
     pool.admit_by(admission)
@@ -154,8 +214,12 @@ def start(
     safety = make_safety(settings) if settings.enable_safety else None
     if safety:
         safety.check_at_start()
-    _shed_startup_memory()
-    return Worker(settings, lanes, safety, Pipeline(lanes, safety), Hardware(), metrics, admission)
+    if model.tokenizer or not is_unproven:
+        _shed_startup_memory()
+    pipeline = Pipeline(lanes, safety)
+    return Worker(
+        settings, lanes, safety, pipeline, _hardware(), metrics, admission, seat, is_unproven
+    )
 
 
 def lanes_to_probe(settings: Settings, pool: DeploymentPool, report: Report = logger.info) -> Lanes:
@@ -201,7 +265,11 @@ def _wait_for_lanes(
 
 
 def _find_model(
-    settings: Settings, pool: DeploymentPool, report: Report, patience: float | None = None
+    settings: Settings,
+    pool: DeploymentPool,
+    report: Report,
+    patience: float | None = None,
+    seat: Seat | None = None,
 ) -> Model:
     """Returns once a server is healthy, or is out only because it has the wrong model."""
     pool.watch()
@@ -211,7 +279,7 @@ def _find_model(
         model = load_model(settings, pool)
     else:
         pool.keep_out(_lists_no_model)
-    if not pool.healthy:
+    if not (pool.healthy or seat):
         report("Waiting for the generation server")
     give_up_at = monotonic() + (patience or math.inf)
     while not pool.wait_until_healthy(_POLL_SECONDS):
@@ -219,7 +287,7 @@ def _find_model(
             break
         if monotonic() > give_up_at:
             raise ExitError(f"No generation server became healthy: {pool.problem}")
-    return model or load_model(settings, pool)
+    return model or (load_listed_model(settings, seat) if seat else load_model(settings, pool))
 
 
 def _lists_no_model(server: Server) -> str | None:
@@ -237,12 +305,40 @@ def make_pool(settings: Settings) -> DeploymentPool:
     return DeploymentPool(servers, 1 if wanted == "auto" else wanted)
 
 
+def make_shared_servers(settings: Settings) -> list[SharedServer]:
+    options, slots = _server_options(settings), settings.max_parallel_requests
+    assert slots != "auto"
+    return [SharedServer(url, options, slots) for url in settings.inference_server_url]
+
+
+def load_listed_model(settings: Settings, seat: Seat) -> Model:
+    """Under the server's name for it. Raises ExitError."""
+    source = seat.deployment.server.info.model
+    load: Loader = _load_files_once
+    if seat.deployment.is_on_demand and (seat.shared.catalog.swaps or not source):
+        # Such names say little of where a tokenizer is, and each would cost its memory.
+        source, load = None, lambda source, revision: None
+    model = in_thread(lambda: Model(_model_options(settings, model_id=source), seat.name, load))
+
+    def objection(server: Server) -> str | None:
+        if seat.name not in names_in(server.info):
+            return f"it no longer lists {seat.name}"
+        return model.expected.objection(server.info)
+
+    seat.pool.keep_out(objection)
+    return model
+
+
+def _model_options(settings: Settings, **changes: str | None) -> ModelOptions:
+    values = {field.name: getattr(settings, field.name) for field in fields(ModelOptions)}
+    return ModelOptions(**values | changes)
+
+
 def load_model(settings: Settings, pool: DeploymentPool) -> Model:
     """From then on, the pool keeps out servers that have another. Raises ExitError."""
     named = open_assistant.NAMED_CONFIGS.get(settings.model_config_name or "")
     identity = named or settings.model_id or _reported_model(pool)
-    values = {field.name: getattr(settings, field.name) for field in fields(ModelOptions)}
-    model = in_thread(lambda: Model(ModelOptions(**values), identity))
+    model = in_thread(lambda: Model(_model_options(settings), identity))
     pool.keep_out(lambda server: model.expected.objection(server.info))
     return model
 

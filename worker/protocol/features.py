@@ -46,6 +46,10 @@ def param_of(feature: str) -> str:
     return _PARAMS.get(feature, feature)
 
 
+def wrong_task(task: Task) -> JobError:
+    return decline("model", _WRONG_TASK[task])
+
+
 def needs_of(job: Job) -> frozenset[str]:
     """The features without which a worker would refuse the job, or answer it wrongly."""
     if not isinstance(job, GenerateJob):
@@ -72,13 +76,14 @@ class Features(Struct, frozen=True, omit_defaults=True):
     lacks: dict[str, str] = {}  # Why its model or server has no such feature: "is not ...".
     task: Task = "generate"
     is_out: bool = False  # It has no server with its model, and has joined only to say so.
+    is_unproven: bool = False  # Its model has never been loaded, so it may do more than it says.
     fingerprint: Fingerprint = Fingerprint()  # Of the model that it really serves.
     salts_cache: bool = False  # Its servers keep a prefix cache for each `cache_salt`.
 
     def objection(self, needs: frozenset[str]) -> JobError | None:
         """Why this worker cannot do such a job. Only counting its tokens shows whether it fits."""
         if self.task not in needs and "tokenize" not in needs:
-            return decline("model", _WRONG_TASK[self.task])
+            return wrong_task(self.task)
         if missing := needs.intersection(self.lacks):
             return decline(param_of(min(missing)), self.lacks[min(missing)])
         return None

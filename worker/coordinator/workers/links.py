@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -58,8 +59,12 @@ class _Link:
             self.request.transport.abort()
 
 
+_Index = tuple[str, str, str]  # A worker's key, its identity, and which of its offers it is.
+
+
 @dataclass(eq=False)
 class _Session:
+    index: _Index
     worker: ConnectedWorker
     link: _Link  # The latest.
     receiver: replay.Receiver = field(default_factory=replay.Receiver)
@@ -89,7 +94,7 @@ class Links:
         self._ping_after = heartbeat * 2 / 3  # aiohttp waits half as long for the pong.
         self._stall_timeout = stall_timeout
         self._links: set[_Link] = set()
-        self._sessions: dict[tuple[str, str], _Session] = {}  # By key and identity.
+        self._sessions: dict[_Index, _Session] = {}
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         socket = web.WebSocketResponse(
@@ -191,7 +196,7 @@ class Links:
             self._end(session, "interrupted" if link.dismissal else "link_lost", reason)
 
     async def _find_session(self, link: _Link, info: WorkerInfo) -> _Session:
-        index = link.key, (info.identity or "")
+        index = link.key, info.identity or uuid.uuid4().hex, link.model or ""
         # The worker may be the first to notice that its last link is dead.
         while (session := self._sessions.get(index)) and not session.link.is_over.is_set():
             session.link.abort()
@@ -202,14 +207,14 @@ class Links:
             return session
         if session:
             self._end(session, "link_lost", "its link was lost, and it gave up its jobs")
-        session = _Session(ConnectedWorker(info, self._pool.update), link)
-        self._sessions[link.key, session.worker.identity] = session
+        session = _Session(index, ConnectedWorker(info, self._pool.update), link)
+        self._sessions[index] = session
         return session
 
     def _end(self, session: _Session, code: ErrorCode, cause: str) -> None:
         if session.expiry:
             session.expiry.cancel()
-        del self._sessions[session.link.key, session.worker.identity]
+        del self._sessions[session.index]
         session.worker.end(code, cause)
 
     async def _watch(self, worker: ConnectedWorker) -> None:

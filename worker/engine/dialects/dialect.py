@@ -107,6 +107,7 @@ class ServerInfo:
     name: str | None = None  # What our requests call it, where the server goes by names.
     weights: str | None = None  # Changes when they do.
     is_adapter: bool = False  # Our requests get an adapter, and `model` is its base.
+    is_cold: bool = False  # This is what it says of a model that it has not been asked to load.
     limit: Limit | None = None
     slots: int | None = None
     version: str = ""
@@ -135,6 +136,7 @@ class Inquiry(Protocol):
 
     wanted_length: int | None  # MAX_TOTAL_LENGTH, for a server that is told its context.
     known: ServerInfo  # From the last health check. What still holds need not be asked again.
+    may_load: bool  # Otherwise, ask nothing that would load the model.
 
     def get(self, route: str, *, loads_model: bool = False) -> Json: ...
 
@@ -232,7 +234,7 @@ class Dialect:
     alters_plain_requests: bool = False  # Its OpenAI routes answer, but wrongly.
     takes_cache_salt: bool = False
     may_ignore_cache_salt: bool = False
-    always_batches: bool = False
+    usual_slots: int = 1  # For a server that does not report its own.
     decodes_tokens_alone: bool = False
     drops_first_space: bool = False  # Of a SentencePiece answer, even where the space matters.
     keeps_connections: bool = True

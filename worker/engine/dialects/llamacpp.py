@@ -1,6 +1,7 @@
 """llama.cpp's server, by its native route, which streams token ids."""
 
 import dataclasses
+import itertools
 from urllib.parse import quote
 
 import msgspec
@@ -70,6 +71,8 @@ def describe(server: Inquiry) -> ServerInfo | None:
     names = [model["id"] for model in models]
     if not (name := server.choose(names)):
         return ServerInfo(names=names)
+    if not server.may_load:
+        return _about_cold_model(names, name, _status(server, name).get("args") or [])
     if name == server.known.name and _is_best_left_alone(server, name):
         return server.known
     if not (props := server.get(f"/props?model={quote(name)}", loads_model=True)):
@@ -80,6 +83,15 @@ def describe(server: Inquiry) -> ServerInfo | None:
     meta = next((model.get("meta") for model in listed if model["id"] == name), None) or {}
     info = _about_model(props, meta | {"size": None})
     return dataclasses.replace(info, names=names, name=name, launch=launch)
+
+
+def _about_cold_model(names: list[str], name: str, launch: list[str]) -> ServerInfo:
+    """What the command line with which a router would start it shows."""
+    options = dict(itertools.pairwise([*launch, ""]))
+    length = options.get("--ctx-size", "")
+    embeds = bool(options.keys() & {"--embeddings", "--embedding"})
+    limit = Limit(int(length)) if length.isdigit() and int(length) else None
+    return ServerInfo(names=names, name=name, is_cold=True, limit=limit, embeds=embeds or None)
 
 
 def _status(server: Inquiry, name: str | None) -> Json:

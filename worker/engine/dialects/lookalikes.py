@@ -143,10 +143,14 @@ _MLX_LACKS = frozenset(
 )
 
 LLAMA_SWAP = replace(
-    _PLAIN, name="llama-swap", describe=_describe_llama_swap, rerank=rerank.LLAMA_CPP_ROUTE
+    _PLAIN,
+    name="llama-swap",
+    describe=_describe_llama_swap,
+    usual_slots=4,
+    rerank=rerank.LLAMA_CPP_ROUTE,
 )
 TABBYAPI = replace(_PLAIN, name="tabbyapi", describe=_describe_tabbyapi)
-LM_STUDIO = replace(_PLAIN, name="lmstudio", describe=_describe_lm_studio)
+LM_STUDIO = replace(_PLAIN, name="lmstudio", describe=_describe_lm_studio, usual_slots=4)
 # Its completions wrap a prompt in a template of their own, and call every end `stop`.
 LOCALAI = replace(openai.CHAT_ONLY, name="localai", describe=_describe_localai)
 MLX = replace(

@@ -84,6 +84,8 @@ def describe(server: Inquiry) -> ServerInfo | None:
     names = [model.get("name") or model["id"] for model in listed]
     name = server.choose(names)
     known, digest = server.known, _entry(listed, name or "").get("digest")
+    if known.is_cold and server.may_load:
+        known = ServerInfo()
     if digest and (name, digest, version) == (known.name, known.weights, known.version):
         return dataclasses.replace(known, names=names)  # /api/show would read the model's file.
     if not name or not (shown := server.post("/api/show", {"model": name})):
@@ -104,6 +106,7 @@ def describe(server: Inquiry) -> ServerInfo | None:
         names=names,
         name=name,
         weights=digest,
+        is_cold=not server.may_load,
         limit=Limit(min(length, trained or length)),
         version=str(version),
         fingerprint=_fingerprint(about, architecture),
@@ -143,7 +146,8 @@ def _ignored_sampling(release: tuple[int, ...], architecture: str) -> frozenset[
 def _loaded_length(server: Inquiry, name: str, embeds: bool) -> int | None:
     """The context that Ollama gives the model. A request without input only loads it."""
     route, nothing = ("/api/embed", "input") if embeds else ("/api/generate", "prompt")
-    server.post(route, {"model": name, nothing: "", "stream": False}, loads_model=True)
+    if server.may_load:
+        server.post(route, {"model": name, nothing: "", "stream": False}, loads_model=True)
     loaded = server.get("/api/ps").get("models") or []
     return first_positive(_entry(loaded, name).get("context_length"))
 

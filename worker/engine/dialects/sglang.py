@@ -109,6 +109,6 @@ DIALECT = Dialect(
     correct_error=correct_error,
     takes_cache_salt=True,
     may_ignore_cache_salt=True,  # Some releases accept it, and never hand it to their cache.
-    always_batches=True,
+    usual_slots=32,
     queues=True,
 )

@@ -153,6 +153,6 @@ DIALECT = Dialect(
     tokenizer=TOKENIZER,
     tokenize=tokenize,
     takes_cache_salt=True,
-    always_batches=True,
+    usual_slots=32,
     queues=True,
 )

@@ -1,6 +1,6 @@
 """Puts together the operator's options, the model's files and what the server says about itself."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,8 @@ from worker.protocol.limits import Context, Limit
 from worker.protocol.to_coordinator import ModelConfig
 from worker.runtime.exits import ConfigError, ExitError
 from worker.text.prompt.markers import WELL_KNOWN_MARKERS, Defuser
+
+Loader = Callable[[str, str | None], files.ModelFiles | None]  # From a source and a revision.
 
 _FALLBACK_LENGTH = 2048
 _OPEN_ASSISTANT_MARKERS = {"<|prompter|>", "<|assistant|>"}
@@ -47,14 +49,16 @@ class Model:
     why, unless the operator asked for that.
     """
 
-    def __init__(self, options: ModelOptions, identity: str | ModelConfig) -> None:
+    def __init__(
+        self, options: ModelOptions, identity: str | ModelConfig, load: Loader | None = None
+    ) -> None:
         """`identity` is an id or a named config. Loading can take long. Raises ExitError."""
         self._options = options
         self._named = None if isinstance(identity, str) else identity
         self.id = identity if isinstance(identity, str) else identity.model_id
         self.tokenizer_id = options.tokenizer_id or options.model_id or self.id
         self.render_error: ExitError | None = None
-        self._files = self._load()
+        self._files = self._load(load or files.load)
         self.expected = ExpectedModel(options.model_id or self.id, self.tokenizer_id, self._files)
         self.tokenizer = self._files.vocabulary if self._files else None
         self.max_length = self._files.max_length if self._files else None
@@ -114,7 +118,7 @@ class Model:
             return True
         return tuple(server.sample_ids) == self.expected.fingerprint.sample_ids
 
-    def _load(self) -> files.ModelFiles | None:
+    def _load(self, load: Loader) -> files.ModelFiles | None:
         options = self._options
         if options.chat_template_file and options.model_prompt_format not in (None, "template"):
             problem = f"has no effect with MODEL_PROMPT_FORMAT={options.model_prompt_format}"
@@ -124,14 +128,14 @@ class Model:
             loaded = (
                 files.for_lorem()
                 if self.id == LOREM
-                else files.load(self.tokenizer_id, options.tokenizer_revision)
+                else load(self.tokenizer_id, options.tokenizer_revision)
             )
         except ExitError as error:
             if options.tokenizer_id or options.stop_words_list:
                 raise
             self._do_without_renderer(error)
             return None
-        return loaded._replace(templates=own) if own else loaded
+        return loaded._replace(templates=own) if loaded and own else loaded
 
     def _make_renderer(self, loaded: files.ModelFiles) -> Renderer | None:
         options = self._options

@@ -65,13 +65,13 @@ class Program(Protocol):
 class ServerProcess:
     """It is serving while its health route answers. Its deployments share its slots."""
 
-    def __init__(self, url: str, slots: int) -> None:
+    def __init__(self, url: str, slots: int | None) -> None:
         self.url = url
         self.health = Health()
         self.deployments: list[Deployment] = []
         self.program: Program | None = None
         self.doubted_at = -math.inf  # Only a check that began later can lift the doubt.
-        self.slots = slots  # From the settings or the probe.
+        self.slots = slots  # From the settings or the probe. None: the server decides.
         self.leased = 0
         self.attempts = 0  # Of the leases, those whose request has been sent.
         self.leased_at = -math.inf
@@ -84,7 +84,11 @@ class ServerProcess:
 
     @property
     def max_slots(self) -> int:
-        return min([self.slots, *filter(None, (d.server.info.slots for d in self.deployments))])
+        servers = [deployment.server for deployment in self.deployments]
+        # A router's models each report their own, and each queues what it cannot take.
+        if reported := max((server.info.slots or 0 for server in servers), default=0):
+            return min(reported, self.slots or reported)
+        return self.slots or max((server.dialect.usual_slots for server in servers), default=1)
 
     @property
     def usable_slots(self) -> int:
@@ -121,6 +125,9 @@ class Deployment:
         self.process = process
         self.health = Health()
         self.has_served = False
+        self.is_on_demand = False  # Only a job may load its model, so it comes in without a trial.
+        self.is_proven = False  # It has passed a trial since it last came in.
+        self.jobs = 0  # Those that are in their turn, and so keep its model loaded.
         self.is_trial_due = False
         self.failures = 0  # In a row, with no output between them.
         self.failed_requests: deque[str | None] = deque(maxlen=1024)  # Their ids.

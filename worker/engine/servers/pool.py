@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import gevent
 from gevent.event import Event
 from gevent.lock import Semaphore
+from gevent.pool import Group
 from loguru import logger
 
 from worker.engine.failures import CutError, Kind, ServerError
@@ -77,16 +78,21 @@ class Admission(Protocol):
 class DeploymentPool:
     """Watches the deployments' health, and lends out their servers' slots."""
 
-    def __init__(self, servers: Sequence[Server], slots: int) -> None:
-        self.deployments = [Deployment(each, ServerProcess(each.url, slots)) for each in servers]
+    def __init__(
+        self, servers: Sequence[Server], slots: int | None, shared: ServerProcess | None = None
+    ) -> None:
+        self.deployments = [
+            Deployment(each, shared or ServerProcess(each.url, slots)) for each in servers
+        ]
         self.on_change: Callable[[], None] = lambda: None  # Of health or of free slots.
         self.on_check: Callable[[], None] = lambda: None  # A server may describe itself anew.
         self._objection: Callable[[Server], str | None] = lambda server: None
-        self._admission: Admission | None = None
+        self.admission: Admission | None = None
         self._changed = Event()
         self._sent_prefixes: PrefixIndex[Deployment] = PrefixIndex()
         self._check_locks = {deployment: Semaphore() for deployment in self.deployments}
         self._next_checks: dict[Deployment, gevent.Greenlet[..., None]] = {}
+        self._watchers = Group()
 
     @property
     def healthy(self) -> list[Deployment]:
@@ -116,7 +122,7 @@ class DeploymentPool:
 
     def only(self, deployment: Deployment) -> "DeploymentPool":
         """For testing one deployment: it counts as healthy there alone."""
-        pool = DeploymentPool([deployment.server], deployment.process.slots)
+        pool = DeploymentPool([deployment.server], deployment.process.max_slots)
         (twin,) = pool.deployments
         twin.health.meet("passed")
         twin.process.health.meet("passed")
@@ -130,7 +136,14 @@ class DeploymentPool:
         """Keep checking every deployment, in the background."""
         for deployment in self.deployments:
             deployment.server.on_hang_up = partial(self._note_hang_up, deployment)
-            gevent.spawn(self._watch, deployment)
+            self._watchers.spawn(self._watch, deployment)
+
+    def close(self) -> None:
+        """Its model is no longer on offer."""
+        self._watchers.kill()
+        for deployment in self.deployments:
+            deployment.process.deployments.remove(deployment)
+            deployment.server.drop_idle_connections()
 
     def keep_out(self, objection: Callable[[Server], str | None]) -> None:
         """From now on, a deployment is out while there is an objection to its model."""
@@ -141,7 +154,7 @@ class DeploymentPool:
 
     def admit_by(self, admission: Admission) -> None:
         """Until now, a health route was enough. Every deployment has to come in anew."""
-        self._admission = admission
+        self.admission = admission
         for deployment in self.deployments:
             deployment.health.meet("failed", deployment.problem or "not tried yet")
             deployment.has_served, deployment.reported_limit = False, None
@@ -160,6 +173,25 @@ class DeploymentPool:
         check = self._start_check(deployment)
         while deployment.is_healthy and not check.dead:
             check.join(0.1)
+
+    @contextlib.contextmanager
+    def loading(self, deployment: Deployment) -> Iterator[None]:
+        """For a trial that may load the model. No check takes that wait for a fault."""
+        process, server = deployment.process, deployment.server
+        if process.program:
+            process.program.wake()
+        with self._check_locks[deployment]:
+            may_load, server.may_load, deployment.is_proven = server.may_load, True, False
+            try:
+                server.identify()
+                if objection := self._objection(server):
+                    raise ServerError(Kind.FATAL, objection)
+                yield
+            finally:
+                server.may_load = may_load
+            deployment.is_proven, deployment.reported_limit = True, server.info.limit
+        self.on_check()
+        self._announce()
 
     def _start_check(self, deployment: Deployment) -> "gevent.Greenlet[..., None]":
         """A check that begins after this call. All who ask before it begins share it."""
@@ -205,8 +237,13 @@ class DeploymentPool:
         overdue = _OVERDUE_SHARE * server.dialect.health_seconds  # That could hide a restart too.
         alarm = gevent.spawn_later(overdue, process.health.meet, "doubted")
         try:
-            server.identify()
+            if server.may_load or not deployment.has_served:
+                server.identify()
+            else:  # Its catalog shows when the model changes.
+                server.check_health()
         except ServerError as error:
+            if len(process.deployments) > 1 and _is_up(server):
+                raise  # The trouble is this model's alone.
             logger.debug("The check of {} failed: {}", server.url, error)
             if not process.is_resting:
                 self._take_down(process, error.summary)
@@ -220,19 +257,26 @@ class DeploymentPool:
         return True
 
     def _check_model(self, deployment: Deployment) -> None:
-        server, admission = deployment.server, self._admission
+        server, admission = deployment.server, self.admission
         if objection := self._objection(server):
             raise ServerError(Kind.FATAL, objection)
         if admission:
             admission.require_same_model(deployment)
         if not deployment.is_healthy:
-            if admission:
+            deployment.is_proven = False
+            if admission and not deployment.is_on_demand:
                 admission.run_trial(deployment)
                 admission.run_entry_test(deployment)
+                deployment.is_proven = True
             deployment.health.meet("passed")
             deployment.has_served, deployment.failures, deployment.is_trial_due = True, 0, False
             state = "is healthy" if admission else "is up"
-            logger.info("The generation server {} {} ({})", server.url, state, server.dialect.name)
+            level = "DEBUG" if deployment.is_on_demand else "INFO"  # Or once for every model.
+            logger.log(
+                level, "The generation server {} {} ({})", server.url, state, server.dialect.name
+            )
+        elif deployment.is_trial_due and deployment.is_on_demand and not deployment.jobs:
+            deployment.is_trial_due = deployment.is_proven = False  # The next job brings a trial.
         elif admission and deployment.is_trial_due:
             self._announce()  # Any doubt is lifted, and others need not wait for the trial.
             self._try_while_serving(deployment, admission)
@@ -357,7 +401,10 @@ class DeploymentPool:
         # A network that lost one connection may have lost them all, which would look like a death.
         if error.kind is Kind.TIMEOUT or isinstance(error, CutError):
             deployment.server.drop_idle_connections()
-        if error.kind is Kind.UNREACHABLE or error.admits_death:
+        if error.admits_death and deployment.is_on_demand:  # Other models have other runners.
+            self._take_out(deployment, error.summary)
+            self._start_check(deployment)
+        elif error.kind is Kind.UNREACHABLE or error.admits_death:
             self._take_down(deployment.process, error.summary)
             self._start_check(deployment)
         elif isinstance(error, CutError):
@@ -372,6 +419,14 @@ class DeploymentPool:
         changed, self._changed = self._changed, Event()
         changed.set()
         self.on_change()
+
+
+def _is_up(server: Server) -> bool:
+    try:
+        server.check_health()
+    except ServerError:
+        return False
+    return True
 
 
 class _SlowTrial(BaseException):

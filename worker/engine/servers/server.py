@@ -12,6 +12,7 @@ import requests
 from loguru import logger
 
 from worker.engine import dialects, failures
+from worker.engine.dialects import catalogs
 from worker.engine.dialects.dialect import (
     Ask,
     CompletionRequest,
@@ -68,6 +69,7 @@ class Server:
         self._dialects = dialects.by_name(options.tgi_route)
         self.dialect, self.info = self._dialects[dialects.FALLBACK], ServerInfo()
         self.has_chat: bool | None = None  # Whether that route works. None: nothing needed it yet.
+        self.may_load = True  # Whether finding out about the model may load it.
         self.has_hidden_output = False  # It has counted output that it did not show.
         self._looks_like = self.dialect  # By its pages. Only a trial shows whether it is.
         self._is_plain = self._has_passed_trial = False
@@ -85,7 +87,19 @@ class Server:
 
     def identify(self) -> None:
         """Set `dialect` and `info`, if the server is healthy."""
-        inquiry = _HttpInquiry(self._ask, self._options, self._first_name, self.info)
+        self._identify(self._inquiry())
+
+    def read_catalog(self) -> catalogs.Catalog:
+        self._identify(inquiry := self._inquiry())
+        try:
+            return catalogs.read(self.dialect.name, inquiry, self.info)
+        except (AttributeError, KeyError, TypeError):
+            raise failures.broken("it lists its models in an unknown way") from None
+
+    def _inquiry(self) -> "_HttpInquiry":
+        return _HttpInquiry(self._ask, self._options, self._first_name, self.info, self.may_load)
+
+    def _identify(self, inquiry: "_HttpInquiry") -> None:
         # Health comes first, because a server that is still loading cannot say what it is.
         self._find_health_route(inquiry, self._candidates())
         try:
@@ -93,7 +107,7 @@ class Server:
         except (AttributeError, KeyError, TypeError):
             raise failures.broken("it describes itself in an unknown way") from None
         self._find_health_route(inquiry, [dialect])
-        ids = dialect.tokenize(inquiry, info) if dialect.tokenize else None
+        ids = dialect.tokenize(inquiry, info) if dialect.tokenize and self.may_load else None
         if (dialect.name, info.version) != (self._looks_like.name, self.info.version):
             self._is_plain = self._has_passed_trial = self.has_hidden_output = False
             self._found_lacks = frozenset()
@@ -125,8 +139,7 @@ class Server:
             result = self._try_as_plain(trial, error)
         self._has_passed_trial = True
         if find_lacks := self.dialect.find_lacks:
-            inquiry = _HttpInquiry(self._ask, self._options, self._first_name, self.info)
-            self._found_lacks = find_lacks(inquiry, model)
+            self._found_lacks = find_lacks(self._inquiry(), model)
             self.identify()
         return result
 
@@ -340,9 +353,10 @@ class _HttpInquiry:
         options: ServerOptions,
         first_name: str | None,
         known: ServerInfo,
+        may_load: bool,
     ) -> None:
         self.wanted_length = options.max_total_length
-        self.known = known
+        self.known, self.may_load = known, may_load
         self._ask, self._options, self._first_name = ask, options, first_name
         self._pages: dict[str, requests.Response] = {}
 

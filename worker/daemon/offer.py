@@ -1,0 +1,170 @@
+"""One model on offer: starts its worker, and keeps it linked until it is asked to stop."""
+
+import contextlib
+import functools
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from time import monotonic
+from typing import TypeVar
+
+import gevent
+from loguru import logger
+
+from worker.daemon import systemd
+from worker.daemon.link import Link, LinkError, WrongKeyError
+from worker.daemon.metrics import WorkerMetrics
+from worker.daemon.probe import sizing
+from worker.daemon.seat import Seat
+from worker.daemon.session import Session
+from worker.daemon.settings import Settings
+from worker.daemon.shutdown import Shutdown
+from worker.daemon.worker import Worker, lanes_to_probe, make_pool, problem_of, start
+from worker.runtime.backoff import backoff
+from worker.runtime.exits import ExitError
+from worker.runtime.logs import without_credentials
+
+T = TypeVar("T")
+
+_STABLE_LINK_SECONDS = 5
+_POLL_SECONDS = 0.1
+
+
+class _Stopped(BaseException):
+    """Not an Exception, so that whatever it interrupts lets it through."""
+
+
+class Offer:
+    """It builds one Worker, and keeps its Session supplied with links."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        shutdown: Shutdown,
+        metrics: WorkerMetrics,
+        held_bytes: Callable[[], int],
+        seat: Seat | None = None,
+    ) -> None:
+        self.shutdown = shutdown
+        self.pool = seat.pool if seat else make_pool(settings)
+        self.worker: Worker | None = None
+        self.session: Session | None = None
+        self._settings, self._metrics, self._seat = settings, metrics, seat
+        self._held_bytes = held_bytes
+        self._activity = "Starting"
+
+    def run(self) -> None:
+        """Returns after a clean stop. Raises ExitError."""
+        with contextlib.suppress(_Stopped):
+            if self._settings.perform_oom_test:
+                self._unless_stopped(self._only_probe)
+            else:
+                self.worker = self._unless_stopped(self._start)
+                self._stay_linked(self.worker)
+
+    def _start(self) -> Worker:
+        return start(
+            self._settings, self.pool, self._metrics, self._report, self._stand_by, self._seat
+        )
+
+    def _only_probe(self) -> None:
+        settings = self._settings
+        lanes = lanes_to_probe(settings, self.pool, self._report)
+        self._report("Probing the generation server")
+        sizing.probe_all(settings, lanes, afresh=True)
+
+    def _stand_by(self, idle: Worker) -> None:
+        """Links without taking work, so that the coordinator's status page shows the problem."""
+
+        def show_problem() -> None:
+            with contextlib.suppress(ExitError, _Stopped):  # A real link would meet them again.
+                self._stay_linked(idle)
+
+        linked = gevent.spawn(show_problem)
+        try:
+            self.pool.wait_until_healthy()
+        finally:
+            linked.kill()
+
+    def _stay_linked(self, worker: Worker) -> None:
+        session = self.session = Session(worker, self.shutdown, self._held_bytes)
+        urls = deque(random.sample(self._settings.backend_url, len(self._settings.backend_url)))
+        after_failure, after_loss = _delays()
+        while True:
+            url, linked_at = urls[0], None
+            try:
+                link = self._unless_stopped(functools.partial(self._connect, url, worker, session))
+                linked_at, name = monotonic(), self._settings.worker_name
+                if worker.admission:
+                    model, slots = worker.model.id, worker.slots
+                    self._report(f"{name} is serving {model} to {url}, {slots} at once")
+                session.serve(link)
+                return
+            except LinkError as error:
+                if self._may_stop:
+                    return
+                if not self._settings.retry_on_error:
+                    raise ExitError(f"No link to {url}: {error}") from None
+                if isinstance(error, WrongKeyError):
+                    delay = random.uniform(20, 40)
+                elif linked_at is None:
+                    delay = next(after_failure)
+                else:
+                    after_failure, fresh = _delays()
+                    if monotonic() - linked_at > _STABLE_LINK_SECONDS:
+                        after_loss = fresh
+                    delay = next(after_loss)
+                self._report(f"No link to {url}: {error}. Trying again in {delay:.1f} s", "WARNING")
+            if linked_at is None or not session.has_work_to_deliver:  # Only that one awaits it.
+                urls.rotate()
+            self._unless_stopped(functools.partial(gevent.sleep, delay))
+            self._metrics.reconnects.inc()
+
+    def _connect(self, url: str, worker: Worker, session: Session) -> Link:
+        while worker.problem and not session.can_pause:  # One that can is told, and shows it.
+            gevent.sleep(_POLL_SECONDS)
+        key, timeout = self._settings.api_key.get_secret_value(), self._settings.heartbeat_timeout
+        return Link(url, key, timeout, session.outbox)
+
+    @property
+    def _may_stop(self) -> bool:
+        """A drain that has lost its link needs another."""
+        has_work = self.session and self.session.has_work_to_deliver
+        return self.shutdown.is_requested and not (has_work and self.shutdown.seconds_left > 0)
+
+    def _unless_stopped(self, work: Callable[[], T]) -> T:
+        """For waits without a link."""
+        main = gevent.getcurrent()
+
+        def interrupt() -> None:
+            self.shutdown.requested.wait()
+            while not self._may_stop:
+                gevent.sleep(_POLL_SECONDS)
+            gevent.kill(main, _Stopped)
+
+        if self._may_stop:
+            raise _Stopped
+        watcher = gevent.spawn(interrupt)
+        try:
+            return work()
+        finally:
+            watcher.kill()
+
+    def _report(self, activity: str, level: str = "INFO") -> None:
+        self._activity = activity
+        logger.log(level, "{}", activity)
+        systemd.notify(STATUS=without_credentials(activity))
+
+    def why_not_ready(self) -> str | None:
+        if self.shutdown.is_requested:
+            return "Draining"
+        if problem := (self.worker.problem if self.worker else problem_of(self.pool)):
+            return problem
+        if self.worker and self.session and self.session.link:
+            return self.session.problem
+        return without_credentials(self._activity)
+
+
+def _delays() -> tuple[Iterator[float], Iterator[float]]:
+    """For a coordinator that is away, and for one that takes the link and then drops it."""
+    return backoff(0.25, 10), backoff(0.25, 0.9)
