@@ -74,6 +74,7 @@ class Begun(Struct, frozen=True):
     truncated: bool | None = None
     debug: dict[str, Any] | None = None
     prompt_tokens: int | None = None
+    fallback: str | None = None  # The model that answers, if it is not the one that was asked.
 
 
 class Finished(Struct, frozen=True):
@@ -109,6 +110,7 @@ class JobOptions:
     cache_salt: str | None = None  # Only jobs with the same salt may share a prefix cache.
     is_streamed: bool = True  # Otherwise the client sees nothing before the end.
     on_placed: Callable[[str | None], None] = lambda worker: None  # Hears each, or None: it waits.
+    models: tuple[str, ...] = ()  # If it has fallbacks: the one that was asked, and then those.
 
 
 class ServedModel(Struct, frozen=True):
@@ -145,6 +147,8 @@ class WorkerStatus(Struct, frozen=True):
     address: _Address = None
     version: Annotated[str | None, note("Its release. Open-Assistant's workers name none.")] = None
     warmth: Annotated[Warmth, note("Its model is loaded, is cold, or `evicts` another.")] = "loaded"
+    prompt_rate: Annotated[float | None, note("Uncached tokens read per second, alone.")] = None
+    answer_rate: Annotated[float | None, note("Tokens/s of an answer that runs alone.")] = None
 
 
 class ModelStatus(Struct, frozen=True):

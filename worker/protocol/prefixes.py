@@ -61,8 +61,10 @@ class PrefixIndex(Generic[HolderT]):
         while len(self._holders) > MAX_PREFIXES:
             self._holders.popitem(last=False)
 
-    def savings(self, prefixes: list[int], among: Container[HolderT]) -> dict[HolderT, float]:
-        """What each holder's cache would save: 1 is all of a long prompt. Others save nothing."""
+    def lengths(
+        self, prefixes: list[int], among: Container[HolderT]
+    ) -> tuple[int, dict[HolderT, int]]:
+        """The bytes of the prompt that count as cached everywhere, and who has more than that."""
         lengths: dict[HolderT, int] = {}
         common = 0
         for prefix in prefixes:
@@ -72,7 +74,10 @@ class PrefixIndex(Generic[HolderT]):
             lengths.update(dict.fromkeys(holders, prefix >> 32))
             if len(holders) == MAX_HOLDERS:
                 common = prefix >> 32
+        return common, {holder: size for holder, size in lengths.items() if size > common}
+
+    def savings(self, prefixes: list[int], among: Container[HolderT]) -> dict[HolderT, float]:
+        """What each holder's cache would save: 1 is all of a long prompt. Others save nothing."""
+        common, lengths = self.lengths(prefixes, among)
         whole = max(prefixes[-1] >> 32 if prefixes else 0, LONG_PROMPT_BYTES)
-        return {
-            holder: (size - common) / whole for holder, size in lengths.items() if size > common
-        }
+        return {holder: (size - common) / whole for holder, size in lengths.items()}

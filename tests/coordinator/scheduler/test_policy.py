@@ -2,9 +2,9 @@
 
 import pytest
 
-from worker.coordinator.scheduler.model_queue import RETURN_SECONDS
-from worker.coordinator.scheduler.policy import SHORTLIST
+from worker.coordinator.scheduler.deadlines import RETURN_SECONDS
 from worker.coordinator.scheduler.restrictions import PATIENCE_SECONDS
+from worker.coordinator.scheduler.router import SHORTLIST
 from worker.protocol.features import Features
 from worker.protocol.job import Dispatch, GenerateJob, Message, Sampling
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from worker.coordinator.scheduler.model_queue import STANDSTILL_SECONDS
+from worker.coordinator.scheduler.deadlines import STANDSTILL_SECONDS
 from worker.coordinator.workers.connected_worker import SLOW_SECONDS, STALL_SECONDS
 from worker.protocol.job import PROMPT_SECONDS
 

@@ -5,9 +5,10 @@ from msgspec import Struct
 
 from worker.coordinator.scheduler.bulletin import Bulletin
 from worker.coordinator.scheduler.model_queue import Backlog
-from worker.coordinator.scheduler.policy import Placement
+from worker.coordinator.scheduler.router import Placement
 from worker.coordinator.service import WorkerStatus
 from worker.coordinator.workers.executor import Report, WorkerKind
+from worker.coordinator.workers.pace import Speed
 from worker.protocol.job import Job
 from worker.protocol.to_coordinator import Token
 
@@ -19,6 +20,7 @@ class StartJob(Struct, frozen=True, tag="start"):
     worker_id: str
     job: Job
     age: float  # Seconds since it arrived.
+    unread_tokens: int
 
 
 class CancelJob(Struct, frozen=True, tag="cancel"):
@@ -49,6 +51,7 @@ class WorkerReport(Struct, frozen=True):
     room: int
     joined_at: float
     progressed_at: int  # In whole seconds of its host's clock, so only a change says anything.
+    speed: Speed
 
 
 class PeerBatch(Struct):

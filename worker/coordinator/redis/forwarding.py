@@ -49,6 +49,7 @@ class RemoteWorker:
             self.progressed_at = asyncio.get_running_loop().time()
         self._report, self.slots, self.warmth = report, report.status.slots, report.status.warmth
         self.kind, self.joined_at = report.kind or self.kind, report.joined_at
+        self.speed = report.speed
 
     @property
     def running(self) -> int:
@@ -67,7 +68,7 @@ class RemoteWorker:
         self._peer.in_transit[job_id] = self
         self._peer.sent_jobs[job_id] = self, handle
         age = time.monotonic() - handle.arrived_at
-        self._peer.send(StartJob(job_id, self.id, handle.job, age))
+        self._peer.send(StartJob(job_id, self.id, handle.job, age, handle.unread_tokens))
 
     def cancel(self, handle: JobHandle) -> None:
         if handle in self._job_ids:
@@ -85,6 +86,7 @@ class ForwardedJob:
     def __init__(self, start: StartJob, worker: ConnectedWorker, peer: "Peer") -> None:
         self.job = start.job
         self.arrived_at = time.monotonic() - start.age
+        self.unread_tokens = start.unread_tokens
         self._can_continue = False
         self._is_writing = False
         self._id = start.id

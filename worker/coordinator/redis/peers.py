@@ -16,7 +16,7 @@ from worker.coordinator.redis.mailbox import REDIS_TIMEOUT, Mailbox, redis_clien
 from worker.coordinator.scheduler.bulletin import Bulletin
 from worker.coordinator.scheduler.model_queue import Backlog, ModelQueue
 from worker.coordinator.scheduler.peers import Peers
-from worker.coordinator.scheduler.policy import Placement
+from worker.coordinator.scheduler.router import Placement
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.workers.connected_worker import ConnectedWorker
 from worker.runtime.backoff import backoff
@@ -230,7 +230,9 @@ class RedisPeers(Peers):
                 if not self._is_hosting:
                     status, room = replace(status, state="draining", slots=0), 0
                 times = worker.joined_at, int(max(0, worker.progressed_at))
-                report = WorkerReport(worker.kind, status, worker.identity, room, *times)
+                report = WorkerReport(
+                    worker.kind, status, worker.identity, room, *times, worker.speed
+                )
                 self._reports[worker_id] = report
             is_same_kind = report and former and report.kind is former.kind
             for peer in self._peers.values() if report != former else ():

@@ -47,6 +47,7 @@ class Blame:
     """A job's failures since its answer last advanced."""
 
     def __init__(self) -> None:
+        self.moves = 0
         self._failures: Counter[ErrorCode] = Counter()
         # A lost link is a death until its worker returns. By identity, how long that may take.
         self._absences: dict[str, float] = {}
@@ -59,6 +60,10 @@ class Blame:
     @property
     def deaths(self) -> int:
         return self._failures["server_died"] + len(self._absences)
+
+    def may_move(self, could_be_death: bool) -> bool:
+        """Whether it may leave a worker that is in trouble, which it may have brought down."""
+        return self.moves < MAX_MOVES and self.deaths + could_be_death < MAX_DEATHS
 
     def count(self, code: ErrorCode, identity: str, returns_by: float, has_output: bool) -> None:
         if RULES[code].tries:
@@ -76,7 +81,7 @@ class Blame:
         """A wrong result stays counted, as its output was no advance."""
         self._failures = Counter({"failed": self._failures["failed"]})
         self._absences.clear()
-        self._deaths_in_prompt = 0
+        self._deaths_in_prompt = self.moves = 0
 
     def forgive(self, identity: str) -> None:
         """That worker is back."""

@@ -5,41 +5,38 @@ import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from cachetools import TTLCache
 from loguru import logger
 from msgspec import Struct
 from msgspec.structs import replace
 
 from worker.coordinator.scheduler import policy
-from worker.coordinator.scheduler.blame import RULES, explain
+from worker.coordinator.scheduler.deadlines import Deadlines
+from worker.coordinator.scheduler.low_work import LowWork
 from worker.coordinator.scheduler.one_model import ResponseModel, Seniority
 from worker.coordinator.scheduler.peers import Peers
 from worker.coordinator.scheduler.pending_job import PendingJob
-from worker.coordinator.scheduler.policy import KeyShare, Place, Placement
+from worker.coordinator.scheduler.policy import KeyShare, Place
 from worker.coordinator.scheduler.roster import Roster
+from worker.coordinator.scheduler.router import Choice, Placement, Router
 from worker.coordinator.scheduler.standings import Standings
 from worker.coordinator.service import (
     JobListener,
     JobOptions,
-    ModelStatus,
-    ServedModel,
-    ServiceError,
-    WorkerStatus,
     plain_error,
 )
+from worker.coordinator.settings import CoordinatorSettings
 from worker.coordinator.workers.connected_worker import ConnectedWorker
-from worker.coordinator.workers.executor import Executor, WorkerKind
-from worker.coordinator.workers.pace import median_ms
-from worker.protocol.features import FEATURES
+from worker.coordinator.workers.executor import Executor
+from worker.protocol.features import needs_of
 from worker.protocol.job import EmbedJob, Job, takes_slot
 from worker.protocol.to_coordinator import Error
 
-STANDSTILL_SECONDS = 60  # Without a timeout, jobs give up when no worker gets further for so long.
-RETURN_SECONDS = 10  # A worker that left so lately may be back, so what only it can do waits.
 MAX_OVER_SLOTS = 16  # So many more jobs than it has slots, a worker counts or tokenizes at once.
+MAX_HOLDING_OUT = 32  # Behind so many jobs that wait for fast slots, the rest take any.
+MAX_ASIDE_SECONDS = 60  # Then a low answer gets the next free slot, however busy the others are.
 _TICK_SECONDS = 0.05
 
 
@@ -49,6 +46,7 @@ class Backlog(Struct, frozen=True):
     places: list[Place] = []
     shares: dict[str, KeyShare] = {}  # By key name.
     has_had_workers: bool = False
+    further_choices: list[Place] = []  # They count only for the queue's bound.
 
 
 @dataclass
@@ -75,29 +73,39 @@ class ModelQueue:
     """
 
     def __init__(
-        self, model: str, timeout: float | None, peers: Peers, running: Counter[str]
+        self,
+        model: str,
+        settings: CoordinatorSettings,
+        peers: Peers,
+        running: Counter[str],
+        fall_back: Callable[["ModelQueue", PendingJob], None],
     ) -> None:
-        """All queues share `running`, as a key's `max_running` spans them."""
+        """All queues share `running`, as a key's `max_running` spans them.
+
+        `fall_back` hears of each waiting job that another model may answer.
+        """
         self.model = model
         self.created = int(time.time())
         self.has_had_workers = False  # Of this coordinator's own.
         self.is_offered = False  # Some coordinator has had a worker for it.
-        self._roster = Roster()
-        self.workers = self._roster.workers  # By id.
+        self.roster = Roster()
+        self.workers = self.roster.workers  # By id.
         self.local_workers: dict[str, ConnectedWorker] = {}
         self.remote_backlogs: dict[str, Backlog] = {}  # By peer.
         self.requests: dict[JobOptions, _Request] = {}
         self.waiting: dict[PendingJob, Place] = {}
         self._slotless: dict[PendingJob, None] = {}  # Those of them that need no slot.
-        self.router = policy.Router(self._roster)
-        self.standings = Standings(self._roster)
-        self.timeout = timeout or STANDSTILL_SECONDS
-        self._is_timeout_fixed = timeout is not None
+        self._further_choices: dict[PendingJob, Place] = {}  # While they follow their first.
+        self.router = Router(self.roster)
+        self.standings = Standings(self.roster)
+        self._size = settings.coordinator_queue_size
+        self._fall_back = fall_back
         self._peers = peers
-        self._running = running
+        self.running = running
         self._loop = asyncio.get_running_loop()
         self._is_awake = self._is_ticking = False
-        self._departed = TTLCache[str, WorkerKind](4096, RETURN_SECONDS, self.now)  # By id.
+        self.deadlines = Deadlines(self, settings.coordinator_queue_timeout)
+        self._low_work = LowWork(self)
         self._shares: dict[str, KeyShare] = {}  # Of this coordinator's jobs, by key name.
         self._seniority = Seniority()
         self._kept_out: set[ConnectedWorker] = set()  # As last logged.
@@ -105,7 +113,7 @@ class ModelQueue:
     @property
     def is_served(self) -> bool:
         """Whether it has a worker that is not kept out."""
-        return bool(self._roster.kinds)
+        return bool(self.roster.kinds)
 
     def now(self) -> float:
         return self._loop.time()
@@ -118,7 +126,7 @@ class ModelQueue:
             self.has_had_workers = True
             self.local_workers[worker.id] = worker
             worker.joined_at = self._seniority.of(worker)
-        self._roster.file(worker)
+        self.roster.file(worker)
         self._keep_out_strangers()
         self.refresh(worker)
         for request in self.requests.values():
@@ -128,31 +136,31 @@ class ModelQueue:
     def refresh(self, worker: Executor) -> None:
         """Its room or its kind may have changed."""
         if self.workers.get(worker.id) is worker:
-            kinds = self._roster.kinds
-            self._roster.file(worker)
+            kinds = self.roster.kinds
+            self.roster.file(worker)
             self._peers.notice(self, self.local_workers.get(worker.id))
-            if self._roster.kinds is not kinds:
+            if self.roster.kinds is not kinds:
                 self._keep_out_strangers()
             self.wake()
 
     def leave(self, worker: Executor) -> None:
-        if worker.kind.id in self._roster.kinds:
+        if worker.kind.id in self.roster.kinds:
             self._seniority.note_leaving(worker)
-            self._departed[worker.kind.id] = worker.kind
-        self._roster.remove(worker)
+            self.deadlines.departed[worker.kind.id] = worker.kind
+        self.roster.remove(worker)
         self._peers.notice(self, self.local_workers.pop(worker.id, None))
         self._keep_out_strangers()
 
     def _keep_out_strangers(self) -> None:
         """A peer does the same for its own workers."""
-        admitted = (each for each in self.workers.values() if each.kind.id in self._roster.kinds)
+        admitted = (each for each in self.workers.values() if each.kind.id in self.roster.kinds)
         earliest = min((each.joined_at for each in admitted), default=0)
         for worker in self.local_workers.values():
-            if worker.kind.id in self._roster.kinds and worker.joined_at > earliest:
+            if worker.kind.id in self.roster.kinds and worker.joined_at > earliest:
                 # Or a stranger that has waited longer would oust it once the earliest leaves.
                 worker.joined_at = earliest
                 self._peers.notice(self, worker)
-        strangers = self._roster.strangers
+        strangers = self.roster.strangers
         kept_out = {each for each in self.local_workers.values() if each.kind.id in strangers}
         for worker in kept_out - self._kept_out:
             reason = strangers[worker.kind.id]
@@ -167,14 +175,14 @@ class ModelQueue:
         """Raises ServiceError. Otherwise the caller owes a `withdraw`, however the job ends."""
         request = self.requests.get(options) or _Request()
         pending = PendingJob(job, options, listener, self, request.model)
-        kinds = self._roster.kinds.values()
+        kinds = self.roster.kinds.values()
         if kinds and not any(map(pending.fits, kinds)):
             nearest = min(kinds, key=lambda kind: kind.distance(pending.restrictions.needs))
             objection = pending.restrictions.objection(nearest)
             assert objection
             message = str(objection)
             pending.last_error = Error("", message, "declined", objection.param, message)
-            if refusal := self._refusal(pending, pending.last_error):
+            if refusal := self.deadlines.refusal(pending, pending.last_error):
                 raise refusal
         self.requests[options], request.ranks[pending] = request, self._peers.now()
         leader = request.leader if is_repeat or isinstance(job, EmbedJob) else None
@@ -182,6 +190,9 @@ class ModelQueue:
             request.leader = pending
         if leader and not self._has_led(leader):
             request.followers.setdefault(leader, []).append(pending)
+            if is_repeat:
+                self._further_choices[pending] = policy.place_of(pending, request.ranks[pending])
+                self._peers.notice(self, None)
         else:
             self._enqueue(pending)
             self._dispatch()
@@ -189,12 +200,40 @@ class ModelQueue:
                 options.on_placed(None)
         return pending
 
-    def has_room_for(self, pending: PendingJob, in_transit: int, size: int) -> bool:
+    def has_room_for(self, pending: PendingJob, in_transit: int) -> bool:
         """Whether a job that was just submitted may stay."""
-        place = self.waiting.get(pending)
+        place, size = self.waiting.get(pending) or self._further_choices.get(pending), self._size
         if isinstance(pending.job, EmbedJob) and len(self.requests[pending.options].ranks) > 1:
             return True
-        return not place or policy.may_wait(place, self._places(), in_transit, size)
+        if not place:
+            return True
+        if pending in self._further_choices:  # It waits only for a moment, if slots are free.
+            rooms = (worker.room for worker in self.roster.all_with_room())
+            size += sum(itertools.islice(rooms, size + len(self._further_choices)))
+        remote = (backlog.further_choices for backlog in self.remote_backlogs.values())
+        places = itertools.chain(self.places(), self._further_choices.values(), *remote)
+        return policy.may_wait(place, places, in_transit, size)
+
+    def can_serve(self, job: Job | None = None) -> bool:
+        """Whether a worker takes jobs now, or takes that job."""
+        kinds = self.roster.serving_kinds()
+        return any(job is None or not kind.objection(job, needs_of(job)) for kind in kinds)
+
+    def hand_over(self, options: JobOptions, other: "ModelQueue") -> list[PendingJob]:
+        """Give a request to another model, unless it has begun. Returns the jobs that went."""
+        request = self.requests[options]
+        if any(each.assignment or each.output.started or each.is_over for each in request.ranks):
+            return []
+        other.requests[options], request.model = self.requests.pop(options), ResponseModel()
+        for pending in request.ranks:
+            pending.move_to(other, request.model)
+            if place := self._further_choices.pop(pending, None):
+                other._further_choices[pending] = place
+            if self.waiting.pop(pending, None):
+                other._enqueue(pending)
+        self._peers.notice(self, None)
+        other.wake()
+        return list(request.ranks)
 
     def withdraw(self, pending: PendingJob) -> None:
         pending.end(plain_error("unavailable", "The client left."))
@@ -209,8 +248,11 @@ class ModelQueue:
         if (pending.assignment is not None) != (pending in request.running):
             request.running ^= {pending}
             self._count_running(pending.options, +1 if pending.assignment else -1)
+            self._low_work.follow(pending)
         if pending.is_over:
             request.finished_at = self.now()
+            if self._further_choices.pop(pending, None):
+                self._peers.notice(self, None)
         if pending.wants_worker:  # After a failure it waits again, even in a full queue.
             self._enqueue(pending)
             if not pending.assignment:
@@ -230,11 +272,11 @@ class ModelQueue:
     def follow_backlog(self, peer_id: str, backlog: Backlog | None) -> None:
         """A peer's latest, or None to forget it."""
         for key_name, share in self.remote_backlogs.pop(peer_id, Backlog()).shares.items():
-            self._running[key_name] -= share.running
+            self.running[key_name] -= share.running
         if backlog:
             self.remote_backlogs[peer_id] = backlog
             for key_name, share in backlog.shares.items():
-                self._running[key_name] += share.running
+                self.running[key_name] += share.running
         self.wake()
 
     def wake(self) -> None:
@@ -249,6 +291,8 @@ class ModelQueue:
     def _enqueue(self, pending: PendingJob) -> None:
         rank = self.requests[pending.options].ranks[pending]
         self.waiting[pending] = policy.place_of(pending, rank)
+        self._further_choices.pop(pending, None)
+        pending.queued_at = self.now()
         if not takes_slot(pending.job):
             self._slotless[pending] = None
         self._peers.notice(self, None)
@@ -257,7 +301,7 @@ class ModelQueue:
         share = self._shares.get(options.key_name, KeyShare())
         served_at = self._peers.now() if change > 0 else share.served_at
         self._shares[options.key_name] = KeyShare(share.running + change, served_at)
-        self._running[options.key_name] += change
+        self.running[options.key_name] += change
         self._peers.notice(self, None)
 
     # Placing them
@@ -266,20 +310,20 @@ class ModelQueue:
         self._is_awake = False
         for pending in list(self._slotless):
             self._place_without_slot(pending)
-        if self.waiting and self._roster.has_room():
+        if self.waiting and any(self.roster.all_with_room()):
             self._place_jobs()
         if self.waiting and not self._is_ticking:
             self._is_ticking = True
             self._loop.call_later(_TICK_SECONDS, self._tick)
 
     def _place_without_slot(self, pending: PendingJob) -> None:
-        now, roster = self.now(), self._roster
+        now, roster = self.now(), self.roster
         serving, set_aside = roster.serving_kinds(), self.standings.set_aside(now)
         candidates = policy.candidates_of(pending, serving, roster, set_aside, now)
         able = [w for w in self.workers.values() if w.slots and candidates.admit(w)]
         worker = min(able, key=lambda w: (w.warmth != "loaded", w.running - w.slots), default=None)
         if worker and worker.running < worker.slots + MAX_OVER_SLOTS:
-            pending.start_on(worker, policy.may_decline(pending, worker, candidates))
+            pending.start_on(worker, policy.may_decline(pending, worker, candidates), 0)
             pending.options.on_placed(worker.name)
 
     def _place_jobs(self) -> None:
@@ -289,145 +333,101 @@ class ModelQueue:
             return reserved.get(worker, 0) < worker.room
 
         own, now = {id(place): pending for pending, place in self.waiting.items()}, self.now()
-        turns = policy.Turns(self._places(), self._share_of, self._running.__getitem__)
-        serving, set_aside = self._roster.serving_kinds(), self.standings.set_aside(now)
+        turns = policy.Turns(self.places(), self._share_of, self.running.__getitem__)
+        serving, set_aside = self.roster.serving_kinds(), self.standings.set_aside(now)
+        holding_out = 0
         for place in turns:
             if pending := own.get(id(place)):
-                candidates = policy.candidates_of(pending, serving, self._roster, set_aside, now)
-                worker = self.router.choose(pending, candidates, has_room)
+                candidates = policy.candidates_of(pending, serving, self.roster, set_aside, now)
+                choice = self.router.choose(pending, candidates, has_room, holding_out, now)
+                if not choice:
+                    continue
+                if self._holds_out(pending, choice, holding_out):
+                    holding_out += 1
+                    continue
+                # Peers have to hear of a job with a cap first, or two coordinators could pass that.
+                delay = 0 if place.max_running is None else self._peers.news_delay()
+                if delay and place.rank + delay > self._peers.now():
+                    reserved[choice.worker] += 1
+                else:
+                    self._start(pending, choice, candidates)
+                    if isinstance(pending.job, EmbedJob):  # A follower may have taken a place.
+                        return
+                    set_aside = self.standings.set_aside(now)
+            elif worker := policy.spare_for(place, self.roster, has_room):
+                reserved[worker] += 1
             else:
-                worker = policy.spare_for(place, self._roster, has_room)
-            if not worker:
+                holding_out += place.is_holding_out
                 continue
             turns.take(place)
-            # Peers have to hear of a job with a cap first, or two coordinators could pass that.
-            delay = 0 if place.max_running is None else self._peers.news_delay()
-            if pending and (not delay or place.rank + delay <= self._peers.now()):
-                self._start(pending, worker, policy.may_decline(pending, worker, candidates))
-                if isinstance(pending.job, EmbedJob):  # A follower may have taken a place.
-                    return
-                set_aside = self.standings.set_aside(now)
-            else:
-                reserved[worker] += 1
-            if not (self.waiting and any(map(has_room, self._roster.all_with_room()))):
+            if not (self.waiting and any(map(has_room, self.roster.all_with_room()))):
                 return
 
-    def _start(self, pending: PendingJob, worker: Executor, may_decline: bool) -> None:
-        pending.start_on(worker, may_decline)
+    def _holds_out(self, pending: PendingJob, choice: Choice, ahead: int) -> bool:
+        """Waiting for a better slot must bring no job near a timeout, nor fill the queue."""
+        place, patience = self.waiting[pending], min(choice.patience, self.deadlines.timeout / 2)
+        may_wait = not pending.assignment and ahead < min(MAX_HOLDING_OUT, self._size // 2)
+        holds_out = may_wait and self.now() < pending.queued_at + patience
+        if holds_out != place.is_holding_out:
+            self.waiting[pending] = replace(place, is_holding_out=holds_out)
+            self._peers.notice(self, None)
+        return holds_out
+
+    def _start(self, pending: PendingJob, choice: Choice, candidates: policy.Candidates) -> None:
+        worker = choice.worker
+        may_decline = policy.may_decline(pending, worker, candidates)
+        pending.start_on(worker, may_decline, choice.unread_tokens)
         self.refresh(worker)
+        if choice.is_trial:
+            self.router.note_trial()
         placement = Placement.of(pending, worker)
         self.router.remember(placement)
         self._peers.notice_placement(self.model, placement)
         pending.options.on_placed(worker.name)
 
-    # Giving up
-
     def _tick(self) -> None:
         """Time alone ends pauses and waits, and another model's job may have freed a key."""
         self._is_ticking = False
         for pending in list(self.waiting):
-            error = None
-            if (last := pending.last_error) and not pending.assignment:
-                error = pending.blame.verdict(last, self.now()) or self._refusal(pending, last)
+            if pending.options.models and pending in self.waiting:
+                self._fall_back(self, pending)
+            if pending not in self.waiting:
+                continue
+            if pending.last_error:
                 self._peers.notice(self, None)  # It may avoid fewer workers now.
-            if error := error or self._time_out(pending):
+            if pending.aside_since and self.now() > pending.aside_since + MAX_ASIDE_SECONDS:
+                pending.aside_since = None
+                self._enqueue(pending)
+            if error := self.deadlines.verdict(pending):
                 pending.end(error)
         self._dispatch()
 
-    def _refusal(self, pending: PendingJob, last: Error) -> ServiceError | None:
-        """The client's error, if no worker is left that could do better than the last."""
-        serving, output = self._roster.serving_kinds(), pending.output
-        has_worker = bool(policy.fit_kinds(pending, serving, self._roster))
-        if serving and not has_worker and output.is_continued and not output.is_seen:
-            pending.start_again()
-            return None
-        rule, unfit = RULES[last.code], pending.restrictions.unfit_workers
-        if rule.is_second_opinion and not has_worker:
-            # A refusal is probably right, but an outage is worth the wait for a paused worker.
-            paused = [worker.kind for worker in self.workers.values() if worker.id not in unfit]
-            may_return = any(map(pending.fits, [*paused, *self._departed.values()]))
-            return None if may_return and rule.told == "unavailable" else explain(last)
-        kinds = [*self._roster.kinds.values(), *self._departed.values()]
-        if rule.next_try in ("other_kind", "larger_kind") and not any(map(pending.fits, kinds)):
-            return explain(last)
-        return None
-
-    def _time_out(self, pending: PendingJob) -> ServiceError | None:
-        now, trouble = self.now(), pending.assignment and pending.assignment.trouble
-        if now < pending.waiting_since + self.timeout or (trouble and trouble.code == "slow"):
-            return None
-        request = self.requests[options := pending.options]
-        moments = [now if request.running - {pending} else request.finished_at]
-        if not self._is_timeout_fixed:
-            if self._running[options.key_name] >= (options.max_running or math.inf):
-                moments.append(now)  # It waits for its key's own jobs, perhaps of another model.
-            able = (worker for worker in self.workers.values() if pending.fits(worker.kind))
-            unfit = pending.restrictions.unfit_workers
-            moments += [worker.progressed_at for worker in able if worker.id not in unfit]
-        pending.waiting_since = max(pending.waiting_since, *moments)
-        if now < pending.waiting_since + self.timeout:
-            return None
-        summary = f"No worker took the request within {self.timeout:g} s, as {self._obstacle()}"
-        if trouble:
-            summary = f"The link to the request's worker was lost for {self.timeout:g} s"
-        elif last := pending.last_error:
-            return explain(last, "" if RULES[last.code].is_second_opinion else summary)
-        return plain_error("unavailable", f"{summary}.")
-
-    def _obstacle(self) -> str:
-        workers = [self._status_of(worker) for worker in self.workers.values()]
-        if not workers:
-            return "the model has no worker"
-        if any(worker.state == "serving" for worker in workers):
-            return "those that could were busy"
-        reason = next((f" ({each.name}: {each.reason})" for each in workers if each.reason), "")
-        return f"all are paused or draining{reason}"
-
-    # Reports
+    # The queue of all coordinators
 
     def backlog(self) -> Backlog:
-        kinds, serving, now = self._roster.kinds, self._roster.serving_kinds(), self.now()
+        places = list(map(self._with_unfit, self.waiting))
+        further_choices = list(self._further_choices.values())
+        return Backlog(places, dict(self._shares), self.has_had_workers, further_choices)
+
+    def overdue(self, seconds: float) -> Iterator[Place]:
+        """Those that outrank low work and have waited so long for a slot, in their order."""
+        latest = self._peers.now() - seconds
+        places = [each for each in self.places() if each.outranks_low_work and each.rank < latest]
+        own = {id(place): pending for pending, place in self.waiting.items()} if places else {}
+        for place in (turns := policy.Turns(places, self._share_of, self.running.__getitem__)):
+            turns.take(place)
+            yield self._with_unfit(own[id(place)]) if id(place) in own else place
+
+    def _with_unfit(self, pending: PendingJob) -> Place:
+        kinds, serving, now = self.roster.kinds, self.roster.serving_kinds(), self.now()
         paused = [kind for kind in kinds.values() if kind not in serving]  # They may resume.
-        set_aside, places = self.standings.set_aside(now), []
-        for pending, place in self.waiting.items():
-            candidates = policy.candidates_of(pending, serving, self._roster, set_aside, now)
-            fit = [*candidates.kinds, *filter(pending.fits, paused)]
-            unfit = kinds.keys() - {kind.id for kind in fit} | candidates.avoided
-            places.append(replace(place, unfit=frozenset(unfit)) if unfit else place)
-        return Backlog(places, dict(self._shares), self.has_had_workers)
+        set_aside, place = self.standings.set_aside(now), self.waiting[pending]
+        candidates = policy.candidates_of(pending, serving, self.roster, set_aside, now)
+        fit = [*candidates.kinds, *filter(pending.fits, paused)]
+        unfit = kinds.keys() - {kind.id for kind in fit} | candidates.avoided
+        return replace(place, unfit=frozenset(unfit)) if unfit else place
 
-    def describe(self) -> ServedModel:
-        """Only while it is served."""
-        kinds = self._roster.kinds.values()
-        ours = (FEATURES - kind.features.lacks.keys() for kind in kinds if not kind.is_plain)
-        longest = max((kind.features for kind in kinds), key=lambda one: one.max_total_length)
-        length, features = longest.max_total_length, frozenset[str]().union(*ours)
-        return ServedModel(self.model, self.created, length, features, longest.task)
-
-    def local_status(self) -> ModelStatus:
-        workers = self.local_workers.values()
-        delay = median_ms([delay for worker in workers for delay in worker.pace.first_token_delays])
-        return ModelStatus(self.model, len(self.waiting), delay, [*map(self._status_of, workers)])
-
-    def status(self) -> ModelStatus:
-        local = self.local_status()
-        remote = [self._status_of(worker) for worker in self.workers.values() if worker.is_remote]
-        delays = [local.first_token_ms, *(worker.first_token_ms for worker in remote)]
-        delay = median_ms([ms / 1000 for ms in delays if ms is not None])
-        # A slot that was withdrawn still counts while a job is in it.
-        workers = [replace(w, slots=max(w.slots, w.running)) for w in local.workers + remote]
-        return ModelStatus(self.model, len(list(self._places())), delay, workers)
-
-    def _status_of(self, worker: Executor) -> WorkerStatus:
-        status = worker.status()
-        reason = self._roster.strangers.get(worker.kind.id)
-        if status.state == "serving" and (
-            reason := reason or self.standings.reason(worker, self.now())
-        ):
-            return replace(status, state="paused", slots=0, reason=reason)
-        return status
-
-    def _places(self) -> Iterator[Place]:
+    def places(self) -> Iterator[Place]:
         remote = (backlog.places for backlog in self.remote_backlogs.values())
         return itertools.chain(self.waiting.values(), *remote)
 

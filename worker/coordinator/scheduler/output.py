@@ -40,11 +40,12 @@ class Output:
     def can_continue(self) -> bool:
         return self.started is None or self.started.can_continue
 
-    def begin(self, started: Started, worker_name: str) -> bool:
+    def begin(self, started: Started, worker_name: str, fallback: str | None) -> bool:
         """To the client there is one answer. Returns False if this try disagrees with the first."""
         first = self.started
         if first is None:
-            self._tell(Begun(worker_name, started.truncated, started.debug, started.prompt_tokens))
+            facts = started.truncated, started.debug, started.prompt_tokens
+            self._tell(Begun(worker_name, *facts, fallback))
         else:
             is_settled = self.is_continued or first.debug  # Something rests on the first prompt.
             is_cut_alike = first.truncated in (None, started.truncated)

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from worker.coordinator.scheduler.bulletin import Bulletin
-from worker.coordinator.scheduler.policy import Placement
+from worker.coordinator.scheduler.router import Placement
 from worker.coordinator.workers.connected_worker import ConnectedWorker
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from loguru import logger
 from msgspec.structs import replace
 
-from worker.coordinator.scheduler.blame import MAX_MOVES, RULES, Blame, explain
+from worker.coordinator.scheduler.blame import RULES, Blame, explain
+from worker.coordinator.scheduler.costs import Work
 from worker.coordinator.scheduler.one_model import ResponseModel
 from worker.coordinator.scheduler.output import MAX_ANSWER_LENGTH, Output
 from worker.coordinator.scheduler.restrictions import Restrictions
@@ -16,7 +17,7 @@ from worker.coordinator.service import Finished, JobListener, JobOptions, Servic
 from worker.coordinator.tool_images import has_tool_images, with_notes
 from worker.coordinator.workers.connected_worker import SLOW_SECONDS
 from worker.coordinator.workers.executor import Executor, Report, Trouble, WorkerKind
-from worker.protocol.job import MAX_DEATHS, Dispatch, GenerateJob, Job
+from worker.protocol.job import MAX_DEATHS, Dispatch, GenerateJob, Job, takes_slot
 from worker.protocol.prefixes import prefixes_of
 from worker.protocol.replay import GRACE_SECONDS
 from worker.protocol.to_coordinator import Error, GeneratedText, Progress, Started, Token
@@ -37,7 +38,8 @@ class Assignment:
     arrived_at: float
     began_at: float
     tokens_before: int
-    has_output: bool = False
+    unread_tokens: int
+    output_at: float | None = None  # When the server got past the prompt.
     has_advanced: bool = False
     trouble: Trouble | None = None
     troubled_at: float = 0
@@ -76,9 +78,12 @@ class PendingJob:
         self.restrictions = Restrictions(job, model)
         self.assignment: Assignment | None = None
         self.last_error: Error | None = None
-        self.waiting_since = queue.now()
+        self.queued_at = queue.now()  # When it last got a place.
+        self.waiting_since = queue.now()  # The same, but others' progress moves it on.
         self.is_answered = False  # A server has read its prompt, and lives.
         self.is_over = False
+        self.aside_since: float | None = None  # While it lets more urgent jobs go first.
+        self.times_aside = 0
         self._strikes: dict[str, Strike] = {}  # By worker id. They count if another does better.
         self._worker_name: str | None = None
         self._tell, self._queue = listener, queue
@@ -92,15 +97,50 @@ class PendingJob:
         """Whether it would take a worker now. One in trouble gives up the worker that it has."""
         if self.assignment:
             can_move = self.output.can_continue or not self.output.is_seen
-            return can_move and self.blame.tries < MAX_MOVES
+            is_lost = self.assignment.trouble == Trouble("link_lost")
+            return can_move and self.blame.may_move(is_lost and not self.assignment.has_advanced)
         return self.blame.deaths < MAX_DEATHS
+
+    @property
+    def may_step_aside(self) -> bool:
+        """Each turn writes for longer than it read, and than the last had to. So it will end."""
+        assignment, started = self.assignment, self.output.started
+        if not (assignment and assignment.has_advanced and assignment.output_at is not None):
+            return False
+        if assignment.trouble or not (started and started.can_always_continue):
+            return False
+        if not isinstance(self.job, GenerateJob) or self.job.is_constrained:
+            return False  # The rest would be written without its grammar.
+        least = max(assignment.output_at - assignment.began_at, 2.0**self.times_aside)
+        has_had_its_turn = self._queue.now() >= assignment.output_at + least
+        return has_had_its_turn and self.fits(assignment.worker.kind)
+
+    def step_aside(self) -> None:
+        """Nothing failed, so nobody is blamed."""
+        assert self.assignment
+        assignment, self.assignment, self.last_error = self.assignment, None, None
+        assignment.worker.cancel(assignment)
+        self.aside_since = self.waiting_since = self._queue.now()
+        self.times_aside += 1
+        about = f"on worker {assignment.worker.name} (request {self.options.request_id})"
+        logger.info("A low answer stepped aside {}", about)
+        self._queue.follow(self)
+
+    @property
+    def _fallback(self) -> str | None:
+        return self._queue.model if self._queue.model in self.options.models[1:] else None
 
     def fits(self, kind: WorkerKind) -> bool:
         return self.restrictions.allow(kind, self.output.is_continued)
 
-    def start_on(self, worker: Executor, may_decline: bool) -> None:
+    def move_to(self, queue: "ModelQueue", model: ResponseModel) -> None:
+        """To another model's queue, before it has begun."""
+        self._queue, self.restrictions = queue, Restrictions(self.job, model)
+
+    def start_on(self, worker: Executor, may_decline: bool, unread_tokens: int) -> None:
         if (former := self.assignment) and former.trouble and (code := former.trouble.code):
             self._give_up(former, Error("", _TROUBLES[code], code, cause=_TROUBLES[code]))
+            self.blame.moves += 1
         job, output, stamp = self.job, self.output, None
         if isinstance(job, GenerateJob) and output.is_continued and output.started:
             job, stamp = replace(job, resume=output.as_resume()), output.started.prompt
@@ -110,8 +150,8 @@ class PendingJob:
         job = replace(job, dispatch=Dispatch(*facts))
         self.restrictions.model.bind(self, worker.kind)
         times = self.arrived_at, self._queue.now()
-        self.assignment = Assignment(self, worker, job, *times, output.tokens)
-        self._worker_name = worker.name
+        self.assignment = Assignment(self, worker, job, *times, output.tokens, unread_tokens)
+        self._worker_name, self.aside_since = worker.name, None
         worker.start(self.assignment)
         self._queue.follow(self)
 
@@ -130,7 +170,7 @@ class PendingJob:
 
     def hear(self, assignment: Assignment, report: Report) -> None:
         match report:
-            case Started() if not self.output.begin(report, assignment.worker.name):
+            case Started() if not self.output.begin(report, assignment.worker.name, self._fallback):
                 cause = "a worker could not build the same prompt"
                 self._fail(assignment, Error("", cause, "other_prompt", cause=cause))
             case Progress(is_reading=False):
@@ -146,6 +186,9 @@ class PendingJob:
             case GeneratedText(finish_reason=reason):
                 self._note_advance(assignment)
                 self._queue.standings.credit(assignment.worker)
+                if takes_slot(self.job):
+                    work = Work(assignment.unread_tokens, self.output.tokens)
+                    self._queue.router.note_finish(work, self._queue.now() - assignment.began_at)
                 self.assignment = None
                 self.output.release()
                 results = report.stop, report.embeddings, report.scores
@@ -188,7 +231,8 @@ class PendingJob:
         self.restrictions.model.release(self)
 
     def _note_answer(self, assignment: Assignment) -> None:
-        assignment.has_output = True
+        if assignment.output_at is None:
+            assignment.output_at = self._queue.now()
         self.blame.note_output()
         if not self.is_answered:
             self.is_answered = True
@@ -230,7 +274,8 @@ class PendingJob:
         if not assignment.has_advanced or error.code == "failed":
             lost_at = assignment.troubled_at if assignment.trouble else now
             grace = 0 if worker.kind.is_plain else GRACE_SECONDS
-            self.blame.count(error.code, worker.identity, lost_at + grace, assignment.has_output)
+            has_output = assignment.output_at is not None
+            self.blame.count(error.code, worker.identity, lost_at + grace, has_output)
             if any(each.identity == worker.identity for each in self._queue.workers.values()):
                 self.blame.forgive(worker.identity)  # It may be back already, in a new session.
         if rule.is_workers_fault:
@@ -239,7 +284,9 @@ class PendingJob:
             self.start_again()
         restrictions, may_decline = self.restrictions, assignment.job.dispatch.may_decline
         restrictions.rule_out(error, worker, may_decline)
-        restrictions.set_back(error, worker, self.blame.tries, now, most=self._queue.timeout / 2)
+        restrictions.set_back(
+            error, worker, self.blame.tries, now, most=self._queue.deadlines.timeout / 2
+        )
 
     def _should_start_again(self, assignment: Assignment, error: Error) -> bool:
         output = self.output

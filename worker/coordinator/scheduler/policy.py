@@ -1,32 +1,22 @@
-"""Which job may wait, which goes next, and to which worker. No I/O, and no clock of its own.
+"""Which job may wait, which goes next, and where it may go. No I/O, and no clock of its own.
 
 Every coordinator applies these rules to the same merged queue. It starts its own jobs, and leaves a
 slot free for each of the others', so they agree without asking each other.
 """
 
 import heapq
-import itertools
 import math
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
 from msgspec import Struct
 
+from worker.coordinator.scheduler.costs import LOADING_SECONDS
 from worker.coordinator.scheduler.pending_job import PendingJob
-from worker.coordinator.scheduler.roster import Roster
+from worker.coordinator.scheduler.roster import Group, Roster
 from worker.coordinator.service import Priority
 from worker.coordinator.workers.executor import Executor, WorkerKind
-from worker.protocol.prefixes import PrefixIndex, salted
-
-MAX_AFFINITY_KEYS = 65_536
-SHORTLIST = 32  # Of many like workers, only so many are compared: those that have waited longest.
-
-# A worker's load is the share of its slots in use. These make it seem less or more loaded.
-_PREFIX_BONUS = 0.35  # It holds all of a long prompt. Less of it earns less.
-_CONVERSATION_BONUS = 0.25  # It served the conversation last.
-_TIE_BREAK = 1e-9  # The same, where the key may be a coincidence.
-_REMOTE_PENALTY = 0.25  # Its tokens would cross Redis.
 
 _URGENCY: dict[Priority, int] = {"high": 1, "normal": 2, "low": 3}
 _UNDER_WAY = 0  # An answer that was interrupted goes before all new ones.
@@ -41,6 +31,12 @@ class Place(Struct, frozen=True, array_like=True):
     key_name: str
     max_running: int | None
     unfit: frozenset[str] = frozenset()  # For peers: the ids of kinds and workers that it avoids.
+    is_low: bool = False
+    is_holding_out: bool = False  # For a better slot than those that are free.
+
+    @property
+    def outranks_low_work(self) -> bool:
+        return not self.is_low and self.urgency != _IN_TROUBLE
 
 
 class KeyShare(Struct, frozen=True, array_like=True):
@@ -50,30 +46,14 @@ class KeyShare(Struct, frozen=True, array_like=True):
     served_at: float = 0.0
 
 
-class Placement(Struct, frozen=True, array_like=True):
-    """A job went to a worker, whose cache now holds its prompt."""
-
-    worker_id: str
-    affinity_key: str
-    prefixes: list[int]
-
-    @classmethod
-    def of(cls, pending: PendingJob, worker: Executor) -> "Placement":
-        salt = pending.options.cache_salt if worker.kind.features.salts_cache else None
-        return cls(worker.id, _affinity_key(pending), salted(pending.prefixes, salt))
-
-
-def _affinity_key(pending: PendingJob) -> str:
-    """Two keys never share a conversation, whatever they call it."""
-    return pending.options.affinity.key + (pending.options.cache_salt or "")
-
-
 def place_of(pending: PendingJob, rank: float) -> Place:
     options = pending.options
     if pending.assignment:
         return Place(rank, _IN_TROUBLE, options.key_name, None)
-    urgency = _UNDER_WAY if pending.output.started else _URGENCY[options.priority]
-    return Place(rank, urgency, options.key_name, options.max_running)
+    is_interrupted = pending.output.started and pending.aside_since is None
+    urgency = _UNDER_WAY if is_interrupted else _URGENCY[options.priority]
+    is_low = options.priority == "low"
+    return Place(rank, urgency, options.key_name, options.max_running, is_low=is_low)
 
 
 def may_wait(place: Place, places: Iterable[Place], in_transit: int, size: int) -> bool:
@@ -187,65 +167,21 @@ def may_decline(pending: PendingJob, worker: Executor, candidates: Candidates) -
     return any(kind.size > worker.kind.size for kind in candidates.kinds)
 
 
-class Router:
-    """Picks the least loaded worker, unless a busier one probably has the prompt in its cache."""
-
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
-        self._prefixes: PrefixIndex[str] = PrefixIndex()
-        self._last_workers: OrderedDict[str, str] = OrderedDict()  # Ids, by affinity key.
-
-    def choose(
-        self, pending: PendingJob, candidates: Candidates, has_room: Callable[[Executor], bool]
-    ) -> Executor | None:
-        def is_free(worker: Executor) -> bool:
-            return has_room(worker) and candidates.admit(worker)
-
-        roster = self._roster
-        shortlist = [
-            worker
-            for kind, is_remote in itertools.product(candidates.kinds, (False, True))
-            for worker in itertools.islice(
-                filter(is_free, roster.with_room(kind, is_remote)), SHORTLIST
-            )
-        ]
-        if len(shortlist) < 2:
-            return shortlist[0] if shortlist else None
-
-        savings = self._prefixes.savings(pending.prefixes, roster.workers)
-        if salt := pending.options.cache_salt:  # Workers that salt their caches are filed under it.
-            savings |= self._prefixes.savings(salted(pending.prefixes, salt), roster.workers)
-        bonuses = {id: _PREFIX_BONUS * saving for id, saving in savings.items()}
-        affinity = pending.options.affinity
-        if familiar := self._last_workers.get(_affinity_key(pending)):
-            bonus = _CONVERSATION_BONUS if affinity.is_under_way else _TIE_BREAK
-            bonuses[familiar] = bonuses.get(familiar, 0) + bonus
-        shortlist += filter(is_free, (roster.workers[id] for id in bonuses if id in roster.workers))
-
-        def reluctance(worker: Executor) -> tuple[bool, float, bool]:
-            load = worker.running / worker.slots
-            load += _REMOTE_PENALTY * worker.is_remote - bonuses.get(worker.id, 0)
-            has_failed_it = worker.id in pending.restrictions.setbacks
-            return has_failed_it, load, worker.is_remote
-
-        return min(shortlist, key=reluctance)
-
-    def remember(self, placement: Placement) -> None:
-        if worker := self._roster.workers.get(placement.worker_id):
-            self._roster.send_to_back(worker)
-        self._prefixes.add(placement.prefixes, placement.worker_id)
-        self._last_workers[placement.affinity_key] = placement.worker_id
-        self._last_workers.move_to_end(placement.affinity_key)
-        if len(self._last_workers) > MAX_AFFINITY_KEYS:
-            self._last_workers.popitem(last=False)
-
-
 def spare_for(
     place: Place, roster: Roster, has_room: Callable[[Executor], bool]
 ) -> Executor | None:
-    """The worker on which to leave a slot free for a peer's job: one of the peers', if possible."""
-    for is_remote, kind in itertools.product((True, False), roster.kinds.values()):
-        for worker in roster.with_room(kind, is_remote) if kind.id not in place.unfit else ():
+    """The worker on which to leave a slot free for a peer's job: the one that it would choose."""
+    groups = roster.groups_of(kind for kind in roster.kinds.values() if kind.id not in place.unfit)
+
+    def slowness(group: Group) -> tuple[float, float]:
+        tier = group.sort.tier
+        return LOADING_SECONDS[group.sort.warmth], -math.inf if tier is None else tier
+
+    groups.sort(key=lambda group: (slowness(group), not group.sort.is_remote))
+    for group in groups:
+        if place.is_holding_out and slowness(group) > slowness(groups[0]):
+            break
+        for worker in group.with_room:
             if has_room(worker) and worker.id not in place.unfit:
                 return worker
     return None

@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from worker.coordinator.scheduler import reports
 from worker.coordinator.scheduler.bulletin import Bulletin, DrainOrder, newest_first
 from worker.coordinator.scheduler.model_queue import ModelQueue
 from worker.coordinator.scheduler.peers import Peers
@@ -57,8 +58,8 @@ class Scheduler:
     def queue(self, model: str) -> ModelQueue:
         """This makes the model known."""
         if model not in self.queues:
-            timeout = self._settings.coordinator_queue_timeout
-            self.queues[model] = ModelQueue(model, timeout, self._peers, self._running)
+            shared = self._settings, self._peers, self._running
+            self.queues[model] = ModelQueue(model, *shared, self._fall_back)
             self._wake_early_arrivals()
         return self.queues[model]
 
@@ -96,7 +97,7 @@ class Scheduler:
 
     async def models(self) -> list[ServedModel]:
         self._require_peers()
-        return [queue.describe() for queue in self.queues.values() if queue.is_served]
+        return [reports.describe(queue) for queue in self.queues.values() if queue.is_served]
 
     def knows(self, model: str) -> bool:
         """Whether it is declared or a worker has offered it, and so no client's invention."""
@@ -113,10 +114,10 @@ class Scheduler:
 
     def share(self) -> list[ModelStatus]:
         """This coordinator's own clients and workers, so that metrics add up over a fleet."""
-        return [queue.local_status() for queue in self.queues.values()]
+        return [reports.local_status(queue) for queue in self.queues.values()]
 
     async def status(self) -> FleetStatus:
-        models = [queue.status() for queue in self.queues.values()]
+        models = [reports.status(queue) for queue in self.queues.values()]
         present = {(worker.name, model.name) for model in models for worker in model.workers}
         absent = [
             each
@@ -153,12 +154,14 @@ class Scheduler:
         `is_repeat`: it is another choice for the prompt of the last job with these options.
         """
         queue = await self._find_queue(model)
+        if options.models:
+            queue = self._answering(job, options) or queue
         pending = queue.submit(job, options, listener, is_repeat)
         self._open[pending] = queue
         try:
-            if not self._has_room_for(pending, queue):
+            if not self._has_room_for(pending):
                 await self._peers.catch_up()
-                if not self._has_room_for(pending, queue):
+                if not self._has_room_for(pending):
                     raise plain_error("queue_full", "Too many requests are waiting for this model.")
         except BaseException:
             self._withdraw(pending)
@@ -182,6 +185,23 @@ class Scheduler:
                 pending.end(plain_error("unavailable", _SHUTTING_DOWN))
         await self._peers.stop_hosting()  # Until now, our workers have served everyone.
 
+    def _answering(self, job: Job, options: JobOptions) -> ModelQueue | None:
+        """The queue that has the request's other jobs, or else the first that can serve."""
+        queues = [self.queues[model] for model in options.models if model in self.queues]
+        begun = (queue for queue in queues if options in queue.requests)
+        return next(begun, None) or self._first_to_serve(job, options)
+
+    def _first_to_serve(self, job: Job, options: JobOptions) -> ModelQueue | None:
+        """A model that is there refuses what it cannot do. A fallback is passed over instead."""
+        for index, queue in enumerate(map(self.queues.get, options.models)):
+            if queue and queue.can_serve(job if index else None):
+                return queue
+        return None
+
+    def _fall_back(self, queue: ModelQueue, pending: PendingJob) -> None:
+        if not queue.can_serve() and (other := self._first_to_serve(pending.job, pending.options)):
+            self._open.update(dict.fromkeys(queue.hand_over(pending.options, other), other))
+
     def _withdraw(self, pending: PendingJob) -> None:
         self._open.pop(pending).withdraw(pending)
         if self._is_draining and not self._open:
@@ -203,9 +223,10 @@ class Scheduler:
         if self._peers.outage:
             raise plain_error("unavailable", self._peers.outage)
 
-    def _has_room_for(self, pending: PendingJob, queue: ModelQueue) -> bool:
+    def _has_room_for(self, pending: PendingJob) -> bool:
+        queue = self._open[pending]
         in_transit = self._peers.count_in_transit(queue.model)
-        return queue.has_room_for(pending, in_transit, self._settings.coordinator_queue_size)
+        return queue.has_room_for(pending, in_transit)
 
     async def _find_queue(self, model: str) -> ModelQueue:
         if not (self.knows(model) or self._peers.outage):

@@ -16,7 +16,7 @@ from msgspec.structs import astuple, replace
 from worker.coordinator.service import WorkerStatus
 from worker.coordinator.workers import open_assistant
 from worker.coordinator.workers.executor import JobHandle, Trouble, WorkerKind
-from worker.coordinator.workers.pace import Pace, median_ms
+from worker.coordinator.workers.pace import Pace, Speed, median_ms
 from worker.protocol import to_worker
 from worker.protocol.features import FEATURES, Features
 from worker.protocol.job import (
@@ -60,9 +60,11 @@ class Attempt:
     id: str  # New for each, so that no late frame can pass for part of a later one.
     handle: JobHandle | None  # None once it has heard the end.
     heard_at: float
+    is_loading: bool = False  # Its model was not loaded, so its first token says nothing of speed.
     is_cancelled: bool = False
     is_slow: bool = False
     started: Started | None = None
+    started_at: float = 0
     is_writing: bool = False  # The server is past the prompt.
     has_tokens: bool = False
     checksum: int = 0  # Of their text. Keeping that would cost a peer's job memory here too.
@@ -102,6 +104,10 @@ class ConnectedWorker:
         self.set_drained(False)
 
     @property
+    def speed(self) -> Speed:
+        return self.pace.speed
+
+    @property
     def running(self) -> int:
         return len(self._attempts)
 
@@ -135,6 +141,8 @@ class ConnectedWorker:
             address=self.address,
             version=self.kind.version,
             warmth=self.warmth,
+            prompt_rate=_rate(self.speed.reading),
+            answer_rate=_rate(self.speed.writing),
         )
 
     # Its link
@@ -183,12 +191,14 @@ class ConnectedWorker:
             elif is_reading and silence >= SLOW_SECONDS and not attempt.is_slow:
                 attempt.is_slow = True
                 handle.hear(Trouble("slow"))
+            if is_reading and attempt.started and self.slots:
+                self.progressed_at = self._now()  # For all that is known, its server is at work.
         return True
 
     # Its jobs
 
     def start(self, handle: JobHandle) -> None:
-        attempt = Attempt(str(uuid.uuid4()), handle, self._now())
+        attempt = Attempt(str(uuid.uuid4()), handle, self._now(), self.warmth != "loaded")
         self._attempts[attempt.id] = attempt
         if not takes_slot(handle.job):
             self._slotless.add(attempt)
@@ -254,6 +264,9 @@ class ConnectedWorker:
         reason = frame.reason and frame.reason[:MAX_REASON_LENGTH]
         self._capacity = Capacity(frame.slots, frame.draining, reason)
         self.warmth = frame.warmth
+        if frame.warmth != "loaded":
+            for attempt in self._attempts.values():
+                attempt.is_loading = True
         self.set_drained(self._is_drained)
         if frame.features:
             self.kind = _kind(self.kind.config, frame.features, self.kind.version)
@@ -281,6 +294,7 @@ class ConnectedWorker:
             frame = Started(attempt.id, None, truncated, can_continue=False)
         frame.prompt_tokens = frame.prompt_tokens and _count(frame.prompt_tokens)
         attempt.started, attempt.heard_at = replace(frame, debug=None), self._now()
+        attempt.started_at = attempt.heard_at
         handle.hear(frame)
 
     def _note_progress(self, attempt: Attempt, is_writing: bool = True) -> JobHandle | None:
@@ -290,6 +304,8 @@ class ConnectedWorker:
             attempt.heard_at = self.progressed_at = self._now()
         if is_writing and not attempt.is_writing:
             attempt.is_writing = True
+            self._time_prompt(attempt)
+            self.pace.begin_writing(self._now())
             self._send_if_alone()
         handle = None if attempt.is_cancelled else attempt.handle
         if handle and attempt.is_slow:
@@ -297,12 +313,19 @@ class ConnectedWorker:
             handle.hear(Trouble(None))
         return handle
 
+    def _time_prompt(self, attempt: Attempt) -> None:
+        is_telling = self.is_linked and not (attempt.is_loading or self.kind.is_plain)
+        if is_telling and attempt.started and attempt.handle and takes_slot(attempt.handle.job):
+            now = self._now()
+            self.pace.note_prompt(attempt.handle.unread_tokens, now - attempt.started_at, now)
+
     def _relay(self, attempt: Attempt, frame: Token) -> None:
         if not attempt.started:
             self._begin(attempt, None)
         if not 0 <= frame.tokens <= MAX_COUNT:
             frame.tokens = _count(frame.tokens)
         if not (handle := self._note_progress(attempt, is_writing=frame.tokens > 0)):
+            self.pace.count(frame.tokens, self._now())
             return
         if not attempt.has_tokens and not handle.job.dispatch.is_retry:
             self.pace.first_token_delays.append(time.monotonic() - handle.arrived_at)
@@ -318,6 +341,8 @@ class ConnectedWorker:
     def _finish(self, attempt: Attempt, frame: GeneratedText) -> None:
         if self.kind.is_plain and frame.text and not attempt.has_tokens:
             self._relay(attempt, Token(attempt.id, frame.text, -1, None))
+        if not attempt.is_writing:
+            self._time_prompt(attempt)
         self._begin(attempt, None)
         self.progressed_at = self._now()
         job = attempt.handle and attempt.handle.job
@@ -340,7 +365,8 @@ class ConnectedWorker:
         self._close(attempt, Error(attempt.id, cause, code, cause=cause))
 
     def _close(self, attempt: Attempt, frame: GeneratedText | Error) -> None:
-        self._attempts.pop(attempt.id, None)
+        if self._attempts.pop(attempt.id, None) and attempt.is_writing:
+            self.pace.end_writing(self._now())
         self._slotless.discard(attempt)
         self._suspects.pop(attempt, None)
         if attempt is self._unsent:
@@ -369,6 +395,10 @@ def _kind(config: ModelConfig, features: Features, version: str | None) -> Worke
         lacks={name: why[:MAX_REASON_LENGTH] for name, why in lacks if name in FEATURES},
     )
     return WorkerKind.of(config, bounded, version)
+
+
+def _rate(seconds_per_token: float) -> float | None:
+    return round(1 / seconds_per_token, 1) if seconds_per_token else None
 
 
 def _count(number: int) -> int:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from worker.coordinator.service import WorkerStatus
 from worker.coordinator.workers import open_assistant
+from worker.coordinator.workers.pace import Speed
 from worker.protocol.features import Features
 from worker.protocol.job import GenerateJob, Job, JobError
 from worker.protocol.to_coordinator import (
@@ -70,6 +71,7 @@ class JobHandle(Protocol):
 
     job: Job
     arrived_at: float
+    unread_tokens: int  # Of its prompt, as far as the worker has probably not cached it.
 
     def hear(self, report: Report) -> None:
         """It may cancel the job. It never waits, so one client cannot hold up another."""
@@ -87,6 +89,9 @@ class Executor(Protocol):
     is_remote: bool
     joined_at: float  # Its own or its model's, in Unix time. The earlier of two models serves.
     progressed_at: float  # When any of its jobs last got further, on the event loop's clock.
+
+    @property
+    def speed(self) -> Speed: ...
 
     @property
     def running(self) -> int: ...
