@@ -250,7 +250,7 @@ class Ollama(Speaker):
     takes |= {"repetition_penalty": "repeat_penalty"}
     seed = 2**32 - 2
     neutral = {"top_k": 0, "min_p": 0, "repeat_penalty": 1}
-    needed = {"stop": [], "num_ctx": 4096}
+    needed = {"num_ctx": 4096}
     needed |= {"raw": True, "truncate": False, "shift": False, "think": False}
     takes_ids = False
 

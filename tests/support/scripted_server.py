@@ -19,6 +19,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from tests.support import dialects
 from tests.support.ports import free_port
 from tests.support.vocabularies import smol_tokenizer
+from worker.engine.lanes.continuation import PROOF_QUESTION
 
 DROP = object()
 FOREVER = 120
@@ -86,6 +87,7 @@ class ScriptedServer:
         self.script = always(GREETING, End())
         self.chat_script = self.embed = None
         self.trial_script = always("Hi", End())  # For the worker's one-token trials.
+        self.proof_script = always(Http(400))  # For its proof that a chat can be continued.
         self.trials = []
         self.calls = []
         self.chats = []
@@ -150,6 +152,9 @@ class _Handler(BaseHTTPRequestHandler):
         self._is_chat = self.path == owner.dialect.chat_route
         if self._is_chat:
             call = Call(body, dict(self.headers), "", [], 0, self.client_address[1])
+            if body["messages"][0]["content"] == PROOF_QUESTION:
+                self._answer(call, owner.proof_script)
+                return
             is_trial = owner.chat_script and body["messages"][-1]["content"] == "Hello."
             (owner.trials if is_trial else owner.chats).append(call)
             script = owner.trial_script if is_trial else owner.chat_script

@@ -61,6 +61,7 @@ class ModelAdmission:
                 raise ServerError(Kind.FATAL, problem)
             self._require_golden_answers(deployment)
         self.require_one_model(deployment)
+        self._lanes.only(deployment).prove_continuation(deployment.server)
         if deployment not in self._identities:
             self._identities[deployment] = deployment.server.info.identity
             for warning in advice.about_server(self._settings, self._lanes, deployment.server):

@@ -132,6 +132,8 @@ class Pipeline:
         """Raises JobError."""
         job.validate()
         lane, fits = self._lanes.choose(job)
+        if isinstance(job, GenerateJob):
+            job = self._lanes.with_preset(job, lane)
         generation, pool = lane.prepare(request_id, job), self._lanes.pool
         if safe_prompt := self._make_safe(request_id, job, generation):
             stats.safety_label = safe_prompt.safety_label

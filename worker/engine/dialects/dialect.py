@@ -4,19 +4,21 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import sseclient
 from msgspec import Struct
 
 from worker.engine import failures
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.job import EmbedJob, GenerateJob, JobError, RerankJob, Sampling
+from worker.protocol.job import EmbedJob, GenerateJob, Image, JobError, Message, RerankJob, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason, Logprob
 
 Json = dict[str, Any]
 Ask = Callable[[str, Json], Json]  # Posts a body to a route, and adds the model's name.
+Part = Literal["text", "reasoning"]  # Of an answer.
+Way = Literal["prefill", "completion"]  # To continue one: see lanes/continuation.py.
 Events = Callable[[Iterator[bytes]], Iterator[str]]
 
 PENALTIES = frozenset({"repetition_penalty", "presence_penalty", "frequency_penalty"})
@@ -42,6 +44,7 @@ class CompletionRequest:
     has_vision: bool | None = None  # By the model's config.json, if it has one.
     chat_defaults: Json = field(default_factory=dict)  # For a chat: the model's own sampling.
     cache_salt: str | None = None
+    images: Sequence[Image] = ()  # The server rendered `text`, and marked their places in it.
 
 
 class CallDelta(Struct, frozen=True):
@@ -98,6 +101,14 @@ class Identity(NamedTuple):
         return ", ".join(filter(None, [self.name, weights, tokens])) or "an unnamed model"
 
 
+class Preset(NamedTuple):
+    """What the operator made part of the model, as in a Modelfile, and a request could bypass."""
+
+    system: str = ""  # For a chat that does not begin with its own.
+    messages: Sequence[Message] = ()  # Before every chat's.
+    max_new_tokens: int = 0
+
+
 @dataclass(frozen=True)
 class ServerInfo:
     """What a server says about itself, and about the model that we ask for."""
@@ -117,6 +128,7 @@ class ServerInfo:
     has_vision: bool | None = None  # None, here and below: it does not say.
     embeds: bool | None = None
     thinks: bool | None = None
+    preset: Preset = field(default_factory=Preset)
     has_chat_defaults: bool = False  # Only its chat route reads generation_config.json.
     hides_special_tokens: bool = False  # In this release, though its dialect shows them.
     lacks: frozenset[str] = frozenset()  # With this model, beyond what its dialect always lacks.
@@ -167,6 +179,8 @@ class ChatRoute:
     lacks: frozenset[str]
     refuses_unseen_images: bool = False  # Others ignore them, if the model has no vision.
     uses_models_template: bool = False  # Others may have been started with another.
+    keeps_trailing_space: bool = False  # Of a last message that it continues.
+    render: Callable[[Ask, Json], str] | None = None  # For a server that has no `tokenizer`.
 
 
 @dataclass(frozen=True)
@@ -229,6 +243,7 @@ class Dialect:
         lambda error, has_begun: error
     )
     grammar_restarts_after: int | None = None  # Tokens of one request.
+    completes_with_images: bool = False
     may_ignore_stop_tokens: bool = False
     may_hide_output: bool = False  # It may take calls and reasoning out of a completion's text.
     alters_plain_requests: bool = False  # Its OpenAI routes answer, but wrongly.

@@ -206,7 +206,7 @@ def parse(data: str, request: CompletionRequest) -> Chunk:
 
 def chat_body(job: GenerateJob, model: str, info: ServerInfo) -> Json:
     fields = openai.common_fields(job.sampling, model) | _sampling_fields(job.sampling, model, info)
-    fields |= openai.conversation(job) | openai.template_variables(job)
+    fields |= openai.conversation(job) | openai.template_variables(job) | openai.prefill_fields(job)
     if job.tool_name:  # It takes a named choice for "auto".
         named = [tool for tool in job.tools if tool["function"]["name"] == job.tool_name]
         fields |= {"tools": named, "tool_choice": "required"}
@@ -222,7 +222,13 @@ DIALECT = Dialect(
     lacks=frozenset({"min_tokens", "echo"}),
     streams_ids=True,
     shows_special_tokens=True,
-    chat=ChatRoute(openai.CHAT_ROUTE, chat_body, openai.parse, frozenset({"min_tokens"})),
+    chat=ChatRoute(
+        openai.CHAT_ROUTE,
+        chat_body,
+        openai.parse,
+        frozenset({"min_tokens"}),
+        keeps_trailing_space=True,
+    ),
     embeddings=openai.EMBEDDINGS,
     rerank=rerank.LLAMA_CPP_ROUTE,
     tokenizer=TokenizerRoutes(_encode, _decode, _render),

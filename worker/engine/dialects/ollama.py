@@ -12,6 +12,7 @@ from worker.engine import failures
 from worker.engine.dialects import openai
 from worker.engine.dialects.dialect import (
     PENALTIES,
+    Ask,
     CallDelta,
     ChatRoute,
     Chunk,
@@ -20,6 +21,7 @@ from worker.engine.dialects.dialect import (
     EmbeddingRoute,
     Inquiry,
     Json,
+    Preset,
     ServerInfo,
     Vectors,
     first_positive,
@@ -31,7 +33,7 @@ from worker.engine.dialects.dialect import (
 )
 from worker.protocol import codec
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.job import EmbedJob, GenerateJob, Image, Message, decline
+from worker.protocol.job import EmbedJob, GenerateJob, Image, Message, decline, fault
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason
 from worker.text.prompt.markers import Defuser
@@ -116,7 +118,15 @@ def describe(server: Inquiry) -> ServerInfo | None:
         lacks=_ignored_sampling(release, architecture),
         chat_lacks=frozenset(() if "tools" in can else {"tools"}),
         thinks="thinking" in can,
+        preset=_preset(shown),
     )
+
+
+def _preset(shown: Json) -> Preset:
+    """Ollama applies the Modelfile's other parameters to every request that leaves them unset."""
+    limit = re.search(r"^num_predict +([0-9]+)$", shown.get("parameters") or "", re.MULTILINE)
+    messages = [Message(each["role"], each["content"]) for each in shown.get("messages") or ()]
+    return Preset(shown.get("system") or "", messages, int(limit[1]) if limit else 0)
 
 
 def _fingerprint(about: Json, architecture: str) -> Fingerprint:
@@ -188,8 +198,13 @@ def _common_fields(request: CompletionRequest | GenerateJob, model: str, info: S
 
 def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
     fields = _common_fields(request, model, info)
-    fields["options"]["stop"] = []  # Instead of the Modelfile's.
-    prompt = _IMAGE_SLOTS.text(request.text) if info.has_vision else request.text
+    prompt = request.text
+    if request.images:
+        if not all(f"[img-{place}]" in prompt for place in range(len(request.images))):
+            raise fault("cannot_continue", "this release of Ollama would leave the images out")
+        fields["images"] = list(map(_base64, request.images))
+    elif info.has_vision:
+        prompt = _IMAGE_SLOTS.text(prompt)
     # Unless `think` is off, it takes the reasoning and its markers out of a raw answer too.
     return fields | {"prompt": prompt, "raw": True, "think": False}
 
@@ -210,13 +225,24 @@ def chat_body(job: GenerateJob, model: str, info: ServerInfo) -> Json:
     )
 
 
+def _render(ask: Ask, chat: Json) -> str:
+    # The field is not documented. A release without it answers instead, so keep that short.
+    options = chat["options"] | {"num_predict": 1}
+    question = chat | {"_debug_render_only": True, "stream": False, "options": options}
+    return str(ask("/api/chat", question)["_debug_info"]["rendered_template"])
+
+
+def _base64(image: Image) -> str:
+    return image.url.partition(",")[2]
+
+
 def _message(message: Message, call_names: dict[str | None, str], info: ServerInfo) -> Json:
     calls = [
         call | {"function": call["function"] | {"arguments": msgspec.Raw(arguments)}}
         for call in message.tool_calls or ()
         for arguments in [call["function"]["arguments"]]
     ]
-    images = [part.url.partition(",")[2] for part in message.parts if isinstance(part, Image)]
+    images = [_base64(part) for part in message.parts if isinstance(part, Image)]
     return without_none(
         role=message.role,
         content=_IMAGE_SLOTS.text(message.content) if info.has_vision else message.content,
@@ -285,10 +311,11 @@ DIALECT = Dialect(
     lacks=_LACKS | {"prompt_ids", "echo"},
     streams_ids=False,
     shows_special_tokens=True,
-    chat=ChatRoute("/api/chat", chat_body, parse, _CHAT_LACKS),
+    chat=ChatRoute("/api/chat", chat_body, parse, _CHAT_LACKS, render=_render),
     embeddings=EmbeddingRoute("/api/embed", embedding_body, parse_embeddings),
     events=json_lines,
     alters_plain_requests=True,
+    completes_with_images=True,
     health_routes=("/api/version",),
     correct_error=refusals_matching(_REFUSALS),
     # It loses a slot for good if we hang up while its next line is on the way. The last line

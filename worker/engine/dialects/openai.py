@@ -268,6 +268,11 @@ def conversation(job: GenerateJob) -> Json:
     )
 
 
+def prefill_fields(job: GenerateJob) -> Json:
+    """Without them, vLLM and SGLang begin a new turn after a last message by the assistant."""
+    return {"continue_final_message": True, "add_generation_prompt": False} if job.partial else {}
+
+
 def template_variables(job: GenerateJob) -> Json:
     """For a server that hands `chat_template_kwargs` to the model's template."""
     variables: Json = {}

@@ -112,7 +112,7 @@ def chat_body(job: GenerateJob, model: str, info: ServerInfo) -> Json:
     # With usage in every event, an answer that the worker cuts short still has its counts.
     usage = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     fields = sampling_fields(job.sampling, model) | usage
-    fields |= without_none(cache_salt=job.dispatch.cache_salt)
+    fields |= without_none(cache_salt=job.dispatch.cache_salt) | openai.prefill_fields(job)
     return fields | openai.conversation(job) | openai.template_variables(job)
 
 

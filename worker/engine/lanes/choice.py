@@ -16,7 +16,11 @@ The first rule that applies counts:
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
+from worker.engine.dialects.dialect import Preset
 from worker.engine.failures import Kind, ServerError
+from worker.engine.lanes import continuation
 from worker.engine.lanes.embeddings import EmbeddingLane
 from worker.engine.lanes.lane import Lane
 from worker.engine.lanes.native import NativeLane
@@ -150,6 +154,27 @@ class Lanes:
     @property
     def salts_cache(self) -> bool:
         return all(server.dialect.takes_cache_salt for server in self.pool.servers)
+
+    def with_preset(self, job: GenerateJob, lane: Lane) -> GenerateJob:
+        """The operator's model is the model, whichever lane serves it."""
+        preset = next((server.info.preset for server in self.pool.servers), Preset())
+        sampling, messages = job.sampling, job.messages
+        if preset.max_new_tokens and not sampling.max_new_tokens:
+            most = max(preset.max_new_tokens, sampling.min_tokens)
+            sampling = replace(sampling, max_new_tokens=most)
+        if messages and lane is self._rendered:  # A chat route adds these itself.
+            if preset.system and messages[0].role != "system":
+                messages = [Message("system", preset.system), *messages]
+            start = 1 if messages[0].role == "system" else 0
+            messages = [*messages[:start], *preset.messages, *messages[start:]]
+        return replace(job, sampling=sampling, messages=messages)
+
+    def prove_continuation(self, server: Server) -> None:
+        """Only where answers may come from the chat route. Raises ServerError."""
+        has_vision = server.info.with_vision(self.model.has_vision).has_vision
+        may_chat = self.default is self._native or has_vision or self.sends_tools_natively
+        if self.task == "generate" and may_chat and server.has_chat is not False:
+            server.continues = continuation.prove(server, self.model.name_at(server.info))
 
     def smallest_job(self) -> Job:
         """What a user might ask, with an answer of one token."""

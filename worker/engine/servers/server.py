@@ -18,10 +18,12 @@ from worker.engine.dialects.dialect import (
     CompletionRequest,
     Dialect,
     Json,
+    Part,
     Scores,
     ServerInfo,
     TokenizerRoutes,
     Vectors,
+    Way,
 )
 from worker.engine.failures import Kind, ServerError
 from worker.engine.servers import stream
@@ -71,6 +73,7 @@ class Server:
         self.has_chat: bool | None = None  # Whether that route works. None: nothing needed it yet.
         self.may_load = True  # Whether finding out about the model may load it.
         self.has_hidden_output = False  # It has counted output that it did not show.
+        self.continues: dict[Part, Way] = {}  # On its chat route, as proven when it came in.
         self._looks_like = self.dialect  # By its pages. Only a trial shows whether it is.
         self._is_plain = self._has_passed_trial = False
         self._found_lacks: frozenset[str] = frozenset()
@@ -238,7 +241,19 @@ class Server:
         chat = self.dialect.chat.body(job, model, self.info)
         return self._use_tokenizer(model, lambda routes, ask: routes.render(ask, chat))
 
+    def render_text(self, job: GenerateJob, model: str) -> str:
+        assert self.dialect.chat
+        if (render := self.dialect.chat.render) is None:
+            return self.decode(self.render(job, model), model)
+        chat = self.dialect.chat.body(job, model, self.info)
+        return self._consult(model, lambda ask: render(ask, chat))
+
     def _use_tokenizer(self, model: str, use: Callable[[TokenizerRoutes, Ask], T]) -> T:
+        if (routes := self.dialect.tokenizer) is None:
+            raise decline("model", f"has no tokenizer that this {self.dialect.name} server shares")
+        return self._consult(model, lambda ask: use(routes, ask))
+
+    def _consult(self, model: str, use: Callable[[Ask], T]) -> T:
         def ask(route: str, body: Json) -> Json:
             seconds = self._options.timeouts.first_token  # A cold model is loaded first.
             response = self._ask(route, {"model": model} | body, seconds, is_job=True)
@@ -248,12 +263,10 @@ class Server:
                 raise self.dialect.correct_error(failures.from_response(response), False)
             return _json_object(response)
 
-        if self.dialect.tokenizer is None:
-            raise decline("model", f"has no tokenizer that this {self.dialect.name} server shares")
         try:
-            return use(self.dialect.tokenizer, ask)
+            return use(ask)
         except (KeyError, TypeError):
-            raise failures.broken("its tokenizer gave an unreadable answer") from None
+            raise failures.broken("it gave an unreadable prompt or tokens") from None
 
     def _may_be_plain(self, error: ServerError) -> bool:
         is_settled = self._has_passed_trial or self._options.api != "auto"
