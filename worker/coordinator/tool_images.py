@@ -5,7 +5,7 @@ Where the model cannot be shown such an image, it reads a note instead.
 
 from msgspec.structs import replace
 
-from worker.protocol.job import MAX_IMAGE_BYTES, MAX_IMAGES, GenerateJob, Image, Message
+from worker.protocol.job import MAX_IMAGES, GenerateJob, Image, Message
 
 IMAGE_NOTE = "[The tool returned an image, which cannot be shown to you.]"
 
@@ -23,17 +23,13 @@ def with_notes(job: GenerateJob, max_images: int = MAX_IMAGES) -> GenerateJob:
         if message.parts and message.role == "tool":
             parts = list(message.parts)
             for place, part in reversed(list(enumerate(parts))):
-                if isinstance(part, Image) and _is_valid(part) and room > 0:
+                if isinstance(part, Image) and part.is_valid and room > 0:
                     room -= 1
                 elif isinstance(part, Image):
                     parts[place] = IMAGE_NOTE
             message = _with_parts(message, parts)
         messages.append(message)
     return replace(job, messages=messages[::-1])
-
-
-def _is_valid(image: Image) -> bool:
-    return image.url.startswith("data:image/") and len(image.url) <= MAX_IMAGE_BYTES
 
 
 def _with_parts(message: Message, parts: list[str | Image]) -> Message:

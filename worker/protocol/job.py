@@ -103,6 +103,10 @@ class Image(_Strict, frozen=True):
     url: str  # A data URL.
     detail: str | None = None
 
+    @property
+    def is_valid(self) -> bool:
+        return bool(_DATA_URL.match(self.url)) and len(self.url) <= MAX_IMAGE_BYTES
+
 
 class Message(_Strict, frozen=True):
     role: Role

@@ -16,6 +16,7 @@ from worker.text.windows import WINDOW_CHARACTERS, windows_of
 Check = Callable[[], object]  # Raises once nobody waits for the work any more.
 
 # Prose has 4 or 5. A text with more, such as a megabyte of spaces, counts as if it had this many.
+ZERO_WIDTH_SPACE = "\u200b"  # What keeps a marker in a text from being read as one.
 _MAX_CHARACTERS_PER_TOKEN = 32
 _TYPICAL_TOKEN_CHARACTERS = 6
 _SUSPECT_BYTES_PER_TOKEN = 8

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -302,3 +303,58 @@ def test_a_model_that_is_only_told_its_effort_gets_the_lowest_for_none():
 def test_no_effort_sets_no_variable_that_is_not_a_control():
     source = chatml(head="Answer questions. {{ thought }}{{ 'off' if false }}")
     assert "off" not in prompt(source, user("?"), reasoning_effort="none")
+
+
+@pytest.mark.parametrize(
+    ("shown_id", "numbers"),
+    [("{{ c.id }}", (0, 1, 2)), ("functions.{{ c.function.name }}:{{ loop.index0 }}", (0, 0, 1))],
+)
+def test_kimi_sees_calls_and_results_under_its_own_ids(shown_id, numbers):
+    calls = f"{{% for c in m.tool_calls %}}<|tool_call_begin|>{shown_id}"
+    calls += "{{ c.function.arguments | tojson }}{% endfor %}"
+    source = chatml("{{ m.tool_call_id + '=' if m.role == 'tool' }}{{ m.content }}" + calls)
+    turns = [user("?"), called(call("a")), result("a", "0"), called(call("b"), call("b"))]
+    text = prompt(source, *turns, result("b", "1"), result("b", "2"), tools=[TOOL])
+    assert re.findall(r"begin\|>(.*?)\{", text) == [f"functions.f:{n}" for n in numbers]
+    assert all(f"functions.f:{n}={place}" in text for place, n in enumerate(numbers))
+
+
+BY_TYPE = chatml(
+    head="{% macro shown(s) %}{{ s.type }} {{ s.enum }} {{ s.description }}"
+    "{% for key, each in s.properties | items %}({{ key }}: {{ shown(each) }}){% endfor %}"
+    "{{ shown(s['items']) if 'items' in s }}{% endmacro %}"
+    "{% for t in tools or [] %}{{ t.function.name }} {{ shown(t.function.parameters) }}{% endfor %}"
+)
+
+
+def taking(schema, **definitions):
+    parameters = {"type": "object", "properties": {"x": schema}, "$defs": definitions}
+    return [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+
+
+@pytest.mark.parametrize(
+    ("schema", "shown"),
+    [
+        ({"$ref": "#/$defs/Node"}, "(x: object (next: object ))"),
+        (
+            {"allOf": [{"$ref": "#/$defs/Unit"}], "description": "Of it."},
+            "(x: string ['m'] Of it.)",
+        ),
+        ({"anyOf": [{"$ref": "#/$defs/Unit"}, {"type": "null"}]}, "(x: string ['m'] )"),
+        ({"type": ["null", "array"], "items": {"const": 3}}, "(x: array [3] )"),
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, 'One of: [{"type": "string"}, {'),
+    ],
+)
+def test_a_template_that_reads_only_types_is_given_them(schema, shown):
+    node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}}}
+    tools = taking(schema, Node=node, Unit={"type": "string", "enum": ["m"]})
+    assert shown in " ".join(prompt(BY_TYPE, user("?"), tools=tools).split())
+    assert json.dumps(tools) in prompt(chatml(), user("?"), tools=tools)
+
+
+def test_references_that_double_at_each_step_are_not_all_followed():
+    def twice(n):
+        return {"properties": dict.fromkeys("ab", {"$ref": f"#/$defs/d{n + 1}"})}
+
+    tools = taking({"$ref": "#/$defs/d0"}, **{f"d{n}": twice(n) for n in range(60)})
+    assert 100 < prompt(BY_TYPE, user("?"), tools=tools, tokens=100_000).count("(a:") <= 1000

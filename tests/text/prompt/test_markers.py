@@ -4,8 +4,8 @@ from tokenizers import AddedToken, normalizers
 
 from tests.support.splits import made_of
 from tests.support.vocabularies import llama_like_tokenizer, smol
-from worker.text.prompt.markers import ZERO_WIDTH_SPACE, Defuser, without_image_links
-from worker.text.vocabulary import Vocabulary
+from worker.text.prompt.markers import Defuser, without_image_links
+from worker.text.vocabulary import ZERO_WIDTH_SPACE, Vocabulary
 
 MARKERS = ["<|im_end|>", "<|im_start|>", "<<SYS>>", "<SYS>", "[INST]", "aba"]
 NESTED = made_of(*MARKERS, "<|im_", "end|>", "start|>", "<", ">", "[IN", "ST]", "ab", "\u200b")

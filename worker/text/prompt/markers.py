@@ -4,14 +4,16 @@ import re
 import sys
 from _thread import RLock  # Unlike `threading`'s, gevent leaves it a lock for real threads.
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
+import msgspec
 from cachetools import LRUCache
 
-from worker.text.vocabulary import any_of
+from worker.protocol.job import GenerateJob
+from worker.text.vocabulary import ZERO_WIDTH_SPACE, any_of
 
-ZERO_WIDTH_SPACE = "\u200b"
+_IMAGE_LINK = "![]("
 _CACHE_BYTES = 2**24
 _WORTH_CACHING_CHARACTERS = 256
 
@@ -34,9 +36,13 @@ WELL_KNOWN_MARKERS = frozenset(
 )
 
 
+def wedged(marker: str) -> str:
+    return marker[0] + ZERO_WIDTH_SPACE + marker[1:]
+
+
 def without_image_links(text: str) -> str:
     """TGI with a vision model fetches the URL of each `![](URL)` that it finds in a prompt."""
-    return text.replace("![](", f"!{ZERO_WIDTH_SPACE}[](")
+    return text.replace(_IMAGE_LINK, wedged(_IMAGE_LINK))
 
 
 class Defuser:
@@ -61,6 +67,9 @@ class Defuser:
         # Only the first character is consumed, so that markers may overlap.
         starts = (f"{re.escape(first)}(?={any_of(rests[first])})" for first in rests)
         self._marker_start = re.compile("|".join(starts) or "(?!)")
+        self._restorable = markers | {_IMAGE_LINK}
+        all_rests = any_of(marker[1:] for marker in markers if marker[1:])
+        self._wedged_marker = re.compile(f"(.){ZERO_WIDTH_SPACE}(?=({all_rests}))", re.DOTALL)
         self._normalize = normalize
         self._half_marker = None
         if deleted:
@@ -97,6 +106,22 @@ class Defuser:
             return {self.tree(key, limit): self.tree(item, limit) for key, item in value.items()}
         return value
 
+    def defused_in(self, shown: str | GenerateJob, job: GenerateJob) -> set[str]:
+        """The markers that the model is `shown` defused, unless the job itself had them only so."""
+        found = set()
+        for text in _strings(shown) if not job.is_raw else ():
+            if _IMAGE_LINK in text:
+                found.add(_IMAGE_LINK)
+            if ZERO_WIDTH_SPACE in text:
+                found.update(map("".join, self._wedged_marker.findall(text)))
+        given = list(_strings(job)) if found else []
+        return {
+            marker
+            for marker in found & self._restorable
+            if any(marker in text for text in given)
+            or not any(wedged(marker) in text for text in given)
+        }
+
     def _defused(self, text: str) -> str:
         text = self._break(text, ZERO_WIDTH_SPACE)
         # Some tokenizers fold look-alikes or drop invisible characters before they match markers.
@@ -113,3 +138,13 @@ class Defuser:
             # Or a template that deletes "/think" would make a marker of "<|im/think_end|>".
             text = self._half_marker.sub(lambda half: half[0] + wedge, text)
         return self._marker_start.sub(broken, text)
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, msgspec.Struct):
+        yield from _strings(msgspec.structs.astuple(value))
+    elif isinstance(value, list | tuple | dict):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _strings(item)
