@@ -47,8 +47,17 @@ def test_texts_that_mean_the_same_are_close(fleet):
 
 
 def test_a_text_that_is_too_long_is_refused_and_not_cut(fleet):
-    with pytest.raises(openai.BadRequestError):
-        fleet.client.embeddings.create(model=fleet.hub.model, input="word " * 600)
+    with pytest.raises(openai.BadRequestError, match=r"input\[1\] is (too )?long"):
+        fleet.client.embeddings.create(model=fleet.hub.model, input=[TEXTS[0], "word " * 600])
+
+
+def test_with_truncate_such_a_text_counts_as_far_as_the_model_reads(fleet):
+    start, create = "cat " * 520, fleet.client.embeddings.create
+    texts = [start + "interest rates " * 200, TEXTS[1]]
+    cut = create(model=fleet.hub.model, input=texts, extra_body={"truncate": True})
+    fitting = create(model=fleet.hub.model, input=["cat " * 508, TEXTS[1]])
+    np.testing.assert_allclose(vectors(cut), vectors(fitting), atol=5e-3)
+    assert 0 <= cut.usage.prompt_tokens - fitting.usage.prompt_tokens <= 2
 
 
 def test_a_chat_is_sent_to_the_right_route(fleet):
