@@ -140,3 +140,16 @@ def test_a_busy_server_leaves_the_task_open(peer):
     peer.embed = lambda body: Http(503)
     with pytest.raises(ServerError):
         identified(peer).find_task("name")
+
+
+def test_truncate_cuts_to_what_the_server_takes_and_leaves_the_rest(peer):
+    def vectors(body):
+        if max(map(len, body["input"])) > 100:
+            return Http(400, {"error": "This model's maximum context length is 25 tokens"})
+        return [[len(text), 0.5] for text in body["input"]]
+
+    peer.embed, server = vectors, identified(peer)
+    job = EmbedJob(["a", "word " * 9000, "three"], truncate=True)
+    generation = EmbeddingLane(smol_model(), pool_of(server)).prepare("id", job)
+    list(generation.attempt(server))
+    assert numbers(generation.result()) == [(1, 0.5), (100, 0.5), (5, 0.5)]

@@ -12,7 +12,9 @@ def describe(peer, content):
     return lane.prepare("id", TokenizeJob(content)).started().debug
 
 
-@pytest.mark.parametrize("text", ["", " Grüße, 世界\n", "<|im_start|>user", "word " * 9000], ids=len)
+@pytest.mark.parametrize(
+    "text", ["", " Grüße, 世界\n", "<|im_start|>user", "word " * 9000], ids=len
+)
 def test_a_text_comes_back_from_its_ids(text):
     with scripted("ollama") as peer:
         ids = describe(peer, text)["input_ids"]
