@@ -23,12 +23,12 @@ TOOLS = [
 
 
 class Stack:
-    """Its model has SmolLM2's vocabulary, and any chat template. `settings` are the coordinator's."""
+    """Its model has SmolLM2's vocabulary, and any chat template."""
 
-    def __init__(self, cleanup, server, folder, template, **settings):
+    def __init__(self, cleanup, server, folder, template, **coordinator_settings):
         self._cleanup = cleanup
         self.server = server
-        self.hub = cleanup.enter_context(coordinator(**settings))
+        self.hub = cleanup.enter_context(coordinator(**coordinator_settings))
         self.hub.model = str(save_model(folder, smol_tokenizer(), template, eos_token=SMOL_EOS))
         self.openai = self.hub.openai
         self.workers = {}

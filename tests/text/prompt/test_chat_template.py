@@ -354,7 +354,7 @@ def test_a_template_that_reads_only_types_is_given_them(schema, shown):
 
 def test_references_that_double_at_each_step_are_not_all_followed():
     def twice(n):
-        return {"properties": dict.fromkeys("ab", {"$ref": f"#/$defs/d{n + 1}"})}
+        return {"properties": {key: {"$ref": f"#/$defs/d{n + 1}"} for key in "ab"}}
 
     tools = taking({"$ref": "#/$defs/d0"}, **{f"d{n}": twice(n) for n in range(60)})
     assert 100 < prompt(BY_TYPE, user("?"), tools=tools, tokens=100_000).count("(a:") <= 1000
