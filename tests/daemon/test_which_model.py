@@ -43,10 +43,8 @@ def test_a_server_that_lists_no_model_yet_is_waited_for(count):
         daemon = bench.launch(MODEL_ID="")
         wait_until(lambda: "lists no model yet" in daemon.log)
         bench.server.pages["/v1/models"] = listing(*({"id": name} for name in names))
-        if count == 1:
-            assert bench.next_link().info["config"]["model_config"]["model_id"] == names[0]
-        else:
-            assert daemon.exit_code() == 2 and "second): set MODEL_ID" in daemon.log
+        configs = [bench.next_link().info["config"]["model_config"] for _ in names]
+        assert {config["model_id"] for config in configs} == set(names)
 
 
 @pytest.mark.parametrize(
@@ -58,9 +56,9 @@ def test_a_server_that_lists_no_model_yet_is_waited_for(count):
     ],
     ids=["ollama", "router", "mlx-lm"],
 )
-def test_a_server_with_several_models_exits_2(dialect, pages):
+def test_settings_for_one_model_beside_several_exit_2(dialect, pages):
     with new_bench(dialect) as bench:
         bench.server.pages["/v1/models"] = listing({"id": "first"}, {"id": "second"})
         bench.server.pages |= {route: Http(200, page) for route, page in pages.items()}
-        daemon = bench.launch(MODEL_ID="")
+        daemon = bench.launch(MODEL_ID="", TOKENIZER_ID=smol_folder())
         assert daemon.exit_code() == 2 and "(first, second): set MODEL_ID" in daemon.log

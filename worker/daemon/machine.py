@@ -38,7 +38,7 @@ class Machine:
         self.offers: dict[Offer, gevent.Greenlet[..., None]] = {}  # Also those that drain.
         self._settings, self._shutdown, self._make_offer = settings, shutdown, make_offer
         self._problems: dict[SharedServer, str] = {}  # Of those with nothing to offer.
-        self._failure: AsyncResult[Exception] = AsyncResult()
+        self._failure: AsyncResult[None] = AsyncResult()
 
     @property
     def problem(self) -> str:
@@ -55,14 +55,14 @@ class Machine:
             offer.shutdown.request(None)
         gevent.joinall(list(self.offers.values()))
         if self._failure.ready():
-            raise self._failure.get()
+            self._failure.get()
 
     def _spawn(self, work: Callable[[], None]) -> "gevent.Greenlet[..., None]":
         def run() -> None:
             try:
                 work()
             except Exception as error:
-                self._failure.set(error)
+                self._failure.set_exception(error)
 
         return gevent.spawn(run)
 

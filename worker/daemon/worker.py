@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import gc
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from time import monotonic
+from typing import Any
 
 import gevent
 from loguru import logger
@@ -150,6 +152,7 @@ class Worker:
             self.features(),
             identity,
             session,
+            offer=offer,
             warmth=self.warmth,
             name=self.settings.worker_name,
             protocol=PROTOCOL,
@@ -329,9 +332,9 @@ def load_listed_model(settings: Settings, seat: Seat) -> Model:
     return model
 
 
-def _model_options(settings: Settings, **changes: str | None) -> ModelOptions:
+def _model_options(settings: Settings, **changes: Any) -> ModelOptions:
     values = {field.name: getattr(settings, field.name) for field in fields(ModelOptions)}
-    return ModelOptions(**values | changes)
+    return dataclasses.replace(ModelOptions(**values), **changes)
 
 
 def load_model(settings: Settings, pool: DeploymentPool) -> Model:

@@ -33,6 +33,7 @@ ErrorCode = Literal[
     "refused",  # By the server, which may be the request's fault or its own.
     "failed",  # The result was wrong, so its output counts for nothing.
     "cannot_continue",  # From the output so far, on this worker.
+    "cannot_load",  # The model, on this worker's server.
     "silent",  # No first token came in the time allowed, from a server that lives.
     "server_error",  # From a server that lives.
     "server_died",  # Or it hung, or the worker did.

@@ -30,6 +30,7 @@ RULES: dict[ErrorCode, Rule] = {
     "refused": Rule("other_worker", 2, "invalid_request", is_workers_fault=True),
     "failed": Rule("anywhere", 2, "generation_failed", is_workers_fault=True),
     "cannot_continue": Rule("other_worker", MAX_TRIES, "unavailable"),
+    "cannot_load": Rule("other_worker", MAX_TRIES, "unavailable", is_workers_fault=True),
     "other_prompt": Rule("other_worker", 0, "unavailable"),
     "silent": Rule("other_worker", MAX_DEATHS, "unavailable", is_workers_fault=True),
     "slow": Rule("anywhere", MAX_TRIES, "unavailable", is_workers_fault=True),

@@ -33,7 +33,8 @@ class Restrictions:
     def objection(self, kind: WorkerKind, is_continued: bool = False) -> JobError | None:
         if kind.id not in self._objections:
             self._objections[kind.id] = kind.objection(self._job, self.needs)
-        if is_continued and (kind.is_plain or "resume" in kind.features.lacks):
+        lacks_resume = "resume" in kind.features.lacks and not kind.features.is_unproven
+        if is_continued and (kind.is_plain or lacks_resume):
             return decline("model", "has no worker that can continue this answer")
         return self._objections[kind.id] or self.model.objection(kind)
 

@@ -49,7 +49,7 @@ class WorkerKind(Struct, frozen=True):
         """Why such a worker must not get the job, if there is a reason."""
         if self.is_plain and isinstance(job, GenerateJob):
             return open_assistant.objection(job, self.config)
-        return self.features.objection(needs)
+        return None if self.features.is_unproven else self.features.objection(needs)
 
     def distance(self, needs: frozenset[str]) -> tuple[bool, bool, int]:
         """How far it is from doing such a job. The nearest kind has the most helpful objection."""
