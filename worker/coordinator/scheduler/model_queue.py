@@ -177,6 +177,8 @@ class ModelQueue:
         pending = PendingJob(job, options, listener, self, request.model)
         kinds = self.roster.kinds.values()
         if kinds and not any(map(pending.fits, kinds)):
+            pending.drop_tool_images()
+        if kinds and not any(map(pending.fits, kinds)):
             nearest = min(kinds, key=lambda kind: kind.distance(pending.restrictions.needs))
             objection = pending.restrictions.objection(nearest)
             assert objection
