@@ -105,7 +105,7 @@ async def _serve(
 ) -> None:
     links = Links(
         scheduler,
-        policy.workers,
+        policy,
         settings.coordinator_heartbeat_timeout,
         settings.coordinator_stall_timeout,
     )

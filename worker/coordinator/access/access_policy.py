@@ -104,7 +104,11 @@ class AccessPolicy:
 
     def resolve(self, model: str) -> str:
         """The id of the model that a client means by this name."""
-        return self.config.aliases.get(model, model)
+        return self.config.aliases.get(model) or self.resolve_offer(model)
+
+    def resolve_offer(self, model: str) -> str:
+        """The id of the model that a worker means by this name."""
+        return self.config.served_as.get(model, model)
 
     async def follow_files(self, on_change: Callable[[], Awaitable[None]]) -> None:
         """Runs until it is cancelled. A broken file does not hold up the others."""

@@ -43,6 +43,8 @@ class TeamConfig(NamedTuple):
     workers: dict[str, WorkerKey] = {}  # By digest.
     models: frozenset[str] = frozenset()
     aliases: dict[str, str] = {}  # To the model's id.
+    served_as: dict[str, str] = {}  # From workers' names for it, to the model's id.
+    fallbacks: dict[str, tuple[str, ...]] = {}  # Ids, in order.
 
     def __bool__(self) -> bool:
         return bool(self.keys or self.workers or self.models)
@@ -77,6 +79,8 @@ class _KeyTable(_SecretTable):
 
 class _ModelTable(_Table):
     aliases: list[_Name] = []
+    served_as: list[_Name] = []
+    fallbacks: list[_Name] = []
 
 
 class _File(_Table):
@@ -92,19 +96,28 @@ def read_config(path: Path, min_key_length: int = 0) -> TeamConfig:
     """Raises ConfigError."""
     try:
         file = _parse("".join(read_lines(path)))
-        aliases = _aliases(file.models)
+        ids = _ids_by_name(file.models)
         clients = _by_digest("keys", file.keys, min_key_length)
         workers = _by_digest("workers", file.workers, min_key_length)
     except (ConfigError, ValueError) as error:
         raise ConfigError(f"Bad setting. COORDINATOR_CONFIG_FILE: {error}") from None
+
+    def resolve(name: str) -> str:
+        return ids.get(name, name)
+
     return TeamConfig(
-        {hashed: table.rules(name, hashed, aliases) for hashed, (name, table) in clients.items()},
+        {hashed: table.rules(name, hashed, ids) for hashed, (name, table) in clients.items()},
         {
-            hashed: WorkerKey(name, is_bound=True, models=table.model_ids(aliases))
+            hashed: WorkerKey(name, is_bound=True, models=table.model_ids(ids))
             for hashed, (name, table) in workers.items()
         },
         frozenset(file.models),
-        aliases,
+        {name: id for name, id in ids.items() if name in file.models[id].aliases},
+        {name: id for name, id in ids.items() if name in file.models[id].served_as},
+        {
+            model: tuple(dict.fromkeys(id for id in map(resolve, table.fallbacks) if id != model))
+            for model, table in file.models.items()
+        },
     )
 
 
@@ -153,16 +166,17 @@ def _if_plain(word: str) -> str:
     return word if _PLAIN_WORD.fullmatch(word) else "(not shown)"
 
 
-def _aliases(models: dict[str, _ModelTable]) -> dict[str, str]:
-    aliases: dict[str, str] = {}
+def _ids_by_name(models: dict[str, _ModelTable]) -> dict[str, str]:
+    """Of the models' other names, whether clients or workers use them."""
+    ids: dict[str, str] = {}
     for model, table in models.items():
         if not model or model != model.strip():
             raise ValueError(f"the model {model!r} needs an id, without space around it")
-        for alias in set(table.aliases) - {model}:
-            if alias in models or alias in aliases:
-                raise ValueError(f"the name {alias!r} stands for two models")
-            aliases[alias] = model
-    return dict(sorted(aliases.items()))
+        for name in {*table.aliases, *table.served_as} - {model}:
+            if name in models or name in ids:
+                raise ValueError(f"the name {name!r} stands for two models")
+            ids[name] = model
+    return dict(sorted(ids.items()))
 
 
 def _by_digest(

@@ -75,8 +75,16 @@ class ConnectedWorker:
 
     is_remote = False
 
-    def __init__(self, info: WorkerInfo, on_change: Callable[["ConnectedWorker"], None]) -> None:
-        """`on_change` hears when its link, its room or its kind may have changed."""
+    def __init__(
+        self,
+        info: WorkerInfo,
+        on_change: Callable[["ConnectedWorker"], None],
+        model: str | None = None,
+    ) -> None:
+        """`on_change` hears when its link, its room or its kind may have changed.
+
+        `model` is the coordinator's id for the model that it offers.
+        """
         self.id = uuid.uuid4().hex
         self.identity = (info.identity or self.id)[:MAX_NAME_LENGTH]
         self.name = readable_name(info.name or "") or f"worker-{self.id[:8]}"
@@ -88,7 +96,8 @@ class ConnectedWorker:
         self.joined_at = time.time()
         self.progressed_at = -math.inf
         self.is_linked = False
-        config = info.config.model_config
+        self.offered = info.config.model_config
+        config = replace(self.offered, model_id=model or self.offered.model_id)
         features = info.features or Features(config.max_input_length, config.max_total_length)
         self.kind = _kind(config, features, readable_name(info.version) if info.protocol else None)
         self._capacity = Capacity(info.config.max_parallel_requests)
@@ -248,7 +257,7 @@ class ConnectedWorker:
         assert attempt.handle
         job = attempt.handle.job
         if self.kind.is_plain and isinstance(job, GenerateJob):
-            self._send(open_assistant.work_frame(attempt.id, job, self.kind.config))
+            self._send(open_assistant.work_frame(attempt.id, job, self.offered))
         else:
             self._send(to_worker.JobFrame(attempt.id, job))
 

@@ -12,7 +12,7 @@ from loguru import logger
 from msgspec.structs import replace
 
 from worker import __version__
-from worker.coordinator.access.keys import WorkerKeys
+from worker.coordinator.access.access_policy import AccessPolicy
 from worker.coordinator.service import AbsentWorker
 from worker.coordinator.workers.connected_worker import (
     MAX_REASON_LENGTH,
@@ -87,10 +87,10 @@ class Links:
     """Admits workers, and keeps each one's session for a while after its link has dropped."""
 
     def __init__(
-        self, pool: WorkerPool, keys: WorkerKeys, heartbeat: float, stall_timeout: float | None
+        self, pool: WorkerPool, policy: AccessPolicy, heartbeat: float, stall_timeout: float | None
     ) -> None:
         self._pool = pool
-        self._keys = keys
+        self._keys, self._resolve = policy.workers, policy.resolve_offer
         self._ping_after = heartbeat * 2 / 3  # aiohttp waits half as long for the pong.
         self._stall_timeout = stall_timeout
         self._links: set[_Link] = set()
@@ -131,7 +131,7 @@ class Links:
     def _objection(self, link: _Link) -> str | None:
         if not (key := self._keys.admit(link.key)):
             return "wrong API key"
-        return self._keys.objection(key, link.name, link.model) if link.model else None
+        return link.model and self._keys.objection(key, link.name, self._resolve(link.model))
 
     async def _dismiss(self, links: set[_Link], code: WSCloseCode, reason: str) -> None:
         for link in links:
@@ -153,7 +153,7 @@ class Links:
             end = "the coordinator" if (info.protocol or 0) > to_worker.PROTOCOL else "the worker"
             releases = f"{readable_name(info.version)}, and the coordinator {__version__}"
             raise _RefusedError(f"it has release {releases}: upgrade {end}", upgrade)
-        link.model = model = info.config.model_config.model_id
+        link.model = model = self._resolve(info.config.model_config.model_id)
         if not (0 < len(model) <= MAX_MODEL_ID_LENGTH and model.isprintable()):
             limit = f"1 to {MAX_MODEL_ID_LENGTH} printable characters"
             raise _RefusedError(f"a model's id must have {limit}")
@@ -207,7 +207,7 @@ class Links:
             return session
         if session:
             self._end(session, "link_lost", "its link was lost, and it gave up its jobs")
-        session = _Session(index, ConnectedWorker(info, self._pool.update), link)
+        session = _Session(index, ConnectedWorker(info, self._pool.update, link.model), link)
         self._sessions[index] = session
         return session
 
@@ -219,6 +219,9 @@ class Links:
 
     async def _watch(self, worker: ConnectedWorker) -> None:
         while worker.check_for_stalls(limit := self._stall_timeout):
+            model = self._resolve(worker.offered.model_id)
+            if model != worker.kind.config.model_id and not worker.running:
+                raise BrokenLinkError(f"it has to join again, as its model is now called {model}")
             await asyncio.sleep(min(_STALL_CHECK_SECONDS, limit / 4 if limit else float("inf")))
         raise BrokenLinkError("it did not end a cancelled request")
 

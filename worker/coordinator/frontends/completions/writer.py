@@ -282,6 +282,8 @@ class CompletionWriter:
         return whole
 
     def _open(self, index: int, begun: Begun) -> list[CompletionBody[Any]]:
+        if begun.fallback:
+            self._chunk = partial(CompletionBody, *self._chunk.args[:-1], begun.fallback)
         if index == 0:  # All at once, as clients list choices in the order of their appearance.
             chunks = [self._chunk([choice.open()]) for choice in self._choices]
             chunks[0].truncated, chunks[0].debug_info = begun.truncated, begun.debug

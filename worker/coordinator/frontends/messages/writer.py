@@ -213,7 +213,7 @@ class MessageWriter(BlockWriter[MessageEvent]):
     def begin(self, begun: Begun) -> list[MessageEvent]:
         self._prompt_tokens = begun.prompt_tokens or 0
         usage = MessageUsage(self._prompt_tokens, 0)
-        message = MessageBody(new_id("msg"), self._model, usage, begun.truncated)
+        message = MessageBody(new_id("msg"), begun.fallback or self._model, usage, begun.truncated)
         return [MessageStart(message), MessagePing()]
 
     def open(self, kind: BlockKind, name: str) -> list[MessageEvent]:

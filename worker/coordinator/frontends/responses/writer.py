@@ -53,6 +53,7 @@ class OutputWriter(BlockWriter[ResponseEvent]):
 
     def begin(self, begun: Begun) -> list[ResponseEvent]:
         self._response.truncated = begun.truncated
+        self._response.model = begun.fallback or self._response.model
         return self._in_progress()
 
     def open(self, kind: BlockKind, name: str) -> list[ResponseEvent]:

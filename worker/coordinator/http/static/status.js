@@ -48,6 +48,8 @@ function drainButton({ name, is_drained }) {
   return Object.assign(button, { ariaLabel: `${label} ${name}` });
 }
 
+const rate = (value) => (value == null ? element("td", "number", "–") : number(value));
+
 function workerRow(worker, model, isAdmin) {
   const state = element("div", "row", badge(worker.state), isAdmin ? drainButton(worker) : "");
   return row(
@@ -57,6 +59,8 @@ function workerRow(worker, model, isAdmin) {
     element("td", "state", state, note(worker.reason ?? (worker.is_drained ? "by an admin" : ""))),
     slots([worker]),
     number(worker.tokens_per_second),
+    rate(worker.prompt_rate),
+    rate(worker.answer_rate),
     delay(worker.first_token_ms),
   );
 }
