@@ -15,12 +15,15 @@ import uvloop
 from loguru import logger
 
 from worker.coordinator.access.access_policy import AccessPolicy
-from worker.coordinator.http.routes import build_app
+from worker.coordinator.http.routes import BACKGROUND, build_app
 from worker.coordinator.http.site import BACKLOG, HttpSite
+from worker.coordinator.redis.mailbox import redis_client
 from worker.coordinator.redis.peers import RedisPeers
 from worker.coordinator.scheduler.peers import Peers
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.settings import CoordinatorSettings
+from worker.coordinator.store.opening import open_store
+from worker.coordinator.store.store import Store
 from worker.coordinator.workers.links import Links
 from worker.protocol import to_worker
 from worker.runtime import logs
@@ -92,14 +95,18 @@ async def _run(
     redis_url = settings.redis_url and settings.redis_url.get_secret_value()
     peers = RedisPeers(redis_url) if redis_url else Peers()
     scheduler = Scheduler(settings, peers)
+    redis = redis_client(redis_url) if redis_url else None
+    store = open_store(settings, listener.getsockname()[1], redis)
     async with peers.joined(scheduler):
-        await _serve(settings, policy, scheduler, listener, tls)
+        await _serve(settings, policy, scheduler, store, listener, tls)
+    await store.close()
 
 
 async def _serve(
     settings: CoordinatorSettings,
     policy: AccessPolicy,
     scheduler: Scheduler,
+    store: Store,
     listener: socket.socket,
     tls: ssl.SSLContext | None,
 ) -> None:
@@ -109,7 +116,7 @@ async def _serve(
         settings.coordinator_heartbeat_timeout,
         settings.coordinator_stall_timeout,
     )
-    app = build_app(scheduler, settings, policy)
+    app = build_app(scheduler, settings, policy, store)
     app.router.add_get(to_worker.PATH, links.serve)
 
     async def apply_policy() -> None:
@@ -126,12 +133,14 @@ async def _serve(
     gc.freeze()  # A collection stalls every stream, so it skips all that was loaded by now.
     site = HttpSite(app)
     await site.start(listener, tls)
+    app[BACKGROUND].start()
     scheme = "https" if tls else "http"
     logger.info("Listening on {}://{}", scheme, HostPort(*listener.getsockname()[:2]))
     await signals.acquire()
 
     # The port stays open meanwhile: an interrupted answer may need a worker that reconnects.
     logger.info("Draining. A second signal stops at once")
+    await app[BACKGROUND].stop()
     drain, second_signal = map(asyncio.create_task, (scheduler.drain(), signals.acquire()))
     await asyncio.wait(
         [drain, second_signal],

@@ -3,13 +3,14 @@
 import string
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import quote
 
 from msgspec import Meta, Struct
 
 from worker.protocol.features import Task
-from worker.protocol.to_coordinator import FinishReason, Timings, Token, Usage, Warmth
+from worker.protocol.fingerprint import Fingerprint
+from worker.protocol.to_coordinator import FinishReason, Started, Timings, Token, Usage, Warmth
 
 Priority = Literal["low", "normal", "high"]
 
@@ -98,6 +99,21 @@ class AffinityKey(Struct, frozen=True):
     is_under_way: bool  # Otherwise the key may be a coincidence, such as a common greeting.
 
 
+class Opening(Struct, frozen=True):
+    """How an answer began. Whatever goes on from it needs the same prompt and the same model."""
+
+    started: Started
+    worker_name: str
+    fingerprint: Fingerprint
+
+
+class Written(NamedTuple):
+    """An answer so far."""
+
+    opening: Opening
+    tokens: list[Token]
+
+
 @dataclass(frozen=True, eq=False)
 class JobOptions:
     """Who asks for a job, and how. All jobs of one request share one such object."""
@@ -110,6 +126,9 @@ class JobOptions:
     cache_salt: str | None = None  # Only jobs with the same salt may share a prefix cache.
     is_streamed: bool = True  # Otherwise the client sees nothing before the end.
     on_placed: Callable[[str | None], None] = lambda worker: None  # Hears each, or None: it waits.
+    # Hears each time that the answer begins from nothing. Earlier tokens then count no more.
+    on_opening: Callable[[Opening], None] | None = None
+    written: Written | None = None  # The job goes on from this, and its listener hears the rest.
     models: tuple[str, ...] = ()  # If it has fallbacks: the one that was asked, and then those.
 
 

@@ -43,7 +43,7 @@ def test_the_stream_opens_and_closes_each_item_in_turn():
     assert done == [*enumerate(whole.output)]
     assert (events[0].response.output, events[0].response.status) == ([], "in_progress")
     assert (whole.output[0].content[0].text, whole.output_text) == ("Hm.", "It is")
-    assert (whole.status, whole.store) == ("completed", False)
+    assert (whole.status, whole.store) == ("completed", True)
     usage = whole.usage
     assert (usage.total_tokens, usage.input_tokens_details.cached_tokens) == (14, 4)
     assert usage.output_tokens_details.reasoning_tokens == 2
@@ -133,10 +133,9 @@ def test_a_function_in_a_namespace_keeps_it_both_ways():
 @pytest.mark.parametrize(
     ("fields", "param", "advice"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "whole conversation"),
-        ({"conversation": "conv_1"}, "conversation", "whole conversation"),
-        ({"input": [{"type": "item_reference"}]}, "input[0].type", "whole conversation"),
-        ({"background": True}, "background", "use stream"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "not found"),
+        ({"conversation": "conv_1"}, "conversation", "previous_response_id"),
+        ({"input": [{"type": "item_reference"}]}, "input[0].id", "required"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "as a function"),
         (
             {"input": [user([{"type": "input_file"}])]},

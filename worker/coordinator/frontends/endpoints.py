@@ -25,6 +25,13 @@ class Endpoint(NamedTuple):
 _QUESTION = "What is the capital of France?"
 _CHAT: dict[str, Any] = {"model": "MODEL", "messages": [{"role": "user", "content": _QUESTION}]}
 
+RESPONSES = replace(
+    openai_common.frontend(None),
+    encode_event=blocks.encode_named_event,
+    end_of_stream=b"",
+    streamed_errors=("context_length_exceeded",),  # Codex knows it only there.
+)
+
 ENDPOINTS = [
     Endpoint(
         ["/v1/chat/completions", "/chat/completions"],
@@ -54,17 +61,20 @@ ENDPOINTS = [
     ),
     Endpoint(
         ["/v1/responses"],
-        "Answer a conversation, in the shape of OpenAI's Responses API. Nothing is stored.",
-        replace(
-            openai_common.frontend(response_request.parse),
-            encode_event=blocks.encode_named_event,
-            end_of_stream=b"",
-            streamed_errors=("context_length_exceeded",),  # Codex knows it only there.
-        ),
+        "Answer a conversation, in the shape of OpenAI's Responses API.",
+        RESPONSES,
         takes=response_request.ResponseRequest,
         returns=shapes.ResponseBody,
         example={"model": "MODEL", "input": _QUESTION},
         streams=shapes.ResponseEvent,
+    ),
+    Endpoint(
+        ["/v1/responses/input_tokens"],
+        "Count the tokens of such a conversation's prompt.",
+        RESPONSES,
+        takes=response_request.ResponseRequest,
+        returns=shapes.InputTokens,
+        example={"model": "MODEL", "input": _QUESTION},
     ),
     Endpoint(
         ["/v1/messages"],

@@ -78,14 +78,11 @@ _NEUTRAL: Object = {
     "thinking_blocks": [],
     "top_logprobs": 0,
 }
-_STATELESS = "Nothing is stored, so send the whole conversation in input"
 # What to do instead, by the field or the `type` that is refused, or the list that holds it.
 _ADVICE = {
-    "background": "Nothing is stored, so wait for the answer, or use stream",
-    "conversation": _STATELESS,
+    "background": "Use /v1/responses",
+    "conversation": "Use previous_response_id",
     "file_id": "No file is stored, so send an image as a data URL",
-    "item_reference": _STATELESS,
-    "previous_response_id": _STATELESS,
     "tools": "No tool is hosted here: offer it as a function, and run it in the client",
     "top_logprobs": "Use /v1/chat/completions for log probabilities",
     "web_search": (

@@ -89,7 +89,8 @@ class ParsedRequest:
 class Frontend:
     """How one kind of request is read, and how its API frames streams and errors."""
 
-    parse: Callable[[bytes, ParseOptions], ParsedRequest]  # Raises JobError.
+    # Raises JobError. None if that needs the store, and so a route of its own.
+    parse: Callable[[bytes, ParseOptions], ParsedRequest] | None
     encode_event: Callable[[Any], bytes]  # A chunk as a server-sent event.
     keep_alive: bytes
     end_of_stream: bytes  # Left out after an error.

@@ -14,6 +14,8 @@ _MEANINGS = {
     "status": "How far it has come.",
     "metadata": "The client's own notes, which come back in the response.",
     # In conversations and answers.
+    "previous_response_id": "The stored response whose conversation this goes on from.",
+    "background": "The answer is stored as it is written, and needs no open connection.",
     "instructions": "The system prompt.",
     "messages": "The conversation, oldest first.",
     "message": "The whole answer.",

@@ -71,7 +71,7 @@ def error_body(problem: Problem) -> ErrorResponse:
     return ErrorResponse(ErrorObject(problem.message, kind, problem.param, problem.code))
 
 
-def frontend(parse: Callable[[bytes, ParseOptions], ParsedRequest]) -> Frontend:
+def frontend(parse: Callable[[bytes, ParseOptions], ParsedRequest] | None) -> Frontend:
     return Frontend(
         parse,
         encode_event=lambda chunk: b"data: %b\n\n" % lazy_json.encode(chunk),

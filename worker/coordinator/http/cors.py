@@ -19,7 +19,7 @@ def answer_preflight(request: web.Request, allowed: frozenset[str]) -> web.Respo
         raise origin_refusal()
     asked = request.headers.get("Access-Control-Request-Headers", "")  # Each SDK adds its own.
     headers = {
-        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
         "Access-Control-Allow-Headers": asked if asked.isascii() else "",
         "Access-Control-Allow-Private-Network": "true",
         "Access-Control-Max-Age": _PREFLIGHT_SECONDS,

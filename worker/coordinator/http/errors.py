@@ -8,6 +8,7 @@ from worker.coordinator.frontends import openai_common
 from worker.coordinator.frontends.endpoints import ENDPOINTS
 from worker.coordinator.frontends.frontend import Problem
 from worker.coordinator.service import FailureCode, ServiceError
+from worker.coordinator.store.store import StoreError, StoreFullError
 from worker.protocol import codec
 from worker.protocol.job import JobError
 
@@ -49,6 +50,10 @@ def problem_of(error: BaseException) -> Problem:
             return Problem(400, error.code, f"{_OVERFLOW} is exceeded: {error}", error.param)
         case ServiceError():
             return Problem(_STATUS[error.code], error.code, str(error), error.param)
+        case StoreFullError():
+            return Problem(429, "store_full", f"{error}. Cancel or delete some, or wait.")
+        case StoreError():
+            return Problem(503, "store_unavailable", f"{error}.")
         case JobError():
             return Problem(400, error.code, str(error), error.param)
         case web.HTTPException():

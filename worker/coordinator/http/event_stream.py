@@ -21,7 +21,7 @@ MAX_UNSENT_EVENTS = 16_384
 REFUSAL_WINDOW = 0.5
 
 _TOO_SLOW = "The client fell too far behind the answer."
-_HEADERS = {
+HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # Or nginx holds the stream back.
@@ -48,7 +48,7 @@ class EventStream:
         keep_alive: Callable[[], list[object]] | None = None,
     ) -> None:
         """`share` pays for a backlog, until `close`."""
-        self.response = _LazyResponse(headers=_HEADERS)
+        self.response = _LazyResponse(headers=HEADERS)
         self.is_open = False
         self._request = request
         self._connection = request.protocol
@@ -107,7 +107,7 @@ class EventStream:
 
     def expect_end(self) -> None:
         """`end` follows at once, so what is unsent can leave with it."""
-        self._is_flowing = False
+        self._stop()
 
     async def end(self, last: bytes) -> None:
         """Returns when the connection has taken everything. Raises HangUpError."""

@@ -106,15 +106,18 @@ class Gate:
             record.error = error
             return error_response(request, problem_of(error))
         finally:
-            self._account(request, record)
+            # Probes, scrapes and the status page ask all the time.
+            is_routine = request.method != "POST" and not request.path.startswith("/v1/")
+            # The path is logged without its query, where some clients put a key.
+            self.account(record, f"{request.method} {request.rel_url.raw_path}", is_routine)
 
-    def _account(self, request: web.Request, record: RequestRecord) -> None:
+    def account(self, record: RequestRecord, subject: str, is_routine: bool = False) -> None:
+        """Of a request, or a background response, that has ended."""
         failure = record.failure()
         if record.error and failure and failure.code == "internal_error":
             log_bug(f"Request {record.id} failed", record.error)
-        # Probes, scrapes and the status page ask all the time, so only their failures are logged.
-        if failure or request.method == "POST" or request.path.startswith("/v1/"):
-            record.log(request)
+        if failure or not is_routine:
+            record.log(subject)
         if record.runs_jobs:
             self._metrics.count(record)
             if failure:

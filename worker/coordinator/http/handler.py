@@ -1,10 +1,11 @@
 """One request of any client API, from its body to the last byte of its response."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 from aiohttp import web
 
@@ -29,6 +30,9 @@ from worker.protocol.to_coordinator import Token, Usage
 # ends the time in which an error can be an HTTP status.
 PLACEMENT_HEADER = "X-Show-Placement"
 
+# Gets a finished answer's last chunks before its client does, and may amend them.
+Keeper = Callable[[list[Any]], Awaitable[None]]
+
 
 class RequestHandler:
     """Serves every endpoint: its frontend parses and writes, and this does all the waiting."""
@@ -39,28 +43,48 @@ class RequestHandler:
         self._scheduler = scheduler
         self._policy = policy
         self._keepalive_interval = settings.coordinator_keepalive_interval
-        self._parse_options = ParseOptions(
+        self.parse_options = ParseOptions(
             settings.coordinator_truncate, settings.coordinator_ignore_fields
         )
-        self._bodies, self._responses = body_budget(), response_budget()
+        self.bodies, self._responses = body_budget(), response_budget()
 
     async def serve(
         self, frontend: Frontend, request: web.Request, key: KeyRules
     ) -> web.StreamResponse:
+        assert frontend.parse
+        with Share(self.bodies, key.name) as share:
+            parsed = frontend.parse(await read_body(request, share), self.parse_options)
+            return await self.respond(frontend, request, parsed, key, share)
+
+    def admit(self, request: web.Request, parsed: ParsedRequest, key: KeyRules) -> None:
+        """Notes which model is meant. Raises RefusalError."""
+        request[RECORD].stats.model = model = self._policy.resolve(parsed.model)
+        if not key.allows(model):
+            message = f"The key {key.name!r} may not use this model."
+            raise RefusalError(403, "model_not_allowed", message, "model")
+
+    async def respond(
+        self,
+        frontend: Frontend,
+        request: web.Request,
+        parsed: ParsedRequest,
+        key: KeyRules,
+        share: Share,
+        keep: Keeper | None = None,
+    ) -> web.StreamResponse:
+        """`share` is the body's."""
         record = request[RECORD]
-        with Share(self._bodies, key.name) as share, Share(self._responses, key.name) as answers:
-            parsed = frontend.parse(await read_body(request, share), self._parse_options)
-            record.stats.model = model = self._policy.resolve(parsed.model)
-            if not key.allows(model):
-                message = f"The key {key.name!r} may not use this model."
-                raise RefusalError(403, "model_not_allowed", message, "model")
+        self.admit(request, parsed, key)
+        with Share(self._responses, key.name) as answers:
             share.grow_to(share.size * parsed.jobs_per_prompt)  # Each job is sent on its own.
             meter = AnswerMeter(answers, parsed.jobs)
             if parsed.stream:
-                return await self._respond_streaming(frontend, request, parsed, key, meter)
+                return await self._respond_streaming(frontend, request, parsed, key, meter, keep)
             with JobGroup(parsed, record, meter) as jobs:
                 await jobs.start(self._scheduler, key)
                 await jobs.wait()
+                if keep:
+                    await keep(jobs.chunks)
                 # Inside the block, so that a drain waits for the last byte.
                 return await send_whole(request, parsed.writer.fold(jobs.chunks), jobs.headers)
 
@@ -71,6 +95,7 @@ class RequestHandler:
         parsed: ParsedRequest,
         key: KeyRules,
         meter: AnswerMeter,
+        keep: Keeper | None,
     ) -> web.StreamResponse:
         record, backlog = request[RECORD], Share(self._responses, key.name)
         stream = EventStream(
@@ -83,7 +108,10 @@ class RequestHandler:
                 await jobs.start(self._scheduler, key)
                 stream.start()
                 await jobs.wait()
-                await stream.end(frontend.end_of_stream)  # A drain waits for this too.
+                if keep:
+                    await keep(jobs.chunks)
+                last = b"".join(map(frontend.encode_event, jobs.chunks))
+                await stream.end(last + frontend.end_of_stream)  # A drain waits for this too.
         except HangUpError as error:
             record.error = error
         except Exception as error:
@@ -98,6 +126,18 @@ class RequestHandler:
         finally:
             stream.close()
         return stream.response
+
+
+def job_options(parsed: ParsedRequest, record: RequestRecord, key: KeyRules) -> JobOptions:
+    return JobOptions(
+        parsed.affinity,
+        request_id=record.id,
+        key_name=key.name,
+        priority="low" if parsed.is_low_priority else key.priority,
+        max_running=key.max_running,
+        cache_salt=key.cache_salt(parsed.cache_salt),
+        is_streamed=parsed.stream,
+    )
 
 
 class JobGroup:
@@ -115,7 +155,7 @@ class JobGroup:
         shows_placement: bool = False,
     ) -> None:
         self.headers: dict[str, str] = {}  # Complete by the first chunk.
-        self.chunks: list[object] = []  # Without a stream, they gather here.
+        self.chunks: list[object] = []  # All that no stream has taken: it leaves the last.
         self._parsed = parsed
         self._record = record
         self._meter = meter
@@ -138,16 +178,8 @@ class JobGroup:
 
     async def start(self, scheduler: Scheduler, key: KeyRules) -> None:
         """Raises ServiceError."""
-        options = JobOptions(
-            self._parsed.affinity,
-            request_id=self._record.id,
-            key_name=key.name,
-            priority="low" if self._parsed.is_low_priority else key.priority,
-            max_running=key.max_running,
-            cache_salt=key.cache_salt(self._parsed.cache_salt),
-            is_streamed=self._parsed.stream,
-            on_placed=self._note_placement,
-        )
+        options = job_options(self._parsed, self._record, key)
+        options = replace(options, on_placed=self._note_placement)
         model = self._record.stats.model
         for index, job in enumerate(self._parsed.jobs):
             listener, is_repeat = partial(self._hear, index), not self._opens_prompt(index)
@@ -201,7 +233,7 @@ class JobGroup:
 
     def _pass_on(self, index: int, event: Event) -> None:
         chunks = self._write(index, event)
-        if not self._stream:
+        if not self._stream or self._record.stats.is_finished:
             self.chunks += chunks
         elif chunks or not isinstance(event, Begun):  # A server may still refuse a job that began.
             self._stream.send(chunks)

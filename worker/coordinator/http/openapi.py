@@ -8,6 +8,8 @@ import msgspec
 from worker.coordinator.frontends import glossary
 from worker.coordinator.frontends.endpoints import ENDPOINTS, Endpoint
 from worker.coordinator.frontends.openai_common import ErrorResponse, ModelCard, ModelCardList
+from worker.coordinator.frontends.responses.items import DeletedResponse, ItemList
+from worker.coordinator.frontends.responses.shapes import ResponseBody, ResponseEvent
 from worker.coordinator.http.views import DrainState, StatusView
 
 _JSON, _EVENTS, _TEXT = "application/json", "text/event-stream", "text/plain"
@@ -32,6 +34,18 @@ def _operation(endpoint: Endpoint) -> _Operation:
 
 
 _OPERATIONS = {endpoint.paths[0]: _operation(endpoint) for endpoint in ENDPOINTS} | {
+    "/v1/responses/{id}": _Operation(
+        "A stored response. `stream=true` gives a background one's events, or with "
+        "`starting_after` those after that number.",
+        {_JSON: ResponseBody, _EVENTS: ResponseEvent},
+    ),
+    "/v1/responses/{id}/cancel": _Operation(
+        "Stop a background response.", {_JSON: ResponseBody}, method="post"
+    ),
+    "/v1/responses/{id}/input_items": _Operation(
+        "The conversation that a stored response answers. Takes `limit`, `order` and `after`.",
+        {_JSON: ItemList},
+    ),
     "/v1/models": _Operation("The models that have a worker now.", {_JSON: ModelCardList}),
     "/v1/models/{model}": _Operation("One of those models.", {_JSON: ModelCard}),
     "/status": _Operation("What the status page shows.", {_JSON: StatusView}),
@@ -46,21 +60,26 @@ _OPERATIONS = {endpoint.paths[0]: _operation(endpoint) for endpoint in ENDPOINTS
     "/readyz": _Operation("200, or 503 while draining.", {_TEXT: str}, needs_key=False),
     "/metrics": _Operation("Prometheus metrics.", {_TEXT: str}, needs_key=False),
 }
+_DELETE = _Operation("Delete a stored response.", {_JSON: DeletedResponse}, method="delete")
 
 
 def document() -> dict[str, Any]:
+    operations = [*_OPERATIONS.items(), ("/v1/responses/{id}", _DELETE)]
     types: list[Any] = []
-    for operation in _OPERATIONS.values():
+    for _, operation in operations:
         types += filter(None, [operation.error, operation.takes, *operation.returns.values()])
     references, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
     glossary.describe(components)
     schemas = dict(zip(types, references, strict=True))
+    paths: dict[str, dict[str, Any]] = {}
+    for path, operation in operations:
+        paths.setdefault(path, {}).update(_path(path, operation, schemas))
     return {
         "openapi": "3.1.0",
         "info": {"title": "Inference Worker coordinator", "version": "1"},
-        "paths": {path: _path(path, operation, schemas) for path, operation in _OPERATIONS.items()},
+        "paths": paths,
         "components": {
             "schemas": components,
             "securitySchemes": {

@@ -70,7 +70,7 @@ class RequestRecord:
             cause_of(self.error),
         )
 
-    def log(self, request: web.Request) -> None:
+    def log(self, subject: str) -> None:
         stats, failure = self.stats, self.failure()
         fields: dict[str, object] = {"request_id": self.id, "key": self.key_name or None}
         # With spaces, a made-up name could pass for further fields.
@@ -87,10 +87,7 @@ class RequestRecord:
         if failure:
             fields |= {"code": failure.code, "cause": failure.cause}
         known = {name: value for name, value in fields.items() if value is not None}
-        # The path is logged without its query, where some clients put a key.
-        logger.bind(**known).info(
-            "{} {}", request.method, request.rel_url.raw_path[:_LONGEST_QUOTE]
-        )
+        logger.bind(**known).info("{}", subject[:_LONGEST_QUOTE])
 
 
 RECORD = web.RequestKey("record", RequestRecord)

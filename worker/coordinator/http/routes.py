@@ -16,11 +16,17 @@ from worker.coordinator.http.errors import RefusalError
 from worker.coordinator.http.gate import Gate
 from worker.coordinator.http.handler import RequestHandler
 from worker.coordinator.http.metrics import CoordinatorMetrics
+from worker.coordinator.http.responses.archive import Archive
+from worker.coordinator.http.responses.background import Background
+from worker.coordinator.http.responses.routes import ResponseRoutes
 from worker.coordinator.http.views import DrainState, status_for
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.service import ServiceError
 from worker.coordinator.settings import CoordinatorSettings
+from worker.coordinator.store.store import Store
 from worker.protocol import codec
+
+BACKGROUND = web.AppKey("background", Background)  # Whoever serves the app starts and stops it.
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PAGE_PATHS = {"status.html": "/", "docs.html": "/docs"}
@@ -36,7 +42,7 @@ _PAGE_HEADERS = {
 
 
 def build_app(
-    scheduler: Scheduler, settings: CoordinatorSettings, policy: AccessPolicy
+    scheduler: Scheduler, settings: CoordinatorSettings, policy: AccessPolicy, store: Store
 ) -> web.Application:
     """All that clients and operators call."""
     metrics = CoordinatorMetrics(scheduler)
@@ -44,8 +50,13 @@ def build_app(
     gate.install(app := web.Application())
     handler = RequestHandler(scheduler, settings, policy)
     for endpoint in ENDPOINTS:
-        serve = gate.guard(partial(handler.serve, endpoint.frontend), runs_jobs=True)
-        app.add_routes(web.post(path, serve) for path in endpoint.paths)
+        if endpoint.frontend.parse:
+            serve = gate.guard(partial(handler.serve, endpoint.frontend), runs_jobs=True)
+            app.add_routes(web.post(path, serve) for path in endpoint.paths)
+    archive = Archive(store, settings.coordinator_store_days)
+    queue_size, keepalive = settings.coordinator_queue_size, settings.coordinator_keepalive_interval
+    app[BACKGROUND] = background = Background(archive, scheduler, policy, queue_size, gate.account)
+    app.add_routes(ResponseRoutes(handler, scheduler, archive, background, keepalive).routes(gate))
     app.add_routes(_model_routes(scheduler, policy, gate))
     app.add_routes(_fleet_routes(scheduler, gate))
     app.add_routes(_public_routes(scheduler, metrics, gate))

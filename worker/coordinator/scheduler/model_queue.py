@@ -180,7 +180,7 @@ class ModelQueue:
             pending.drop_tool_images()
         if kinds and not any(map(pending.fits, kinds)):
             nearest = min(kinds, key=lambda kind: kind.distance(pending.restrictions.needs))
-            objection = pending.restrictions.objection(nearest)
+            objection = pending.restrictions.objection(nearest, pending.output.is_continued)
             assert objection
             message = str(objection)
             pending.last_error = Error("", message, "declined", objection.param, message)

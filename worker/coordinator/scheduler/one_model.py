@@ -56,9 +56,9 @@ class ResponseModel:
         self._fingerprint = Fingerprint()
         self._jobs: set[int] = set()  # By `id`, so that no job is kept alive.
 
-    def bind(self, job: object, kind: WorkerKind) -> None:
+    def bind(self, job: object, fingerprint: Fingerprint) -> None:
         self._jobs.add(id(job))
-        self._fingerprint = self._fingerprint.completed_by(kind.features.fingerprint)
+        self._fingerprint = self._fingerprint.completed_by(fingerprint)
 
     def release(self, job: object) -> None:
         """Nothing of this job's output remains."""

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from worker.coordinator.service import Begun, JobListener
+from worker.coordinator.service import Begun, JobListener, Written
 from worker.coordinator.token_log import HeldToken, TokenLog
 from worker.protocol.job import DeliveredCall, FinishReason, Resume
 from worker.protocol.to_coordinator import Started, Token
@@ -90,6 +90,14 @@ class Output:
             self._held.add(token)
             size = self._held.size + len(self._raw or b"")
             self._tell(HeldToken("", "", -1, None, tokens=token.tokens, held_bytes=size))
+
+    def take_up(self, written: Written) -> None:
+        """Of an answer whose listener has heard this already."""
+        listener, self._tell = self._tell, lambda event: None
+        self.started = written.opening.started
+        for token in written.tokens:
+            self.add(token)
+        self._tell, self.furthest = listener, self.tokens
 
     def as_resume(self) -> Resume:
         raw = (self._raw or b"").decode()

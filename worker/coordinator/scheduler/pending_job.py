@@ -13,7 +13,14 @@ from worker.coordinator.scheduler.one_model import ResponseModel
 from worker.coordinator.scheduler.output import MAX_ANSWER_LENGTH, Output
 from worker.coordinator.scheduler.restrictions import Restrictions
 from worker.coordinator.scheduler.standings import Strike
-from worker.coordinator.service import Finished, JobListener, JobOptions, ServiceError, plain_error
+from worker.coordinator.service import (
+    Finished,
+    JobListener,
+    JobOptions,
+    Opening,
+    ServiceError,
+    plain_error,
+)
 from worker.coordinator.tool_images import has_tool_images, with_notes
 from worker.coordinator.workers.connected_worker import SLOW_SECONDS
 from worker.coordinator.workers.executor import Executor, Report, Trouble, WorkerKind
@@ -87,6 +94,9 @@ class PendingJob:
         self._strikes: dict[str, Strike] = {}  # By worker id. They count if another does better.
         self._worker_name: str | None = None
         self._tell, self._queue = listener, queue
+        if options.written:
+            self.output.take_up(options.written)
+            model.bind(self, options.written.opening.fingerprint)
 
     @property
     def wants_worker(self) -> bool:
@@ -148,7 +158,7 @@ class PendingJob:
         is_retry = self.blame.tries > 0 or output.started is not None
         facts = options.request_id, may_decline, is_retry, deaths, stamp, options.cache_salt
         job = replace(job, dispatch=Dispatch(*facts))
-        self.restrictions.model.bind(self, worker.kind)
+        self.restrictions.model.bind(self, worker.kind.features.fingerprint)
         times = self.arrived_at, self._queue.now()
         self.assignment = Assignment(self, worker, job, *times, output.tokens, unread_tokens)
         self._worker_name, self.aside_since = worker.name, None
@@ -173,6 +183,9 @@ class PendingJob:
             case Started() if not self.output.begin(report, assignment.worker.name, self._fallback):
                 cause = "a worker could not build the same prompt"
                 self._fail(assignment, Error("", cause, "other_prompt", cause=cause))
+            case Started() if self.options.on_opening and not self.output.is_continued:
+                fingerprint = assignment.worker.kind.features.fingerprint
+                self.options.on_opening(Opening(report, assignment.worker.name, fingerprint))
             case Progress(is_reading=False):
                 self._note_answer(assignment)
             case Trouble():

@@ -103,6 +103,11 @@ class Scheduler:
         """Whether it is declared or a worker has offered it, and so no client's invention."""
         return model in self.queues
 
+    @property
+    def has_offers(self) -> bool:
+        """Whether any worker has ever offered a model."""
+        return any(queue.is_offered for queue in self.queues.values())
+
     def declare(self, models: Iterable[str]) -> None:
         """These are known even without a worker. It replaces the last declaration."""
         former, self._declared = self._declared, set(models)
@@ -153,7 +158,7 @@ class Scheduler:
         The listener hears one Begun, Tokens and one Finished, unless an error ends that early.
         `is_repeat`: it is another choice for the prompt of the last job with these options.
         """
-        queue = await self._find_queue(model)
+        queue = await self.find_queue(model)
         if options.models:
             queue = self._answering(job, options) or queue
         pending = queue.submit(job, options, listener, is_repeat)
@@ -228,7 +233,8 @@ class Scheduler:
         in_transit = self._peers.count_in_transit(queue.model)
         return queue.has_room_for(pending, in_transit)
 
-    async def _find_queue(self, model: str) -> ModelQueue:
+    async def find_queue(self, model: str) -> ModelQueue:
+        """Raises ServiceError."""
         if not (self.knows(model) or self._peers.outage):
             await self._peers.catch_up()
             await self._wait_out_the_grace(model)
@@ -236,7 +242,7 @@ class Scheduler:
             raise plain_error("unavailable", _SHUTTING_DOWN)
         self._require_peers()
         if not self.knows(model):
-            if not any(queue.is_offered for queue in self.queues.values()):
+            if not self.has_offers:
                 raise plain_error("unavailable", "No worker has connected yet. Try again shortly.")
             known = ", ".join(self.queues)
             message = f"The model {model[:200]!r} is unknown. Known models: {known}."

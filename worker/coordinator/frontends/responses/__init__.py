@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, without anything that needs stored state."""
+"""OpenAI's Responses API. What needs the store is in http/responses."""

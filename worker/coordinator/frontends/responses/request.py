@@ -1,7 +1,6 @@
 """The body of a request for a response, and the job that it becomes."""
 
 import dataclasses
-import time
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
@@ -9,7 +8,6 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from worker.coordinator.frontends import conversation, fields
-from worker.coordinator.frontends.blocks import new_id
 from worker.coordinator.frontends.common_fields import (
     GenerationFields,
     ReasoningOptions,
@@ -19,7 +17,7 @@ from worker.coordinator.frontends.conversation import MAX_MESSAGES, Part
 from worker.coordinator.frontends.fields import Checked, Object, Positive, note
 from worker.coordinator.frontends.frontend import ParsedRequest, ParseOptions
 from worker.coordinator.frontends.responses.shapes import OutputText, ReasoningText, ResponseBody
-from worker.coordinator.frontends.responses.writer import OutputWriter, OwnName
+from worker.coordinator.frontends.responses.writer import CountWriter, OutputWriter, OwnName
 from worker.protocol.job import MAX_TOOLS, GenerateJob, Image, Message, Role, invalid
 
 
@@ -70,7 +68,11 @@ class InputReasoning(Struct, tag="reasoning"):
     summary: Annotated[list[SummaryText], note("Stands in for a missing `content`.")] = []
 
 
-InputItem = InputMessage | InputCall | InputCallOutput | InputReasoning
+class ItemReference(Struct, tag="item_reference"):
+    id: Annotated[str, note("Of an item of a stored response.")]
+
+
+InputItem = InputMessage | InputCall | InputCallOutput | InputReasoning | ItemReference
 
 
 class FunctionTool(Checked, tag="function"):
@@ -117,6 +119,9 @@ class ResponseRequest(GenerationFields, kw_only=True):
         note("A question, or the whole conversation, with the items of earlier responses."),
     ] = []
     instructions: str | None = None
+    store: Annotated[bool, note("Keep the response, so that it can be referred to.")] = True
+    background: bool = False
+    previous_response_id: str | None = None
     max_output_tokens: Positive | None = None
     tools: Annotated[list[FunctionTool | NamespaceTool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | FunctionChoice | AllowedFunctions = "auto"
@@ -131,18 +136,46 @@ class ResponseRequest(GenerationFields, kw_only=True):
     metadata: Object = {}
     chat_template_kwargs: TemplateVariables = {}
 
+    @property
+    def items(self) -> list[InputItem]:
+        return [InputMessage("user", self.input)] if isinstance(self.input, str) else self.input
 
-def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
+
+def read(body: bytes, options: ParseOptions) -> ResponseRequest:
     """Raises JobError."""
-    request = fields.read(fields.decode(body), ResponseRequest, options.ignored_fields)
+    given = fields.decode(body)
+    for item in given["input"] if isinstance(given.get("input"), list) else ():
+        if isinstance(item, dict) and item.keys() | {"type"} == {"id", "type"}:
+            item["type"] = item.get("type") or "item_reference"
+    request = fields.read(given, ResponseRequest, options.ignored_fields)
     if "message.output_text.logprobs" in request.include:
         raise invalid("include", "cannot have log probabilities. Use /v1/chat/completions")
     if request.truncation:
         request.truncate = request.truncation == "auto"
+    return request
+
+
+def build(
+    request: ResponseRequest, options: ParseOptions, response_id: str, created_at: int
+) -> tuple[ParsedRequest, OutputWriter]:
+    """For a request whose input is the whole conversation, with no reference. Raises JobError."""
+    job = _job(request, options)
+    empty = _empty_response(request, job, response_id, created_at)
+    writer = OutputWriter(empty, _own_names(request.tools))
+    return dataclasses.replace(request.parsed([job], writer), keep_alive=writer.keep_alive), writer
+
+
+def build_count(request: ResponseRequest) -> ParsedRequest:
+    """The same as one job that ends when its prompt is built, even one over the context."""
+    job, writer = replace(_job(request, ParseOptions()), best_effort=True), CountWriter()
+    return request.parsed([job], writer).render_only(writer)
+
+
+def _job(request: ResponseRequest, options: ParseOptions) -> GenerateJob:
     messages = conversation.turns(_pieces(request), joined_roles={"assistant"})
     if not messages:
         raise invalid("input", "is required")
-    job = replace(
+    return replace(
         _with_tools(request.base_job(options, request.max_output_tokens, []), request),
         messages=messages,
         json_schema=_json_schema(request.text.format or TextFormat("text")),
@@ -150,17 +183,12 @@ def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
         max_thinking_tokens=request.reasoning.max_tokens,
         template_kwargs=request.chat_template_kwargs,
     )
-    writer = OutputWriter(_empty_response(request, job), _own_names(request.tools))
-    return dataclasses.replace(request.parsed([job], writer), keep_alive=writer.keep_alive)
 
 
 def _pieces(request: ResponseRequest) -> Iterator[Message]:
     if request.instructions:
         yield Message("system", request.instructions)
-    if isinstance(request.input, str):
-        yield Message("user", request.input)
-        return
-    for index, item in enumerate(request.input):
+    for index, item in enumerate(request.items):
         match item:
             case InputMessage():
                 role: Role = "system" if item.role == "developer" else item.role
@@ -240,10 +268,15 @@ def _json_schema(wanted: TextFormat) -> Object | None:
     return {"type": "object"} if wanted.type == "json_object" else wanted.schema
 
 
-def _empty_response(request: ResponseRequest, job: GenerateJob) -> ResponseBody:
+def _empty_response(
+    request: ResponseRequest, job: GenerateJob, response_id: str, created_at: int
+) -> ResponseBody:
     return ResponseBody(
-        id=new_id("resp"),
-        created_at=int(time.time()),
+        id=response_id,
+        created_at=created_at,
+        store=request.store,
+        background=request.background,
+        previous_response_id=request.previous_response_id,
         model=request.model,
         instructions=request.instructions,
         max_output_tokens=request.max_output_tokens,

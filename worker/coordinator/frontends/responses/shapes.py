@@ -73,6 +73,11 @@ class ResponseFailure(Struct):
     message: Annotated[str, note("What went wrong.")]
 
 
+class InputTokens(Struct):
+    input_tokens: int
+    object: Literal["response.input_tokens"] = "response.input_tokens"
+
+
 class ResponseBody(Struct, kw_only=True):
     """The answer so far, and the settings that the request had."""
 
@@ -80,13 +85,15 @@ class ResponseBody(Struct, kw_only=True):
     object: Literal["response"] = "response"
     created_at: Annotated[int, note("In Unix time.")]
     model: str
-    status: ItemStatus | Literal["failed"] = "in_progress"
+    status: ItemStatus | Literal["queued", "failed", "cancelled"] = "in_progress"
     output: Annotated[list[OutputItem], note("Reasoning, messages and calls, in order.")] = []
     usage: ResponseUsage | None = None
     incomplete_details: Annotated[IncompleteDetails | None, note("Why it was cut.")] = None
     error: ResponseFailure | None = None
     truncated: bool | None = None
-    store: Annotated[bool, note("Always false.")] = False
+    store: Annotated[bool, note("Whether it is kept. Only the last event knows for sure.")]
+    background: bool
+    previous_response_id: str | None
     instructions: str | None
     max_output_tokens: int | None
     metadata: Object
@@ -110,6 +117,10 @@ class ResponseCreated(_ResponseEvent, tag="response.created"):
     """The first event."""
 
 
+class ResponseQueued(_ResponseEvent, tag="response.queued"):
+    """A background response is stored, and waits for a worker."""
+
+
 class ResponseInProgress(_ResponseEvent, tag="response.in_progress"):
     """A worker has begun, or the stream has been silent for a while."""
 
@@ -119,7 +130,7 @@ class ResponseCompleted(_ResponseEvent, tag="response.completed"):
 
 
 class ResponseIncomplete(_ResponseEvent, tag="response.incomplete"):
-    """The last event of an answer that a limit cut."""
+    """The last event of an answer that a limit cut, or that was cancelled."""
 
 
 class ResponseFailed(_ResponseEvent, tag="response.failed"):
@@ -187,6 +198,14 @@ class ReasoningTextDone(_InPart, tag="response.reasoning_text.done"):
 
 ResponseEvent = (
     (ResponseCreated | ResponseInProgress | ResponseCompleted | ResponseIncomplete | ResponseFailed)
-    | (ItemAdded | ItemDone | PartAdded | PartDone | ArgumentsDelta | ArgumentsDone)
+    | (
+        ResponseQueued
+        | ItemAdded
+        | ItemDone
+        | PartAdded
+        | PartDone
+        | ArgumentsDelta
+        | ArgumentsDone
+    )
     | (OutputTextDelta | OutputTextDone | ReasoningTextDelta | ReasoningTextDone)
 )

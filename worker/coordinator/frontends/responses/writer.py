@@ -1,23 +1,27 @@
 """How a job's events become a response's."""
 
+import hashlib
 from itertools import count
 from typing import Any
 
 from msgspec.structs import replace
 
-from worker.coordinator.frontends.blocks import BlockKind, BlockWriter, new_id, whole_arguments
+from worker.coordinator.frontends.blocks import BlockKind, BlockWriter, whole_arguments
 from worker.coordinator.frontends.frontend import Problem, RequestStats
 from worker.coordinator.frontends.openai_common import error_body
 from worker.coordinator.frontends.responses import shapes
 from worker.coordinator.frontends.responses.shapes import ItemStatus, ResponseBody, ResponseEvent
-from worker.coordinator.service import Begun, Event, Finished
+from worker.coordinator.service import Begun, Event, Finished, plain_error
 from worker.protocol.to_coordinator import Usage
 
 OwnName = tuple[str | None, str]  # A function's namespace and name, as its client knows them.
 
 
 class OutputWriter(BlockWriter[ResponseEvent]):
-    """The ResponseWriter of /v1/responses. Each block is one item of the output."""
+    """The ResponseWriter of /v1/responses. Each block is one item of the output.
+
+    The same events always give the same items and ids, so a background response can be rebuilt.
+    """
 
     def __init__(self, empty: ResponseBody, own_names: dict[str, OwnName]) -> None:
         super().__init__(empty.parallel_tool_calls)
@@ -32,6 +36,17 @@ class OutputWriter(BlockWriter[ResponseEvent]):
     def write(self, index: int, event: Event, stats: RequestStats) -> list[ResponseEvent]:
         return self._numbered(super().write(index, event, stats))
 
+    def queued(self) -> tuple[shapes.ResponseCreated, shapes.ResponseQueued]:
+        """The first events of a background response, which are numbered as they are stored."""
+        self._is_created, response = True, replace(self._response, status="queued")
+        return shapes.ResponseCreated(response), shapes.ResponseQueued(response)
+
+    def cancel(self) -> list[ResponseEvent]:
+        """The last events of one. The API has none that is only for this."""
+        chunks = self._leave(is_cut=True)
+        response = replace(self._response, status="cancelled", output=self._items)
+        return [*chunks, shapes.ResponseIncomplete(response)]
+
     def keep_alive(self) -> list[ResponseEvent]:
         """Real events, because Codex's idle timeout does not count comments."""
         return self._numbered(self._in_progress())
@@ -43,6 +58,7 @@ class OutputWriter(BlockWriter[ResponseEvent]):
         elif problem.status in (400, 429):
             failure.code = "invalid_prompt" if problem.status == 400 else "rate_limit_exceeded"
         response = replace(self._response, status="failed", output=self._items, error=failure)
+        response.store = response.background
         error = error_body(problem).error
         return shapes.ResponseFailed(response, error, sequence_number=next(self._numbers))
 
@@ -58,9 +74,10 @@ class OutputWriter(BlockWriter[ResponseEvent]):
 
     def open(self, kind: BlockKind, name: str) -> list[ResponseEvent]:
         if kind == "call":
-            self._item_id, self._call_id, self._called = new_id("fc"), new_id("call"), name
+            self._item_id, self._called = item_id("fc", self._response.id, self.index), name
+            self._call_id = f"call_{hashlib.sha256(self._item_id.encode()).hexdigest()[:24]}"
             return [shapes.ItemAdded(self.index, self._call("in_progress", ""))]
-        self._item_id = new_id("msg" if kind == "text" else "rs")
+        self._item_id = item_id("msg" if kind == "text" else "rs", self._response.id, self.index)
         part = shapes.OutputText("") if kind == "text" else shapes.ReasoningText("")
         return [
             shapes.ItemAdded(self.index, self._item(kind, "in_progress", [])),
@@ -124,6 +141,31 @@ class OutputWriter(BlockWriter[ResponseEvent]):
     def _item(self, kind: BlockKind, status: ItemStatus, parts: list[Any]) -> shapes.OutputItem:
         shape = shapes.OutputMessage if kind == "text" else shapes.OutputReasoning
         return shape(self._item_id, status, parts)
+
+
+class CountWriter:
+    """The ResponseWriter of /v1/responses/input_tokens."""
+
+    fail = staticmethod(error_body)
+
+    def write(self, index: int, event: Event, stats: RequestStats) -> list[shapes.InputTokens]:
+        if not isinstance(event, Begun):
+            return []
+        if event.prompt_tokens is None:
+            raise plain_error("invalid_request", "This model's worker cannot count tokens.")
+        return [shapes.InputTokens(event.prompt_tokens)]
+
+    def fold(self, chunks: list[shapes.InputTokens]) -> shapes.InputTokens:
+        return chunks[0]
+
+
+def item_id(prefix: str, response_id: str, place: int | str) -> str:
+    """It holds its response's id, so a reference to it needs no index in the store."""
+    return f"{prefix}_{response_id.removeprefix('resp_')}{place}"
+
+
+def response_id_of(item_id: str) -> str:
+    return f"resp_{item_id.partition('_')[2][:24]}"
 
 
 def _usage(usage: Usage) -> shapes.ResponseUsage:

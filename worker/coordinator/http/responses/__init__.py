@@ -1,0 +1,1 @@
+"""The part of the Responses API that needs the store."""
