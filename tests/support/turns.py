@@ -2,11 +2,15 @@
 
 import json
 
+from worker.coordinator.scheduler.output import Output
 from worker.engine.schemas.checker import BoundedChecker
 from worker.protocol.to_coordinator import Token
 from worker.text.families.family import Family, Markers
 from worker.text.families.formats import CALL_FORMATS, harmony
+from worker.text.families.written_call import WrittenCall
 from worker.text.output.answer import Answer
+from worker.text.output.calls import Calls
+from worker.text.output.schemas import is_json
 from worker.text.output.toolbox import Toolbox
 from worker.text.output.turn import turn_parser
 
@@ -89,19 +93,27 @@ def family_of(format_name):
     return Family(calls=CALL_FORMATS[format_name], answer=answer, wraps_every_answer=bool(answer))
 
 
-def new_answer(family, functions=(SAVE, NOW), prompt="", stops=None):
-    parser = turn_parser(
-        family,
-        family.open_thought(prompt),
-        Toolbox(functions, BoundedChecker()) if functions else None,
-    )
-    return Answer("id", stops or {}, drops_leading_space=True, parser=parser)
+def new_answer(family, functions=(SAVE, NOW), prompt="", stops=None, delivered=()):
+    calls = Calls(Toolbox(functions, BoundedChecker()), delivered) if functions else None
+    parser = turn_parser(family, family.open_thought(prompt), calls)
+    return Answer("id", stops or {}, drops_leading_space=True, parser=parser, calls=calls)
 
 
 def frames_of(answer, pieces, reason="eos_token"):
+    """Asking again for a bad call brings a call of `now`, but only if it has no name."""
     frames = [answer.add(piece, 1) for piece in pieces if not answer.finish_reason]
     frames.append(None if answer.finish_reason else answer.finish(reason))
+    while not answer.is_done:
+        frames.append(answer.settle(None if answer.calls.bad.name else WrittenCall("now", ["{}"])))
     return list(filter(None, frames))
+
+
+def resume_of(frames):
+    """What a coordinator that got these frames tells the next worker."""
+    output = Output(lambda _: None, is_streamed=True)
+    for frame in frames:
+        output.add(frame)
+    return output.as_resume()
 
 
 def joined(frames):
@@ -115,10 +127,14 @@ def joined(frames):
     return calls
 
 
+def _value_or_text(arguments):
+    return json.loads(arguments) if is_json(arguments) else arguments
+
+
 def fold(frames):
     """The reasoning, the text and the calls."""
     frames = [frame for frame in frames if isinstance(frame, Token)]
-    named = [(name, json.loads(arguments)) for name, arguments in joined(frames)]
+    named = [(name, _value_or_text(arguments)) for name, arguments in joined(frames)]
     return "".join(f.reasoning for f in frames), "".join(f.text for f in frames), named
 
 

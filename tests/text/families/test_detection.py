@@ -95,7 +95,7 @@ def test_a_format_that_reads_one_call_but_not_two_is_not_taken():
 
 def test_a_forced_call_opens_with_the_templates_own_spacing():
     calls = find(template(f"<|do|>\n[{JSON_CALL}]<|done|>")).calls
-    assert calls.opening("f") == '<|do|>\n[{"name": "f", "arguments": '
+    assert calls.opening("f") == '<|do|>\n[{"name": "f", "arguments":'
 
 
 def test_every_special_token_in_a_call_is_a_marker():

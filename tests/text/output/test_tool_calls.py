@@ -3,11 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.splits import made_of, split
-from tests.support.turns import family_of, parsed
-from worker.engine.schemas.checker import BoundedChecker
+from tests.support.turns import family_of, fold, frames_of, joined, new_answer, parsed
 from worker.text.families.formats import CALL_FORMATS
-from worker.text.output.tool_calls import ToolCallParser
-from worker.text.output.toolbox import Toolbox
 
 WEATHER = '{"name": "weather", "arguments": {"city": "Zürich"}}'
 BARE = '{"name": "weather", "parameters": {"city": "Zürich"}}'
@@ -18,14 +15,15 @@ def tagged(body):
     return f"<tool_call>\n{body}\n</tool_call>"
 
 
+MOVE = {"name": "move", "parameters": {"properties": {"from": {}, "to": {}}}}
+
+
 def run(pieces, format_name="hermes"):
-    parser = ToolCallParser(
-        CALL_FORMATS[format_name], Toolbox([{"name": "weather"}, {"name": "now"}], BoundedChecker())
-    )
-    parts = [*map(parser.feed, pieces), parser.flush()]
-    calls = [call for _, new in parts for call in new]
-    assert [call.index for call in calls] == list(range(len(calls)))
-    return "".join(text for text, _ in parts), [(call.name, call.arguments) for call in calls]
+    answer = new_answer(family_of(format_name), [{"name": "weather"}, {"name": "now"}, MOVE])
+    answer.add(" ", 1)  # The space that it drops.
+    frames = frames_of(answer, pieces)
+    run.counts = answer.calls.counts
+    return fold(frames)[1], joined(frames)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +46,7 @@ def run(pieces, format_name="hermes"):
         ),
         (BARE, "", [CALL]),
         (f"{BARE}; {BARE}", "", [CALL, CALL]),
-        (tagged("{broken") + tagged(WEATHER), tagged("{broken"), [CALL]),
+        (tagged("{broken") + tagged(WEATHER), "", [("now", "{}"), CALL]),
     ],
 )
 def test_calls(output, text, calls):
@@ -59,13 +57,11 @@ def test_calls(output, text, calls):
     "output",
     [
         "Just prose, a < b. \n",
-        f"Before {tagged('{broken')} after",
-        tagged('{"name": "unknown", "arguments": {}}'),
-        tagged('{"name": "now", "arguments": 3}'),
-        '<tool_call>\n{"name": "wea',
+        "Put calls in <tool_call></tool_call> tags, or after `<tool_call>`.",
+        "<tool_call> is what opens one",
+        f"For example:\n{WEATHER}\nSee?",
+        '{"name": "unknown", "arguments": {"a": 1}}',
         '{"name": "Ada", "age": 36}',
-        tagged('{"name": "weather", "city": "Oslo"}'),
-        tagged('{"name": "weather", "arguments": {}, "city": "Oslo"}'),
         '{"name": "weather", "description": "A tool.", "parameters": {"type": "object"}}',
         f"{BARE} is how to call it",
         " <|python",
@@ -86,25 +82,62 @@ def test_llama_may_put_its_tag_before_several_calls():
     assert run(f"<|python_tag|>{BARE}; {BARE}", "llama3") == ("", [CALL, CALL])
 
 
+MOVED = "move", '{"from": "a", "to": "b"}'
+FROM, TO = "<parameter=from>\na\n", "<parameter=to>\nb\n"
+
+
 @pytest.mark.parametrize(
-    "format_name, output",
+    "format_name, output, call",
     [
         (
-            "qwen-xml",
-            "<tool_call><function=now>Hm.<parameter=a>1</parameter></function></tool_call>",
+            "hermes",
+            tagged('{"name": "now", "arguments": {"a": "1\n2"}}'),
+            ("now", r'{"a": "1\n2"}'),
         ),
-        ("qwen-xml", "<tool_call><function=now><parameter=a>1</function></tool_call>"),
-        ("qwen-xml", "<tool_call>Hm.<function=now></function></tool_call>"),
-        ("glm", "<tool_call>now is the time</tool_call>"),
-        ("mistral", "[TOOL_CALLS]now[ARGS]{} and more"),
-        ("hermes", tagged('{"name": "now", "arguments": {"a": NaN}}')),
-        ("hermes", tagged("[]")),
-        ("hermes", tagged("{broken") * 200),
+        ("hermes", tagged("{'name': 'now', 'arguments': {'a': True,}}"), ("now", '{"a": true}')),
+        ("hermes", tagged(WEATHER[:-1]), CALL),
+        ("hermes", tagged(WEATHER + "}"), CALL),
+        ("hermes", f"So.\n{WEATHER}\n</tool_call>", CALL),
+        (
+            "qwen-xml",
+            f"So.\n<function=move>\n{FROM}</parameter>\n{TO}</parameter>\n</function>",
+            MOVED,
+        ),
+        ("qwen-xml", tagged(f"<function=move>\n{FROM}{TO}</function>"), MOVED),
+        ("qwen-xml", tagged(f"<function=move>\n{FROM}</parameter>\n{TO}</parameter>"), MOVED),
+        (
+            "glm",
+            tagged("move<arg_key>from</arg_key><arg_value>a<arg_key>to</arg_key><arg_value>b"),
+            MOVED,
+        ),
     ],
-    ids=lambda value: value[:60],
 )
-def test_a_block_with_anything_but_calls_in_it_loses_nothing(format_name, output):
-    assert run([output], format_name) == (output, [])
+def test_what_is_unambiguous_is_mended_and_counted(format_name, output, call):
+    assert run(output, format_name) == ("So." if output.startswith("So.") else "", [call])
+    assert (run.counts.mended, run.counts.broken) == (1, 0)
+
+
+def test_a_tag_that_is_no_parameter_of_the_tool_stays_in_its_value():
+    output = tagged(f"<function=move>\n{FROM}<parameter=x>\n</parameter>\n</function>")
+    assert run(output, "qwen-xml") == ("", [("move", r'{"from": "a\n<parameter=x>"}')])
+
+
+@pytest.mark.parametrize(
+    "format_name, output, arguments",
+    [
+        ("hermes", tagged('{"name": "now", "arguments": 3}'), "3"),
+        ("hermes", tagged('{"name": "now", "arguments": {"a": NaN}}'), '{"a": NaN}}\n'),
+        ("hermes", tagged(r'{"name": "now", "arguments": {"a": "C:\d"}}'), '{"a": "C:\\d"}}\n'),
+        ("hermes", tagged('{"name": "now", "city": "Oslo"}'), '"city": "Oslo"}\n'),
+        ("llama3", '{"name": "now", "parameters": {"a": "b"c"}}', '{"a": "b"c"}}'),
+        ("qwen-xml", tagged("<function=now>Hm.</function>"), "Hm.</function>\n"),
+        ("qwen-xml", "<tool_call><function=now><parameter=a>1", '{"a": '),
+        ("pythonic", "<|tool_call_start|>[now(1)]<|tool_call_end|>", "{1)]"),
+    ],
+)
+def test_a_broken_call_is_a_call_and_never_text(format_name, output, arguments):
+    assert run(output, format_name) == ("", [("now", arguments)])
+    assert run.counts.broken == 1
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.turns import SAVE, family_of, parsed, written_call
+from worker.protocol.job import JobError
 from worker.text.families.family import Family, Markers
 
 HERMES, COHERE, HARMONY = map(family_of, ["hermes", "cohere", "harmony"])
@@ -60,11 +61,8 @@ def test_channels(output, expected):
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen-xml"])
-def test_a_strict_call_that_does_not_fit_comes_back_as_text(name):
+def test_a_strict_call_that_does_not_fit_is_never_delivered(name):
     good, bad = written_call(name, "save", text="a"), written_call(name, "save", copies=1)
     strict = [SAVE | {"strict": True}]
-    assert parsed(family_of(name), good + bad, functions=strict) == (
-        "",
-        bad,
-        [("save", {"text": "a"})],
-    )
+    with pytest.raises(JobError, match="does not fit its schema"):
+        parsed(family_of(name), good + bad, functions=strict)

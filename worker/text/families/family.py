@@ -1,9 +1,14 @@
 """A model family: everything that the worker has to know about what the model writes."""
 
 import functools
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+
+from worker.text.families.block import OVER, Block, Reading
+
+Reader = Callable[[Block], Reading[None]]  # Of the calls inside a block. Raises MalformedError.
 
 
 class Markers(NamedTuple):
@@ -12,7 +17,6 @@ class Markers(NamedTuple):
 
 
 THINK = Markers("<think>", "</think>")
-NAME_AND_CONTENT = {"name": "{name}", "arguments": "{content}"}  # A field's usual `transform`.
 
 
 class Call(NamedTuple):
@@ -27,11 +31,11 @@ class CallFormat:
     name: str
     start: str
     end: str  # Empty if the block runs to the end of the turn.
-    read: Callable[[str], list[Call]]  # From the text inside a block. Raises ValueError.
+    reader: Reader
     before_name: str  # A block's text up to its first tool's name,
     after_name: str | None  # and from there to the arguments, if known. They open a forced call.
     inner_markers: tuple[str, ...] = ()
-    has_json_arguments: bool = False  # So a server's grammar can write them.
+    has_json_arguments: bool = False
     has_text_values: bool = False  # `3` may be a number or a string: the tool's schema decides.
     # Whether the model leaves out the markers. An answer that is only JSON is then a block.
     bare: Literal["never", "sometimes", "usually"] = "never"
@@ -40,10 +44,22 @@ class CallFormat:
     def markers(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.start, self.end, *self.inner_markers)))
 
+    def read(self, text: str) -> list[Call]:
+        """The inside of a whole block that needs no mending. Raises ValueError."""
+        block = Block(self.start, self.end)
+        block.feed(text + OVER)
+        for step in (block.skip_space(), self.reader(block), block.expect(rf"\s*{OVER}")):
+            next(step, None)
+        if any(call.is_mended for call in block.calls):
+            raise ValueError("it needs mending")
+        return [Call(call.name, json.loads(call.arguments)) for call in block.calls]
+
     def opening(self, tool: str | None) -> str:
         """A block up to this tool's arguments, or up to where the model chooses a name."""
         start = ("" if self.bare == "usually" else self.start) + self.before_name
-        return start if tool is None or self.after_name is None else start + tool + self.after_name
+        if tool is None or self.after_name is None:
+            return start
+        return (start + tool + self.after_name).rstrip(" ")  # A space belongs to the next token.
 
 
 @dataclass(frozen=True)
@@ -113,35 +129,3 @@ class Family:
         """What to append to a prompt so that the answer's own text comes next."""
         start = self.answer.start if self.answer and self.wraps_every_answer else ""
         return self.skip_thought(prompt) + start
-
-
-def response_reader(field: Mapping[str, Any]) -> Callable[[str], list[Call]]:
-    """Reads a block with transformers' ResponseParser, given a response template's field for calls.
-
-    That parser would skip what it does not understand. Here, that makes the block malformed.
-    """
-    fields = {"calls": {**field, "repeats": True}}
-    if field.keys() & {"open", "open_pattern"}:
-        fields["rest"] = {"repeats": True, "join": ""}
-    spec = {"start_anchor": "unused", "fields": fields}
-
-    def read(block: str) -> list[Call]:
-        from transformers.utils.chat_parsing import parse_response  # Slow to import.
-
-        try:
-            message = parse_response(block, spec, prefix="")
-            found = [call for each in message.get("calls", ()) for call in _listed(each)]
-            functions = [call.get("function", call) for call in found]
-            calls = [Call(function["name"], function["arguments"]) for function in functions]
-        except (LookupError, TypeError, AttributeError) as error:
-            raise ValueError("not a call") from error
-        is_sound = all(type(name) is str and type(values) is dict for name, values in calls)
-        if message.get("rest") or not (calls and is_sound):
-            raise ValueError("not only calls")
-        return calls
-
-    return read
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

@@ -43,7 +43,6 @@ class Answer:
         self._waiting_text = ""  # Before the parser.
         self._waiting_logprobs: list[Logprob] = []
         self._ready_reasoning = self._ready_text = ""  # After it.
-        self._old_calls: tuple[ToolCall, ...] = ()
 
         self.tokens = self.reasoning_tokens = 0
         self.has_sent = False
@@ -135,7 +134,7 @@ class Answer:
     def replay(self, resume: Resume, inserted: str = "") -> str:
         """Catch up with output that was delivered, and may hold `inserted`. Returns its text."""
         raw = resume.raw
-        calls, self.calls = self.calls, None  # They know what was delivered, and skip it later.
+        calls, self.calls = self.calls, None  # They skip what was delivered when more comes.
         if inserted and inserted in raw:
             before, _, raw = raw.partition(inserted)
             self.add(before, 0, ignored_stops=self._reasons)
@@ -159,19 +158,20 @@ class Answer:
         if self._drops_leading_space and text:
             text, self._drops_leading_space = text.removeprefix(" "), False
         if self._parser:
-            reasoning, text, calls = self._parser.feed(text)
+            reasoning, text = self._parser.feed(text)
+            if self.calls and self.calls.is_full:
+                self.finish_reason = self.finish_reason or "eos_token"
             if self.finish_reason:
-                last = self._parser.flush(self.is_cut)
-                reasoning, text, calls = reasoning + last[0], text + last[1], calls + last[2]
+                last_reasoning, last_text = self._parser.flush(self.is_cut)
+                reasoning, text = reasoning + last_reasoning, text + last_text
             if text and self._parser.passes_text_on:
                 self._parser = None
             self._ready_reasoning += reasoning
-            self._old_calls = calls
         self._ready_text += text
         return self._release(token_id, log_prob)
 
     def _release(self, token_id: int, log_prob: float | None) -> Token | None:
-        calls, self._old_calls = self._old_calls, ()
+        calls: tuple[ToolCall, ...] = ()
         if self.calls:
             if self.finish_reason:
                 for call in self.calls.written:

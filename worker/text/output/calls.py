@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from worker.protocol.job import DeliveredCall, JobError, fault, invalid
 from worker.protocol.to_coordinator import CallCounts, ToolCall
 from worker.text.families.written_call import WrittenCall
+from worker.text.output.schemas import is_json
 from worker.text.output.toolbox import Toolbox
 
 HELD_CHARACTERS = 128  # Of a call's arguments: about 30 tokens.
@@ -35,6 +36,7 @@ class Calls:
         self.written: list[WrittenCall] = []
         self.bad: WrittenCall | None = None
         self.counts = CallCounts()
+        self.is_over = False  # The model has gone on from forced calls to text.
         self._delivered = delivered
         self._is_streamed = is_streamed
         self._ready: list[ToolCall] = []
@@ -44,8 +46,9 @@ class Calls:
 
     @property
     def is_full(self) -> bool:
-        """A `tool_choice` that names a tool asks for exactly one call."""
-        return self.toolbox.is_single and bool(self.written) and not self.written[0].is_open
+        """A forced answer is only calls, and exactly one if `tool_choice` names the tool."""
+        has_one = bool(self.written) and not self.written[0].is_open
+        return self.is_over or (self.toolbox.is_single and has_one)
 
     def add(self, call: WrittenCall) -> None:
         if not (self.toolbox.is_single and self.written):
@@ -59,14 +62,15 @@ class Calls:
                 if self._is_seen or self._may_stream(call):
                     self._release(call)
                 return
+            is_partial = call.is_cut and not (call.name and is_json(call.arguments))
             if not (problem := self._problem(call)):
                 self.counts.mended += call.is_mended and self._index >= len(self._delivered) - 1
                 self._pass(call)
-            elif call.is_cut and is_stopped and self.toolbox.is_checked(call.name):
+            elif is_partial and is_stopped and self.toolbox.is_checked(call.name):
                 raise invalid("stop", f"ended the answer too soon, which left {problem}")
-            elif call.is_cut and not (call.name and self.toolbox.allows(call.name)):
+            elif is_partial and not (call.name and self.toolbox.allows(call.name)):
                 del self.written[self._index :]
-            elif call.is_cut:
+            elif is_partial:
                 self._pass(call)
             elif self.toolbox.is_strict(call.name) and self._is_seen:
                 raise wrong_shape(problem)

@@ -1,15 +1,17 @@
 """Reads gpt-oss's turn, which is a series of messages. families/formats/harmony.py shows one."""
 
+import re
 from enum import Enum, auto
 
-from worker.protocol.to_coordinator import ToolCall
 from worker.text.families.family import Family, Markers
 from worker.text.families.formats.harmony import END, MESSAGE, RECIPIENT
+from worker.text.output.calls import Calls
 from worker.text.output.reasoning import Trimmer
 from worker.text.output.stop_matcher import StopMatcher
-from worker.text.output.toolbox import Toolbox
+from worker.text.output.tool_calls import ToolCallParser
 
 _HEADER_STARTS = ("<|", "to=")
+_ANY_RECIPIENT = re.compile(r"\bto=(?:functions\.)?(?!assistant)")  # The model knows others too.
 _BETWEEN_MESSAGES = "\n\n"
 
 
@@ -17,8 +19,7 @@ class _Place(Enum):
     BETWEEN = auto()
     HEADER = auto()
     THOUGHT = auto()
-    TEXT = auto()
-    CALL = auto()
+    TEXT = auto()  # Or a call.
 
 
 class ChannelParser:
@@ -26,46 +27,44 @@ class ChannelParser:
 
     passes_text_on = False
 
-    def __init__(self, family: Family, toolbox: Toolbox | None, is_in_answer: bool) -> None:
+    def __init__(self, family: Family, calls: Calls | None, is_in_answer: bool) -> None:
         self._family = family
-        self._toolbox = toolbox
+        self._calls = calls
+        self._call: ToolCallParser | None = None
         self._place = _Place.TEXT if is_in_answer else _Place.BETWEEN
         self._marker = StopMatcher([END])
-        self._held: list[str] = []  # A header, and a call's arguments.
+        self._held: list[str] = []  # A header.
         self._trimmer = Trimmer()
         self._has_text = False
         self._gap = ""  # Goes before the next text, which is another message's.
-        self._call_count = 0
 
     @property
     def open_thought(self) -> Markers | None:
         return self._family.thought if self._place is _Place.THOUGHT else None
 
-    def feed(self, text: str) -> tuple[str, str, tuple[ToolCall, ...]]:
-        reasoning, answer, calls = "", "", tuple[ToolCall, ...]()
+    def feed(self, text: str) -> tuple[str, str]:
+        reasoning = answer = ""
         while text := (self._begin_message(text) if self._place is _Place.BETWEEN else text):
             before, marker, text = self._marker.feed(text), self._marker.matched, self._marker.rest
             if self._place is _Place.THOUGHT:
                 reasoning += self._trimmer.feed(before + (_BETWEEN_MESSAGES if marker else ""))
-            elif self._place is _Place.TEXT:
-                answer += self._text(before)
-            else:
+            elif self._place is _Place.HEADER:
                 self._held.append(before)
+            else:
+                answer += self._body(before)
             if marker == MESSAGE:
-                self._begin_body()
+                answer += self._begin_body()
             elif marker:
-                unread, call = self._end_message()
-                answer, calls = answer + unread, calls + call
-        return reasoning, answer, calls
+                answer += self._end_message()
+        return reasoning, answer
 
-    def flush(self, is_cut: bool) -> tuple[str, str, tuple[ToolCall, ...]]:
+    def flush(self, is_cut: bool) -> tuple[str, str]:
         rest = self._marker.flush()
         if self._place is _Place.THOUGHT:
-            return self._trimmer.feed(rest), "", ()
+            return self._trimmer.feed(rest), ""
         if self._place is _Place.HEADER:
-            return "", "", ()
-        self._held.append(rest)
-        return "", *self._end_message()
+            return "", ""
+        return "", self._body("".join(self._held) + rest) + self._end_message(is_cut)
 
     def _begin_message(self, text: str) -> str:
         """Returns the text once it shows whether a header comes."""
@@ -79,24 +78,26 @@ class ChannelParser:
         self._marker = StopMatcher([MESSAGE if has_header else END])
         return text
 
-    def _begin_body(self) -> None:
+    def _begin_body(self) -> str:
         header, self._marker = "".join(self._held), StopMatcher([END])
-        if RECIPIENT in header:
-            self._place, self._held = _Place.CALL, [header, MESSAGE]
-        else:
-            self._place = _Place.THOUGHT if "<|channel|>analysis" in header else _Place.TEXT
-            self._held = []
+        self._place, self._held, recipient = _Place.TEXT, [], _ANY_RECIPIENT.search(header)
+        if recipient and self._calls and (call_format := self._family.calls):
+            self._call = ToolCallParser(call_format, self._calls)
+            return self._body(call_format.start + header[recipient.end() :] + MESSAGE)
+        if RECIPIENT in header:  # The request has no tools.
+            return self._body(header + MESSAGE)
+        if "<|channel|>analysis" in header:
+            self._place = _Place.THOUGHT
+        return ""
 
-    def _end_message(self) -> tuple[str, tuple[ToolCall, ...]]:
-        held, calls = "".join(self._held), tuple[ToolCall, ...]()
-        if self._place is _Place.CALL and self._toolbox and self._family.calls:
-            found = self._toolbox.read(held.partition(RECIPIENT)[2], self._family.calls)
-            calls = self._toolbox.accept(found, self._call_count)
-            self._call_count += len(calls)
-        text = "" if calls else self._text(held)
-        self._place, self._held = _Place.BETWEEN, []
+    def _body(self, text: str) -> str:
+        return self._text(self._call.feed(text) if self._call else text)
+
+    def _end_message(self, is_cut: bool = False) -> str:
+        text = self._text(self._call.flush(is_cut)) if self._call else ""
+        self._place, self._call = _Place.BETWEEN, None
         self._gap = _BETWEEN_MESSAGES if self._has_text else ""
-        return text, calls
+        return text
 
     def _text(self, text: str) -> str:
         if text:

@@ -1,115 +1,165 @@
-"""Finds the blocks of calls in an answer.
+"""Tells the blocks of calls in an answer from its text.
 
-A call is released only when its block is complete: a malformed one has to come back as text.
+After an opening marker comes a call, however broken, unless the text only mentions the marker. A
+block without its opening marker has to show that it is one, and is held back until it has.
 """
 
-from worker.protocol.to_coordinator import ToolCall
-from worker.text.families.family import Call, CallFormat
-from worker.text.output.stop_matcher import StopMatcher
-from worker.text.output.toolbox import Toolbox
+from enum import Enum, auto
 
-_MAX_FAILED_READINGS = 64  # In one answer. Each reads a whole block again.
+import regex
+
+from worker.text.families.block import OVER, SPACE, Block, MalformedError, Reading
+from worker.text.families.family import CallFormat
+from worker.text.output.calls import HELD_CHARACTERS, Calls
+
+_MAX_FALSE_STARTS = 64  # In one answer. Each makes the parser read some text again.
+_AS_IN_A_SENTENCE = r" \w|[`'\".,:)*]"
+
+
+class _Start(Enum):
+    MARKED = auto()
+    LIKELY = auto()  # With a tag of the format, or as the whole answer. A known tool proves it.
+    POSSIBLE = auto()  # JSON amid text. Only the closing marker proves it.
 
 
 class ToolCallParser:
-    """A closing marker ends a block that can be read there. Otherwise it may be in a value."""
-
-    def __init__(self, call_format: CallFormat, toolbox: Toolbox) -> None:
-        self._format = call_format
-        self._toolbox = toolbox
-        self._calls: list[ToolCall] = []
-        self._released = 0
-        self._may_be_bare = call_format.bare != "never"  # Until the answer's first character.
-        self._bare: list[str] | None = None  # An answer that starts as JSON does.
-        self._marker = StopMatcher([call_format.start])
-        self._block: list[str] | None = None  # The text after an opening marker.
-        self._failed_readings = 0
+    def __init__(self, call_format: CallFormat, calls: Calls) -> None:
+        self._format, self._calls, self._toolbox = call_format, calls, calls.toolbox
+        self._block = Block(call_format.start, call_format.end, calls.toolbox)
+        self._start = _Start.MARKED  # Of the block that is being read,
+        self._published = 0  # and how many of its calls `Calls` has.
+        self._false_starts = 0
+        self._text: list[str] = []
         self._space: list[str] = []  # Dropped if it turns out to stand beside a call.
-        self._follows_call = False
+        self._follows_call = self._follows_text = False
+        self._reading = self._read_answer()
 
-    def feed(self, text: str) -> tuple[str, tuple[ToolCall, ...]]:
-        """Return more text and more calls."""
-        if self._may_be_bare and (start := text.lstrip()):
-            self._may_be_bare = False
-            if start[0] == "{" or start[0] == self._format.before_name[:1] == "[":
-                self._bare = []
-        if self._bare is not None:
-            self._bare.append(text)
-            return "", ()
-        return self._scan(text), self._new_calls()
+    def feed(self, text: str) -> str:
+        """Returns more text."""
+        self._block.feed(text)
+        next(self._reading, None)
+        if self._is_proven():
+            self._publish()
+        text, self._text = "".join(self._text), []
+        return text
 
-    def flush(self, is_cut: bool = False) -> tuple[str, tuple[ToolCall, ...]]:
+    def flush(self, is_cut: bool = False) -> str:
         """`is_cut`: the model did not end its turn itself."""
-        text = ""
-        if self._bare is not None:
-            bare, self._bare = "".join(self._bare), None
-            text = "" if self._take(self._toolbox.read(bare, self._format)) else self._scan(bare)
-        while self._block is not None:
-            text += self._give_up("".join(self._block) + self._marker.flush(), is_cut)
-        text += self._prose(self._marker.flush())
-        return text + ("" if self._follows_call else "".join(self._space)), self._new_calls()
-
-    def _scan(self, text: str) -> str:
-        released = []
-        while text:
-            before, marker, text = self._marker.feed(text), self._marker.matched, self._marker.rest
-            if self._block is None:
-                released.append(self._prose(before))
-                self._block = [] if marker else None
-            else:
-                self._block.append(before)
-                if marker:
-                    released.append(self._close(self._block))
-            if marker:
-                self._watch()
-        return "".join(released)
-
-    def _watch(self) -> None:
-        self._marker = StopMatcher(
-            [self._format.start if self._block is None else self._format.end]
+        if is_cut:
+            self._block.cut()
+        text = self.feed(OVER)
+        return (
+            text if self._follows_call or self._toolbox.is_forced else text + "".join(self._space)
         )
 
-    def _close(self, parts: list[str]) -> str:
-        start, end = self._format.start, self._format.end
-        if self._failed_readings < _MAX_FAILED_READINGS:
-            if calls := self._toolbox.read(block := "".join(parts), self._format):
-                self._block = None
-                return "" if self._take(calls) else self._prose(start + block + end)
-            self._failed_readings += 1
-        parts.append(end)
-        return ""
+    def _read_answer(self) -> Reading[None]:
+        block, calls = self._block, self._format
+        lead = calls.before_name.strip()
+        is_tag = lead.startswith("<")
+        if not (is_tag or (calls.end and '"name"' in lead)):
+            lead = ""
+        first_characters = regex.escape(calls.start[0] + lead[:1])
 
-    def _give_up(self, block: str, is_cut: bool) -> str:
-        """The answer is over, and the block is still open."""
-        start, end = self._format.start, self._format.end
-        self._block = None
-        self._watch()
-        # Models often leave out the closing marker. But values in tags may be cut between any two.
-        may_be_whole = not is_cut or self._format.has_json_arguments
-        inside = block.rstrip().removesuffix(end)
-        if may_be_whole and self._take(self._toolbox.read(inside, self._format)):
-            return ""
-        if not end or self._failed_readings >= _MAX_FAILED_READINGS:
-            return self._prose(start + block)
-        malformed, closing, rest = block.partition(end)
-        return self._prose(start + malformed + closing) + self._scan(rest)
+        yield from block.copy_until(r"\S", self._prose)
+        bracket = r"[{\[]" if calls.before_name.startswith("[") else r"\{"
+        if calls.bare != "never" and (yield from block.peek(bracket)):
+            block.restart()
+            yield from self._read_block(_Start.MARKED if self._toolbox.is_forced else _Start.LIKELY)
+        while not self._calls.is_full:
+            yield from block.copy_until(first_characters, self._prose)
+            block.restart()
+            may_lack_marker = lead and self._false_starts < _MAX_FALSE_STARTS
+            if (yield from block.peek(OVER)):
+                return
+            if (yield from block.take(block.start)):
+                yield from self._read_block(_Start.MARKED)
+            elif may_lack_marker and (yield from block.peek(regex.escape(lead))):
+                yield from self._read_block(_Start.LIKELY if is_tag else _Start.POSSIBLE)
+            else:
+                self._prose((yield from block.character()))
 
-    def _prose(self, text: str) -> str:
+    def _read_block(self, start: _Start) -> Reading[None]:
+        block = self._block
+        self._start, self._published = start, 0
+        may_be_mention = yield from self._may_be_mention()
+        try:
+            yield from block.skip_space()
+            yield from self._format.reader(block)
+            is_call = yield from self._read_end()
+        except MalformedError:
+            if start is _Start.MARKED:
+                is_call = not may_be_mention or any(call.name for call in block.calls)
+            else:
+                is_call = start is _Start.LIKELY and self._names_a_tool() and block.call.length > 0
+            if is_call:
+                yield from self._read_broken_rest()
+        if is_call:
+            block.close()
+            if start is not _Start.MARKED and self._format.bare != "usually":
+                block.calls[0].is_mended = True
+            self._publish()
+            block.restart()
+        else:
+            self._false_starts += 1
+            block.rewind()
+            self._prose((yield from block.character()))
+
+    def _may_be_mention(self) -> Reading[bool]:
+        if self._toolbox.is_forced or (yield from self._block.peek(SPACE + r"[{\[]")):
+            return False
+        is_amid_line = self._follows_text and not any("\n" in space for space in self._space)
+        return is_amid_line or bool((yield from self._block.peek(_AS_IN_A_SENTENCE)))
+
+    def _read_end(self) -> Reading[bool]:
+        """Returns whether the block is one of calls, by what follows the last."""
+        block, is_proven = self._block, self._is_proven()
+        yield from block.skip_space()
+        if (yield from block.take(rf"[}}\]][\s}}\]]{{0,16}}(?={block.end})")):  # Too many brackets.
+            block.mend()
+        if self._format.end and (yield from block.take(regex.escape(self._format.end))):
+            return True
+        if (yield from block.peek(f"{OVER}|{block.start}")):
+            return is_proven or (self._start is _Start.LIKELY and self._names_a_tool())
+        if not is_proven:
+            return False
+        yield from block.expect(r"(?=\p{L})")  # The model goes on with a sentence.
+        block.mend()
+        return True
+
+    def _read_broken_rest(self) -> Reading[None]:
+        block = self._block
+        if not (block.calls and block.call.is_open):
+            block.begin()
+        block.call.is_broken = True
+        yield from block.copy_to_end(block.call.write)
+        if self._format.end:
+            yield from block.take(regex.escape(self._format.end))
+
+    def _names_a_tool(self) -> bool:
+        """Where markers are not usual, any name with arguments is a call, and no JSON answer."""
+        if not (self._block.calls and (call := self._block.calls[0]).name):
+            return False
+        is_usual = self._format.bare == "usually" and call.length > len("{}")
+        return is_usual or call.name in self._toolbox.names
+
+    def _is_proven(self) -> bool:
+        if self._start is not _Start.LIKELY:
+            return self._start is _Start.MARKED
+        return self._names_a_tool() and self._block.calls[0].length > HELD_CHARACTERS
+
+    def _publish(self) -> None:
+        """A marked block without a name may yet turn out to be a mention."""
+        for call in self._block.calls[self._published :]:
+            if call.name or (not call.is_open and (self._published or call.is_broken)):
+                self._calls.add(call)
+                self._published += 1
+                self._space, self._follows_call, self._follows_text = [], True, False
+
+    def _prose(self, text: str) -> None:
         if not (prose := text.rstrip()):
             self._space.append(text)
-            return ""
-        space, self._space = "".join(self._space), [text[len(prose) :]]
-        self._follows_call = False
-        return space + prose
-
-    def _take(self, calls: list[Call]) -> bool:
-        if accepted := self._toolbox.accept(calls, len(self._calls)):
-            self._calls += accepted
-            self._space, self._follows_call = [], True
-        return bool(accepted)
-
-    def _new_calls(self) -> tuple[ToolCall, ...]:
-        if self._released == len(self._calls):
-            return ()
-        calls, self._released = tuple(self._calls[self._released :]), len(self._calls)
-        return calls
+        elif self._toolbox.is_forced:
+            self._calls.is_over = True
+        else:
+            self._text += [*self._space, prose]
+            self._space, self._follows_call, self._follows_text = [text[len(prose) :]], False, True

@@ -1,13 +1,9 @@
 """The tools that one answer may call, and what makes a call acceptable."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from worker.protocol.codec import storable
 from worker.protocol.job import GenerateJob, invalid
-from worker.protocol.to_coordinator import ToolCall
-from worker.text.families.family import Call, CallFormat
 from worker.text.output.schemas import Checker, load_json
 
 
@@ -78,35 +74,15 @@ class Toolbox:
         is_combined = schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"}
         return schema if is_combined else {"type": "object"} | schema
 
-    def read(self, block: str, call_format: CallFormat) -> list[Call]:
-        """The calls in a block, with their values typed. Empty if it is malformed."""
-        try:
-            calls = call_format.read(block)
-            return list(map(self._typed, calls)) if call_format.has_text_values else calls
-        except (ValueError, RecursionError):
-            return []
+    def keys_of(self, tool: str) -> Collection[str]:
+        properties = self._declared(tool).get("properties")
+        return properties.keys() if isinstance(properties, dict) else ()
 
-    def accept(self, calls: Sequence[Call], first_index: int = 0) -> tuple[ToolCall, ...]:
-        """All of the calls, or none if one is not acceptable."""
-        accepted = []
-        for index, (name, arguments) in enumerate(calls, first_index):
-            try:
-                encoded = storable(json.dumps(arguments, ensure_ascii=False, allow_nan=False))
-            except (ValueError, RecursionError):
-                return ()
-            if name not in self.names or not self.fits(name, encoded):
-                return ()
-            accepted.append(ToolCall(index, name, encoded))
-        return tuple(accepted)
+    def typed(self, tool: str, key: str, text: str) -> Any:
+        """A value that was written as text, with the type that the tool's schema gives it."""
+        schema = self._declared(tool)
+        return self._checker.typed(schema, {key: text})[key] if schema else text
 
-    def _typed(self, call: Call) -> Call:
-        parameters = self._functions.get(call.name, {}).get("parameters")
-        if not isinstance(parameters, dict):
-            return call
-        return Call(call.name, self._checker.typed(parameters, call.arguments))
-
-    def fits(self, name: str, arguments: str, is_forced: bool = False) -> bool:
-        """A forced call is held to its schema as a strict one is, if the schema can be checked."""
-        if not (self._functions[name].get("strict") or is_forced):
-            return True
-        return self._checker.fits(self.parameters(name), arguments, "tools") is not False
+    def _declared(self, tool: str) -> dict[str, Any]:
+        parameters = self._functions.get(tool, {}).get("parameters")
+        return parameters if isinstance(parameters, dict) else {}

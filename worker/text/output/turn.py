@@ -2,15 +2,14 @@
 
 from typing import Protocol
 
-from worker.protocol.to_coordinator import ToolCall
 from worker.text.families.family import Family, Markers
+from worker.text.output.calls import Calls
 from worker.text.output.channels import ChannelParser
 from worker.text.output.reasoning import ReasoningSplitter
 from worker.text.output.stop_matcher import StopMatcher
 from worker.text.output.tool_calls import ToolCallParser
-from worker.text.output.toolbox import Toolbox
 
-Parts = tuple[str, str, tuple[ToolCall, ...]]  # More reasoning, more text and more calls.
+Parts = tuple[str, str]  # More reasoning and more text. Calls are written into `Calls`.
 
 
 class TurnParser(Protocol):
@@ -27,23 +26,23 @@ class TurnParser(Protocol):
 
 
 def turn_parser(
-    family: Family, opened: Markers | None, toolbox: Toolbox | None, is_in_answer: bool = False
+    family: Family, opened: Markers | None, calls: Calls | None, is_in_answer: bool = False
 ) -> TurnParser:
     """The prompt may end inside an `opened` thought, or after `Family.answer_opening`."""
     if family.has_channels:
-        return ChannelParser(family, toolbox, is_in_answer)
-    return MarkerParser(family, opened, toolbox, is_in_answer)
+        return ChannelParser(family, calls, is_in_answer)
+    return MarkerParser(family, opened, calls, is_in_answer)
 
 
 class MarkerParser:
     """For a turn that is a thought, if any, and then text and blocks of calls."""
 
     def __init__(
-        self, family: Family, opened: Markers | None, toolbox: Toolbox | None, is_in_answer: bool
+        self, family: Family, opened: Markers | None, calls: Calls | None, is_in_answer: bool
     ) -> None:
-        calls = family.calls if toolbox else None
-        self._reasoning = ReasoningSplitter(family.thoughts, opened, calls.start if calls else "")
-        self._calls = ToolCallParser(calls, toolbox) if calls and toolbox else None
+        self._calls = ToolCallParser(family.calls, calls) if family.calls and calls else None
+        call_start = family.calls.start if family.calls and calls else ""
+        self._reasoning = ReasoningSplitter(family.thoughts, opened, call_start)
         self._wraps_every_answer = family.wraps_every_answer
         self._unwrapper = family.answer and _Unwrapper(family.answer, is_in_answer)
         self.passes_text_on = not (self._calls or self._unwrapper)
@@ -55,26 +54,22 @@ class MarkerParser:
     def feed(self, text: str) -> Parts:
         reasoning, text = self._reasoning.feed(text)
         if self.passes_text_on or not text:
-            return reasoning, text, ()
-        return reasoning, *self._read_answer(text)
+            return reasoning, text
+        return reasoning, self._read_answer(text)
 
     def flush(self, is_cut: bool) -> Parts:
         reasoning, text = self._reasoning.flush()
         if unclosed := self._reasoning.take_calls():
-            calls: tuple[ToolCall, ...] = ()
             if self._calls and not is_cut:  # A thought that was cut may only have drafted a call.
-                (head, calls), (tail, last) = self._calls.feed(unclosed), self._calls.flush()
-                unclosed, calls = head + tail, calls + last
-            return reasoning + self._reasoning.trim(unclosed), "", calls
-        text, calls = self._read_answer(text)
+                unclosed = self._calls.feed(unclosed) + self._calls.flush()
+            return reasoning + self._reasoning.trim(unclosed), ""
+        text = self._read_answer(text)
         if self._calls:
-            tail, last = self._calls.flush(is_cut)
-            text, calls = text + self._unwrap(tail), calls + last
-        return reasoning, text + (self._unwrapper.flush() if self._unwrapper else ""), calls
+            text += self._unwrap(self._calls.flush(is_cut))
+        return reasoning, text + (self._unwrapper.flush() if self._unwrapper else "")
 
-    def _read_answer(self, text: str) -> tuple[str, tuple[ToolCall, ...]]:
-        text, calls = self._calls.feed(text) if self._calls else (text, ())
-        return self._unwrap(text), calls
+    def _read_answer(self, text: str) -> str:
+        return self._unwrap(self._calls.feed(text) if self._calls else text)
 
     def _unwrap(self, text: str) -> str:
         if self._unwrapper and (self._wraps_every_answer or self._reasoning.thought):

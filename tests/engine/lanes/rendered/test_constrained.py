@@ -7,12 +7,11 @@ from worker.daemon.outbox import Outbox
 from worker.engine.dialects.dialect import Chunk
 from worker.protocol.job import GenerateJob, JobError, Message, Sampling
 from worker.protocol.to_coordinator import Logprob, Progress, Token
-from worker.text.families.formats import CALL_FORMATS
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 TOOLS = [{"type": "function", "function": function} for function in (SAVE, NOW)]
-FORCED = {"tools": TOOLS, "tool_choice": "required"}
 SAVED = ("", "", [("save", {"text": "a"})])
+THINKING = {"template_kwargs": {"enable_thinking": True}}
 LENGTH = Chunk(finish="length")
 
 
@@ -20,10 +19,37 @@ def grammars(lane):
     return [request.json_schema is not None for request in lane.requests]
 
 
-def test_json_follows_a_closed_thought(rig):
-    lane = rig(['{"a": 1}'])
-    assert lane.run(json_schema=SCHEMA, template_kwargs={"enable_thinking": True})[1] == '{"a": 1}'
-    assert lane.requests[0].text.endswith("<think>\n\n</think>\n\n")
+def test_json_follows_a_thought_that_was_asked_for(rig):
+    lane = rig(["Hm.\n</think>\n\nIt is one."], ['{"a": 1}'])
+    assert lane.run(json_schema=SCHEMA, **THINKING) == ("Hm.", '{"a": 1}', [])
+    assert lane.requests[1].text.endswith("<think>\nHm.\n</think>\n\n")
+    assert grammars(lane) == [False, True]
+    assert lane.result.usage.reasoning_tokens == len("Hm.")
+
+
+def test_a_model_that_does_not_think_when_asked_to_still_gives_json(rig):
+    lane = rig(["It is one."], ['{"a": 1}'])
+    assert lane.run(json_schema=SCHEMA, reasoning_effort="high") == ("", '{"a": 1}', [])
+    assert lane.requests[0].text == lane.requests[1].text and grammars(lane) == [False, True]
+
+
+def test_a_thought_before_json_ends_at_its_budget(rig):
+    lane = rig(["Hm, hm, hm"], ["It is"], ['{"a": 1}'])
+    assert lane.run(json_schema=SCHEMA, max_thinking_tokens=2, **THINKING) == ("Hm", '{"a": 1}', [])
+
+
+def test_a_thought_and_its_json_survive_a_hand_over_after_any_frame(rig):
+    thought, text = "Hm.\n</think>", '{"a": 12}'
+    first = rig([thought + "So"], [text])
+    first.run(json_schema=SCHEMA, **THINKING)
+    frames = [frame for frame in first.frames if isinstance(frame, Token)]
+    for count in range(1, len(frames) + 1):
+        resume = first.resume_after(count)
+        _, is_closed, written = resume.raw.partition("</think>\n\n")
+        scripts = [[thought.removeprefix(resume.raw) + "So"]] * (not is_closed)
+        lane = rig(*scripts, [text.removeprefix(written)])
+        answer = lane.run(frames[:count], json_schema=SCHEMA, resume=resume, **THINKING)
+        assert answer == ("Hm.", text, [])
 
 
 def json_generation(lane, **fields):
@@ -133,35 +159,14 @@ def test_a_schema_beside_tools_gives_calls_or_json_that_fits(rig, free, expected
     assert grammars(lane) == [False, True][:requests]
 
 
-def test_a_named_call_constrains_only_its_arguments_and_starts_again_if_cut(rig):
-    lane = rig(['{"te', ...], ['{"text": "a"}'])
-    assert lane.run(**FORCED, tool_name="save") == SAVED
-    assert lane.requests[0] == lane.requests[1]
-    assert lane.requests[0].text.endswith('<tool_call>\n{"name": "save", "arguments": ')
-    assert lane.requests[0].json_schema == SAVE["parameters"]
-    assert rig().run(**FORCED, tool_name="save", resume=lane.resume_after(1)) == ("", "", [])
-
-
-@pytest.mark.parametrize("name", CALL_FORMATS)
-def test_the_model_chooses_the_tool_in_its_own_syntax(rig, name):
-    rest = "save" + written_call(name, "save", text="a").partition("save")[2]
-    lane = rig([Chunk(rest, tokens=1)], output_format=name)
-    assert lane.run(**FORCED) == SAVED
-    assert grammars(lane) == [False]
-
-
-@pytest.mark.parametrize("free", ['erase", "arguments": {}}', 'save", "arguments": {}}', "No."])
-def test_a_grammar_takes_over_if_the_model_makes_no_fitting_call(rig, free):
-    lane = rig([free], ['{"name": "save", "arguments": {"text": "a"}}'])
-    assert lane.run(**FORCED) == SAVED
-    assert grammars(lane) == [False, True]
-    assert lane.requests[1].text.endswith("assistant\n<tool_call>\n")
-
-
-def test_a_forced_call_that_is_cut_between_two_arguments_is_no_call(rig):
-    lane = rig(["<arg_key>text</arg_key><arg_value>a</arg_value>", LENGTH], output_format="glm")
-    assert lane.run(**FORCED, tool_name="save")[2] == []
-    assert lane.result.finish_reason == "length"
+def test_a_call_beside_a_schema_streams_and_survives_a_hand_over(rig):
+    output = "Wait. " + written_call("hermes", "save", text="word " * 40)
+    first = rig([output])
+    whole = first.run(json_schema=SCHEMA, tools=TOOLS)
+    resume, frames = first.resume_after(3), [f for f in first.frames if isinstance(f, Token)]
+    lane = rig([output.removeprefix(resume.raw)])
+    assert lane.run(frames[:3], json_schema=SCHEMA, tools=TOOLS, resume=resume) == whole
+    assert whole == ("", "", [("save", {"text": "word " * 40})]) and len(frames) > 10
 
 
 @pytest.mark.parametrize(
@@ -171,7 +176,6 @@ def test_a_forced_call_that_is_cut_between_two_arguments_is_no_call(rig):
         ({"json_schema": {"properties": {"a": {"format": "date"}}}}, '{"a": "long ago"}'),
         ({"json_schema": {"type": "object"}}, "[1]"),
         ({"json_schema": {"$ref": "#/nowhere"}}, "Hello"),
-        (FORCED | {"tool_name": "save"}, '{"text": 1}'),
     ],
 )
 def test_a_grammar_is_not_taken_on_trust(rig, fields, text):

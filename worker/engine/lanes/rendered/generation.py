@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator, Iterator
 from time import monotonic
 from typing import Any
 
@@ -21,10 +21,12 @@ from worker.protocol.to_coordinator import GeneratedText, Logprob, Progress, Sta
 from worker.text.families import Family
 from worker.text.families.formats import CALL_FORMATS
 from worker.text.output.answer import Answer
+from worker.text.output.calls import Calls
 from worker.text.output.pieces import Redecoder, SpecialTokens
 from worker.text.output.toolbox import Toolbox
-from worker.text.output.turn import TurnParser, turn_parser
+from worker.text.output.turn import turn_parser
 from worker.text.prompt.markers import ZERO_WIDTH_SPACE
+from worker.text.vocabulary import Prompt
 
 _PROGRESS_SECONDS = 0.5
 
@@ -61,7 +63,9 @@ class RenderedGeneration:
         self._renderer = renderer = shared.renderer
         self._family, self._toolbox = shared.family_for(job), toolbox
         # Without their markers, channels would run together, so they are always parsed.
-        self._is_parsed = not job.is_raw and (job.split_reasoning or self._family.has_channels)
+        self._is_parsed = not job.is_raw and (
+            job.split_reasoning or self._family.has_channels or toolbox is not None
+        )
 
         self._sampling = honoured_sampling(job, [each.server.dialect for each in pool.healthy])
         stops = renderer.stops
@@ -92,7 +96,7 @@ class RenderedGeneration:
 
     @property
     def is_done(self) -> bool:
-        return self._answer.finish_reason is not None
+        return self._answer.is_done
 
     def instruct(self, instruction: str) -> None:
         self._fitted.instruct(instruction, self._opening)
@@ -104,7 +108,7 @@ class RenderedGeneration:
         debug = self._describe() if wants_description else None
         return Started(self._id, self._prompt_tokens, fitted.is_truncated, debug, fitted.stamp())
 
-    def attempt(self, server: Server) -> Iterator[Token | Progress]:
+    def attempt(self, server: Server) -> Generator[Token | Progress, None, None]:
         answer = self._answer
         self._progress_due = 0.0  # The first report shows that the prompt did not kill the server.
         if self._has_echo_to_send and self._job.top_logprobs is None:
@@ -130,11 +134,14 @@ class RenderedGeneration:
             self._id,
             self._echoed + self._text(),
             answer.finish_reason or "length",
-            usage=Usage(self._prompt_tokens, answer.tokens, self._cached_tokens),
+            usage=Usage(
+                self._prompt_tokens, answer.tokens, self._cached_tokens, answer.reasoning_tokens
+            ),
+            calls=answer.call_counts,
             stop=answer.stop if job.report_stop and answer.stop in job.stop else None,
         )
 
-    # What a constrained answer does differently.
+    # What a steered answer does differently.
 
     def _opening(self, rendered: str) -> str:
         return self._family.answer_opening(rendered) if self._job.partial else ""
@@ -143,7 +150,7 @@ class RenderedGeneration:
         """Start on the answer, or on the rest of one that was handed over."""
         self._prompt = self._fitted.prompt
         self._prompt_tokens = len(self._prompt.ids)
-        self._new_answer(self._parser(self._toolbox, self._job.partial), self._job.resume)
+        self._new_answer(self._job.resume, is_in_answer=self._job.partial)
 
     def _grammar(self, server: Server) -> dict[str, Any] | None:
         return None
@@ -153,25 +160,33 @@ class RenderedGeneration:
 
     # The output.
 
-    def _parser(self, toolbox: Toolbox | None, is_in_answer: bool) -> TurnParser | None:
-        if not self._is_parsed:
-            return None
-        family, job = self._family, self._job
-        if job.partial:
-            opened = family.unclosed_thought(job.messages[-1].content)
-        else:
-            opened = family.open_thought(self._prompt.text)
-        return turn_parser(family, opened, toolbox, is_in_answer and not opened)
-
-    def _new_answer(self, parser: TurnParser | None, delivered: Resume | None) -> str:
-        """Returns the text of what was delivered."""
+    def _new_answer(
+        self,
+        delivered: Resume | None,
+        toolbox: Toolbox | None = None,
+        is_in_answer: bool = False,
+        opening: str = "",
+        is_parsed: bool = True,
+    ) -> str:
+        """Returns the text of what was delivered. `opening` is a call's, at the prompt's end."""
         job, family = self._job, self._family
+        calls = parser = None
+        if toolbox:
+            calls = Calls(toolbox, delivered.calls if delivered else (), job.dispatch.is_streamed)
+        if is_parsed and self._is_parsed:
+            if job.partial:
+                opened = family.unclosed_thought(job.messages[-1].content)
+            else:
+                opened = family.open_thought(self._prompt.text)
+            parser = turn_parser(family, opened, calls, is_in_answer and not opened)
+            parser.feed(opening)
         starts_a_turn = not (job.is_raw or job.partial)
         self._answer = Answer(
             self._id,
             self._stops.reasons,
             drops_leading_space=starts_a_turn and self._renderer.vocabulary.is_sentencepiece,
             parser=parser,
+            calls=calls,
             turn_ends=self._shared.turn_ends,
         )
         if not delivered:
@@ -291,7 +306,7 @@ class RenderedGeneration:
         job, vocabulary, prompt = self._job, self._renderer.vocabulary, self._prompt
         if raw := self._answer.raw:
             self._recount(server)
-            prompt = self._fitted.continued(prompt, _as_text(raw, self._shared.end_tokens))
+            prompt = self._continued(prompt, raw)
         total = min(self._fitted.context.total, self._model.context(self._pool.limits).total)
         left = min(self._max_tokens() - self._answer.tokens, total - len(prompt.ids))
         if left <= 0 and not self._has_echo_to_send:
@@ -321,6 +336,9 @@ class RenderedGeneration:
             has_vision=self._model.has_vision,
             chat_defaults={} if job.is_raw else self._model.sampling_defaults,
         )
+
+    def _continued(self, prompt: Prompt, output: str) -> Prompt:
+        return self._fitted.continued(prompt, _as_text(output, self._shared.end_tokens))
 
     def _max_tokens(self) -> int:
         room = self._fitted.context.total - len(self._prompt.ids)

@@ -2,13 +2,13 @@
 
 from worker.engine.lanes.rendered.constrained import ConstrainedGeneration
 from worker.engine.lanes.rendered.generation import RenderedGeneration, RenderedModel
+from worker.engine.lanes.rendered.steered import SteeredGeneration
 from worker.engine.model.model import Model
 from worker.engine.schemas.checker import BoundedChecker
 from worker.engine.servers.pool import DeploymentPool
 from worker.engine.servers.server import Server
 from worker.protocol.job import GenerateJob, Job, decline, invalid
-from worker.text.output.constraints import Constraint, ForcedCall, JsonAnswer
-from worker.text.output.schemas import Checker
+from worker.text.output.constraints import JsonFormat
 from worker.text.output.toolbox import Toolbox
 from worker.text.prompt.tools import IGNORED_TOOLS, tool_names
 
@@ -64,10 +64,15 @@ class RenderedLane:
         for deployment in self._pool.healthy:
             self._decline_values_that_it_lacks(job, deployment.server)
         checker = BoundedChecker()
-        toolbox = self._toolbox(job, checker)
-        if constraint := self._constraint(job, toolbox, checker):
-            return ConstrainedGeneration(self._shared, request_id, job, toolbox, constraint)
-        return RenderedGeneration(self._shared, request_id, job, toolbox)
+        toolbox = Toolbox.of(job, checker) if tool_names(job) else None
+        if job.tool_choice == "required":
+            if self._shared.family_for(job).calls is None:
+                raise invalid("tools", IGNORED_TOOLS)
+        elif job.json_schema is not None:
+            wanted = JsonFormat(job.json_schema, checker)
+            return ConstrainedGeneration(self._shared, request_id, job, toolbox, wanted)
+        generation = SteeredGeneration if toolbox else RenderedGeneration
+        return generation(self._shared, request_id, job, toolbox)
 
     def _decline_values_that_it_lacks(self, job: GenerateJob, server: Server) -> None:
         """`lacks` names whole features. These depend on what the job asks of one."""
@@ -83,20 +88,3 @@ class RenderedLane:
         special_stops = self._shared.spellings.intersection(job.stop) - self._shared.turn_ends
         if special_stops and server.info.hides_special_tokens:
             raise decline("stop", f"at a special token {problem}")
-
-    def _toolbox(self, job: GenerateJob, checker: Checker) -> Toolbox | None:
-        if not tool_names(job):
-            return None
-        return Toolbox.of(job, checker)
-
-    def _constraint(
-        self, job: GenerateJob, toolbox: Toolbox | None, checker: Checker
-    ) -> Constraint | None:
-        family = self._shared.family_for(job)
-        if toolbox and job.tool_choice == "required":
-            if family.calls is None:
-                raise invalid("tools", IGNORED_TOOLS)
-            return ForcedCall(toolbox, family, family.calls)
-        if job.json_schema is not None:
-            return JsonAnswer(job.json_schema, checker, family, has_tools=toolbox is not None)
-        return None

@@ -15,7 +15,7 @@ _CALLS = CallFormat(
     "harmony",
     f"<|channel|>commentary {RECIPIENT}",
     "",
-    named_json.reader(rf"{named_json.NAME}(?=[\s<]).*?<\|message\|>", r"\Z"),
+    named_json.reader(rf"{named_json.NAME}(?=[\s<])[^{{\0]{{0,256}}?<\|message\|>"),
     before_name="",
     after_name=f" <|constrain|>json{MESSAGE}",
     inner_markers=("<|start|>", "<|constrain|>"),

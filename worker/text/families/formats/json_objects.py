@@ -1,45 +1,71 @@
 """Each call is one JSON object: `<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>`."""
 
-import json
-import re
+from collections.abc import Callable
 from typing import Any
 
-from worker.text.families.family import Call, CallFormat
+from worker.text.families.block import SPACE, Block, MalformedError, Reading
+from worker.text.families.family import CallFormat, Reader
+from worker.text.families.literals import Literals
 
-_SEPARATOR = re.compile(r"[\s;,]*")
-_LABELS = {"name", "tool_name", "type", "id", "tool_call_id"}
+_KEY = rf"""["'](name|tool_name|arguments|parameters|type|id|tool_call_id)["']{SPACE}:"""
 
 
-def read(block: str) -> list[Call]:
+def _reader(member: Callable[[Block], Reading[None]]) -> Reader:
     """Takes a list of objects, or objects one after the other."""
-    block, at, calls = block.strip(), 0, list[Call]()
-    while at < len(block) or not calls:
-        value, at = json.JSONDecoder().raw_decode(block, at)
-        calls += map(_call, value if isinstance(value, list) else [value])
-        at = separator.end() if (separator := _SEPARATOR.match(block, at)) else at
-    return calls
+
+    def read(block: Block) -> Reading[None]:
+        is_list = yield from block.take(rf"\[{SPACE}(?=\{{)")
+        while True:
+            block.begin()
+            yield from block.expect(r"\{")
+            yield from _members(block, member)
+            if not (yield from block.take(r"[\s;,]{0,256}(?=\{)")):
+                break
+        if is_list and not (yield from block.take(rf"{SPACE},?{SPACE}\]")):
+            block.mend()
+
+    return read
 
 
-def _read_keyed(block: str) -> list[Call]:
-    """Takes `[{"f": {"x": 1}}]`."""
-    entries = json.loads(block)
-    if not (entries and isinstance(entries, list) and all(type(e) is dict for e in entries)):
-        raise ValueError("not a list of objects")
-    return [_call({"name": name, "arguments": e[name]}) for e in entries for name in e]
+def _members(block: Block, member: Callable[[Block], Reading[None]]) -> Reading[None]:
+    while True:
+        yield from block.skip_space()
+        yield from member(block)
+        yield from block.skip_space()
+        if not (yield from block.take(",")):
+            break
+    if not (yield from block.take(r"\}")):
+        yield from block.expect(f"(?={block.end})")
+        block.mend()
+    if not block.call.name:
+        raise MalformedError("no name")
+    if not block.call.length:
+        block.call.write("{}")
 
 
-def _call(value: Any) -> Call:
-    if not isinstance(value, dict):
-        raise ValueError("not an object")
-    name, keys = value.get("name", value.get("tool_name")), value.keys() - _LABELS
-    if keys not in (set(), {"arguments"}, {"parameters"}):
-        raise ValueError("it says more than a call does")
-    arguments = value[keys.pop()] if keys else {}
-    if isinstance(arguments, str):  # As in OpenAI's API, which some models have learnt from.
-        arguments = json.loads(arguments)
-    if not (isinstance(name, str) and isinstance(arguments, dict)):
-        raise ValueError("not a name with arguments")
-    return Call(name, arguments)
+def _labelled_member(block: Block) -> Reading[None]:
+    key, literals = (yield from block.expect(_KEY))[1], Literals(block)
+    yield from block.skip_space()
+    if key in ("name", "tool_name") and not block.call.name:
+        block.name((yield from literals.text()))
+    elif key not in ("arguments", "parameters"):
+        yield from literals.value(len)
+    elif (yield from block.peek('"')):  # As in OpenAI's API, which some models have learnt from.
+        block.call.write((yield from literals.text()))
+    else:
+        yield from literals.value(block.call.write)
+
+
+def _keyed_member(block: Block) -> Reading[None]:
+    """Takes `"f": {"x": 1}`."""
+    if block.call.name:
+        block.begin()
+    block.name((yield from Literals(block).text()))
+    yield from block.expect(f"{SPACE}:")
+    yield from Literals(block).value(block.call.write)
+
+
+read = _reader(_labelled_member)
 
 
 def _format(name: str, start: str, end: str, lead: str, key: str, **more: Any) -> CallFormat:
@@ -58,5 +84,5 @@ FORMATS = [
     _format("granite3", "<|tool_call|>", "", '[{"name": "', "arguments", bare="sometimes"),
     _format("nemotron", "<TOOLCALL>", "</TOOLCALL>", '[{"name": "', "arguments"),
     _format("cohere", "<|START_ACTION|>", "<|END_ACTION|>", _COHERE_LEAD, "parameters"),
-    CallFormat("apertus", *_APERTUS, _read_keyed, '[{"', '": ', has_json_arguments=True),
+    CallFormat("apertus", *_APERTUS, _reader(_keyed_member), '[{"', '": ', has_json_arguments=True),
 ]

@@ -1,30 +1,34 @@
 """The name stands between markers, and the arguments are JSON: `[TOOL_CALLS]f[ARGS]{"x": 1}`."""
 
-from collections.abc import Callable
+from worker.text.families.block import SPACE, Block, Reading
+from worker.text.families.family import CallFormat, Reader
+from worker.text.families.literals import Literals, Syntax
 
-from worker.text.families.family import NAME_AND_CONTENT, Call, CallFormat, response_reader
-
-NAME = r"(?P<name>[^\s<>\[\]{}]+?)"
+NAME = r"(?P<name>[^\s<>\[\]{}\0]{1,256}?)"
 
 
-def reader(before_arguments: str, after_arguments: str) -> Callable[[str], list[Call]]:
-    """Both are patterns. A closing one counts only where another call or nothing follows it."""
-    next_call = before_arguments.replace("?P<name>", "?:")
-    return response_reader(
-        {
-            "open_pattern": rf"\G\s*{before_arguments}",
-            "close_pattern": rf"(?<=\}}\s*){after_arguments}(?=\s*(?:\Z|{next_call}))",
-            "content": "json",
-            "transform": NAME_AND_CONTENT,
-        }
-    )
+def reader(before_arguments: str, after_arguments: str = "", syntax: Syntax = "json") -> Reader:
+    """Both are patterns, and the first has the `NAME`."""
+
+    def read(block: Block) -> Reading[None]:
+        head = yield from block.expect(before_arguments)
+        while head:
+            block.begin(head["name"])
+            yield from Literals(block, syntax).value(block.call.write)
+            if not after_arguments:
+                return
+            if (yield from block.take(SPACE + after_arguments)):
+                block.close()
+            head = yield from block.take(SPACE + before_arguments)
+
+    return read
 
 
 _MISTRAL = CallFormat(
     "mistral",
     "[TOOL_CALLS]",
     "",
-    reader(rf"{NAME}(?:\[CALL_ID\]\w*)?\[ARGS\]", r"\[TOOL_CALLS\]"),
+    reader(rf"{NAME}(?:\[CALL_ID\]\w*)?\[ARGS\]"),
     before_name="",
     after_name="[ARGS]",
     inner_markers=("[ARGS]", "[CALL_ID]"),
@@ -59,7 +63,7 @@ _FUNCTIONARY = CallFormat(
     "functionary",
     "<function=",
     "</function>",
-    reader(f"{NAME}>", r"\Z"),
+    reader(f"{NAME}>"),
     before_name="",
     after_name=">",
     has_json_arguments=True,

@@ -1,22 +1,29 @@
 """A Python list of calls: `<|tool_call_start|>[f(x=1), g()]<|tool_call_end|>`."""
 
-import re
+from worker.text.families.block import SPACE, Block, Reading
+from worker.text.families.family import CallFormat
+from worker.text.families.literals import Literals, as_json
 
-from worker.text.families.family import Call, CallFormat, response_reader
-
-_STRING = re.compile(r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?""", re.DOTALL)
-_LINE_BREAK = re.compile(r"\\.|[\r\n]", re.DOTALL)
-_ESCAPED = {"\r": r"\r", "\n": r"\n"}
-_read_python = response_reader({"content": "python-call-list"})
+_NAME = r"([\w.-]{1,256})"
 
 
-def _on_one_line(string: re.Match[str]) -> str:
-    return _LINE_BREAK.sub(lambda found: _ESCAPED.get(found[0], found[0]), string[0])
+def _read(block: Block) -> Reading[None]:
+    literals = Literals(block, "python")
 
+    def argument() -> Reading[None]:
+        key = yield from block.expect(f"{_NAME}{SPACE}=")
+        block.call.write(f"{as_json(key[1])}: ")
+        yield from literals.value(block.call.write)
 
-def _read(block: str) -> list[Call]:
-    """Templates teach line breaks inside quotes, which Python does not allow."""
-    return _read_python(_STRING.sub(_on_one_line, block))
+    is_list = yield from block.take(r"\[")
+    while True:
+        block.begin()
+        block.name((yield from block.expect(rf"{SPACE}{_NAME}\("))[1])
+        yield from literals.members(r"\)", argument, block.call.write, "{}")
+        if not (yield from block.take(rf"{SPACE},(?={SPACE}\w)")):
+            break
+    if is_list:
+        yield from block.expect(rf"{SPACE},?{SPACE}\]")
 
 
 FORMATS = [CallFormat("pythonic", "<|tool_call_start|>", "<|tool_call_end|>", _read, "[", "(")]
