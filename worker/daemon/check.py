@@ -14,6 +14,7 @@ from worker.daemon.main import run_with_settings
 from worker.daemon.outbox import Outbox
 from worker.daemon.seat import Seat
 from worker.daemon.settings import Settings
+from worker.daemon.supervisor import server_for_a_command
 from worker.daemon.worker import (
     guess_lanes,
     load_listed_model,
@@ -52,6 +53,11 @@ class _Check:
         if settings.loguru_level == "INFO":
             logs.configure("ERROR", settings.log_format)  # The report says it all.
         _say("ok", "settings")
+        with server_for_a_command(settings):
+            return self._try_all()
+
+    def _try_all(self) -> int:
+        settings = self._settings
         warnings = advice.about_settings(settings)
         lanes = None
         if settings.is_for_one_model:

@@ -1,6 +1,9 @@
 """The daemon's settings. docs/configuration.md explains each."""
 
 import json
+import os
+import shlex
+import shutil
 import socket
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -57,6 +60,8 @@ class Settings(BaseEnvironment):
     inference_server_url: list[str] = ["http://localhost:8001"]
     inference_server_route: str = "/generate_stream"
     inference_server_api: str = "auto"
+    inference_server_command: Annotated[list[str], Field(repr=False)] = []
+    inference_server_idle_timeout: Seconds | None = None
     bearer_token: SecretStr | None = None
     basic_auth_username: str | None = None
     basic_auth_password: SecretStr | None = None
@@ -128,6 +133,18 @@ class Settings(BaseEnvironment):
         routes = ("/generate_stream", "/completions", "/completion", "/chat", "/v1")
         return list(dict.fromkeys(_base_url(url, "http", *routes) for url in _split(value)))
 
+    @field_validator("inference_server_command", mode="before")
+    @classmethod
+    def _command(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        words = [os.path.expanduser(word) for word in shlex.split(value.replace("\\\n", " "))]
+        if not (words and shutil.which(words[0])):
+            raise ValueError("its first word must be a program on the PATH, or the path of one")
+        if {"|", "||", "&", "&&", ";", ">", ">>", "2>&1"} & set(words):
+            raise ValueError("no shell reads it, so put what needs one in a script")
+        return words
+
     @field_validator("safety_server_url")
     @classmethod
     def _safety_url(cls, value: str) -> str:
@@ -171,6 +188,10 @@ class Settings(BaseEnvironment):
             raise ValueError("OFFER_MODELS cannot go with settings for one model, such as MODEL_ID")
         if (self.basic_auth_username is None) != (self.basic_auth_password is None):
             raise ValueError("Set both BASIC_AUTH_USERNAME and BASIC_AUTH_PASSWORD, or neither")
+        if self.inference_server_idle_timeout and not self.inference_server_command:
+            raise ValueError("INFERENCE_SERVER_IDLE_TIMEOUT needs INFERENCE_SERVER_COMMAND")
+        if self.inference_server_command and len(self.inference_server_url) > 1:
+            raise ValueError("With INFERENCE_SERVER_COMMAND, set only one INFERENCE_SERVER_URL")
         return self
 
 

@@ -113,6 +113,7 @@ class Worker:
     def turn(self, job: Job | None, on_wait: Callable[[], None]) -> Iterator[None]:
         """Wrap all use of `pipeline` in this. Raises JobError."""
         if self.seat is None:
+            self._wake_for(job)
             yield
             return
         info = self.seat.deployment.server.info
@@ -122,6 +123,16 @@ class Worker:
             raise wrong_task("embed")
         with self.seat.turn(job is None or takes_slot(job), self._prove, on_wait):
             yield
+
+    def _wake_for(self, job: Job | None) -> None:
+        """A count by the worker's own tokenizer leaves a resting server alone."""
+        program = self.pool.deployments[0].process.program
+        needs_server = job is None or takes_slot(job) or self.lanes.chats_natively
+        if program and program.is_resting and (needs_server or not self.model.tokenizer):
+            try:
+                program.wake()
+            except ServerError as error:
+                raise error.as_job_error("returned") from None
 
     def _prove(self) -> None:
         """One token loads the model and shows that it works. Raises ServerError or ExitError."""
@@ -300,7 +311,7 @@ def _lists_no_model(server: Server) -> str | None:
 
 
 def make_pool(settings: Settings) -> DeploymentPool:
-    options = _server_options(settings)
+    options = server_options(settings)
     servers = [Server(url, options) for url in settings.inference_server_url]
     if (settings.model_config_name or settings.model_id) == LOREM:
         servers = [LoremServer(LOREM, options)]
@@ -309,7 +320,7 @@ def make_pool(settings: Settings) -> DeploymentPool:
 
 
 def make_shared_servers(settings: Settings) -> list[SharedServer]:
-    options, slots = _server_options(settings), settings.max_parallel_requests
+    options, slots = server_options(settings), settings.max_parallel_requests
     assert slots != "auto"
     return [SharedServer(url, options, slots) for url in settings.inference_server_url]
 
@@ -362,7 +373,7 @@ def make_safety(settings: Settings) -> Safety:
     return Safety(url, *levels, timeout, fails_open=settings.safety_fail_open)
 
 
-def _server_options(settings: Settings) -> ServerOptions:
+def server_options(settings: Settings) -> ServerOptions:
     token, password = settings.bearer_token, settings.basic_auth_password
     username = settings.basic_auth_username
     named = open_assistant.NAMED_CONFIGS.get(settings.model_config_name or "")

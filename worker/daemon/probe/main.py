@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 from worker.daemon.main import run_with_settings
 from worker.daemon.probe import sizing
 from worker.daemon.settings import Settings
+from worker.daemon.supervisor import server_for_a_command
 from worker.daemon.worker import lanes_to_probe, make_pool
 from worker.runtime.logs import without_credentials
 
@@ -24,8 +25,9 @@ def main(args: list[str]) -> int:
 
 
 def _probe(settings: Settings, as_json: bool) -> None:
-    lanes = lanes_to_probe(settings, make_pool(settings))
-    results = sizing.probe_all(settings, lanes, afresh=True)
+    with server_for_a_command(settings):
+        lanes = lanes_to_probe(settings, make_pool(settings))
+        results = sizing.probe_all(settings, lanes, afresh=True)
     if as_json:
         summary = {
             "max_length": min(result.max_length for result in results.values()),
