@@ -38,7 +38,9 @@ def test_a_tools_image_that_a_worker_turns_down_becomes_a_note(hub, code):
 
 def events_of(hub):
     body = {"model": hub.model, "input": "Hi", "stream": True}
-    with hub.http.post(f"{hub.url}/v1/responses", json=body, stream=True, timeout=PATIENCE) as reply:
+    with hub.http.post(
+        f"{hub.url}/v1/responses", json=body, stream=True, timeout=PATIENCE
+    ) as reply:
         assert reply.status_code == 200
         lines = reply.iter_lines(chunk_size=None)
         yield from (json.loads(line[5:]) for line in lines if line.startswith(b"data:"))

@@ -1,12 +1,13 @@
 """One answer in either lane, from its pieces to token frames. It outlives any one stream."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 
 from worker.protocol.job import FinishReason, Resume
 from worker.protocol.to_coordinator import CallCounts, Logprob, Token, ToolCall
 from worker.text.families.family import Markers
 from worker.text.families.written_call import WrittenCall
 from worker.text.output.calls import Calls
+from worker.text.output.restorer import Restorer
 from worker.text.output.stop_matcher import StopMatcher
 from worker.text.output.turn import TurnParser
 
@@ -23,12 +24,17 @@ class Answer:
         parser: TurnParser | None = None,
         calls: Calls | None = None,
         turn_ends: Container[str] = (),
+        defused: Collection[str] = (),
     ) -> None:
         """`turn_ends` are the stops with which the model itself ends its turn.
 
         The `parser` writes into `calls`. Where the server parses, the lane does.
+        The markers that were `defused` in the prompt come back as they were.
         """
         self.calls = calls
+        self._restorers = (Restorer(defused), Restorer(defused)) if defused else None
+        if calls and defused:
+            calls.restorer = Restorer(defused)
         self._request_id = request_id
         self._reasons = stops
         self._stops = StopMatcher(stops)
@@ -183,6 +189,11 @@ class Answer:
                 self.calls.require_delivered()
             calls = self.calls.take()
         text, reasoning = self._ready_text, self._ready_reasoning
+        if self._restorers:
+            self._ready_reasoning = self._ready_text = ""
+            is_last = bool(self.finish_reason) or any(call.name for call in calls)
+            reasoning = self._restorers[0].feed(reasoning, is_last or bool(text))
+            text = self._restorers[1].feed(text, is_last)
         if not (text or reasoning or calls or self._waiting_logprobs):
             return None
 

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from worker.protocol.job import DeliveredCall, JobError, fault, invalid
 from worker.protocol.to_coordinator import CallCounts, ToolCall
 from worker.text.families.written_call import WrittenCall
+from worker.text.output.restorer import Restorer
 from worker.text.output.schemas import is_json
 from worker.text.output.toolbox import Toolbox
 
@@ -37,6 +38,7 @@ class Calls:
         self.bad: WrittenCall | None = None
         self.counts = CallCounts()
         self.is_over = False  # The model has gone on from forced calls to text.
+        self.restorer = Restorer()
         self._delivered = delivered
         self._is_streamed = is_streamed
         self._ready: list[ToolCall] = []
@@ -130,14 +132,16 @@ class Calls:
     def _release(self, call: WrittenCall) -> None:
         if not call.name:
             return
-        name, arguments = "" if self._is_named else call.name, "".join(call.pieces[self._pieces :])
+        name = "" if self._is_named else call.name
+        arguments = self.restorer.feed("".join(call.pieces[self._pieces :]), not call.is_open)
+        length = self._length + len(arguments)
         if self._index < len(self._delivered):
             earlier = self._delivered[self._index]
-            repeated = earlier.arguments[self._length : call.length]
+            repeated = earlier.arguments[self._length : length]
             if call.name != earlier.name or not arguments.startswith(repeated):
                 raise _came_out_differently()
             name, arguments = "", arguments[len(repeated) :]
-        self._pieces, self._length, self._is_named = len(call.pieces), call.length, True
+        self._pieces, self._length, self._is_named = len(call.pieces), length, True
         if name or arguments:
             self._ready.append(ToolCall(self._index, name, arguments))
 

@@ -42,7 +42,7 @@ class Restorer:
         seen = self._before + self._held + text
         end = len(seen) if is_last else self._undecided_from(seen)
         restored = self._wedge.sub("", seen[:end])[len(self._before) :]
-        self._before, self._held = "" if is_last else seen[end - 1 : end], seen[end:]
+        self._before, self._held = seen[end - 1 : end], seen[end:]
         return restored
 
     def _undecided_from(self, text: str) -> int:

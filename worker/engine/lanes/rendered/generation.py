@@ -25,7 +25,7 @@ from worker.text.output.calls import Calls
 from worker.text.output.pieces import Redecoder, SpecialTokens
 from worker.text.output.toolbox import Toolbox
 from worker.text.output.turn import turn_parser
-from worker.text.prompt.markers import ZERO_WIDTH_SPACE
+from worker.text.prompt.markers import wedged
 from worker.text.vocabulary import Prompt
 
 _PROGRESS_SECONDS = 0.5
@@ -188,6 +188,7 @@ class RenderedGeneration:
             parser=parser,
             calls=calls,
             turn_ends=self._shared.turn_ends,
+            defused=self._renderer.defuser.defused_in(self._fitted.prompt.text, job),
         )
         if not delivered:
             return ""
@@ -395,5 +396,5 @@ def _without(text: str, tokens: Collection[str]) -> str:
 def _as_text(output: str, end_tokens: Collection[str]) -> str:
     """An end token in an unfinished answer was only spelled out. A prompt would make it real."""
     for token in end_tokens:
-        output = output.replace(token, token[0] + ZERO_WIDTH_SPACE + token[1:])
+        output = output.replace(token, wedged(token))
     return output
