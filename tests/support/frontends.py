@@ -8,6 +8,7 @@ import pytest
 from worker.coordinator.frontends import lazy_json
 from worker.coordinator.frontends.endpoints import ENDPOINTS
 from worker.coordinator.frontends.frontend import ParseOptions
+from worker.coordinator.frontends.responses import request as responses
 from worker.protocol.job import JobError
 from worker.protocol.to_coordinator import Token
 
@@ -29,7 +30,10 @@ class Route:
 
     def parse(self, ignored=(), **fields):
         body = json.dumps(self._defaults | fields).encode()
-        return self._frontend.parse(body, ParseOptions(ignored_fields=frozenset(ignored)))
+        options = ParseOptions(ignored_fields=frozenset(ignored))
+        if self._frontend.parse:
+            return self._frontend.parse(body, options)
+        return responses.build(responses.read(body, options), options, "resp_1", 0)[0]
 
     def job(self, **fields):
         [job] = self.parse(**fields).jobs

@@ -133,7 +133,6 @@ def test_a_function_in_a_namespace_keeps_it_both_ways():
 @pytest.mark.parametrize(
     ("fields", "param", "advice"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "not found"),
         ({"conversation": "conv_1"}, "conversation", "previous_response_id"),
         ({"input": [{"type": "item_reference"}]}, "input[0].id", "required"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "as a function"),

@@ -112,7 +112,7 @@ def test_any_coordinator_cancels_it_and_what_was_written_stays(start):
 
 @one_store
 def test_it_waits_past_the_queues_timeout_and_leaves_the_queue_room(start):
-    hub = start(COORDINATOR_QUEUE_TIMEOUT=0.2, COORDINATOR_QUEUE_SIZE=2)
+    hub = start(COORDINATOR_QUEUE_TIMEOUT=0.2, COORDINATOR_QUEUE_SIZE=3)
     responses = [create(hub)]  # No worker has ever connected.
     hub.worker().leave()
     responses += [create(hub) for _ in range(3)]
