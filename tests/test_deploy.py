@@ -43,9 +43,10 @@ def variables(name):
     return {entry["name"]: entry["value"] for entry in pod(name)["containers"][0]["env"]}
 
 
-def test_the_unit_is_valid(tmp_path):
-    unit = tmp_path / "inference-worker@0.service"
-    unit.write_text(re.sub(r"(?<=ExecStart=)\S+", "/bin/true", UNIT))
+@pytest.mark.parametrize("source", sorted(DEPLOY.glob("systemd/*")), ids=lambda path: path.name)
+def test_the_units_are_valid(source, tmp_path):
+    unit = tmp_path / source.name.replace("@", "@0")
+    unit.write_text(re.sub(r"(?<=ExecStart=)\S+", "/bin/true", source.read_text()))
     assert unit.name not in run(require("systemd-analyze"), "verify", "--man=no", unit)
 
 

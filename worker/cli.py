@@ -79,7 +79,8 @@ def _run(command: Command, args: list[str]) -> int:
             raise
         raise ExitError(
             f"This command needs the package {error.name}. "
-            f"In the project's folder, run: pip install '.[{command.extra}]'"
+            f"Install again with the extra `{command.extra}`: pip install '.[{command.extra}]' in "
+            f"the project's folder, or pip install 'inference-worker[{command.extra}] @ git+URL'"
         ) from error
     code: int = module.main(args)
     return code

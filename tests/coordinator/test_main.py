@@ -146,3 +146,16 @@ def test_a_drain_that_is_cut_short_tells_its_clients(has_second_signal):
             list(stream)
         worker.vanish()
         assert hub.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize(
+    ("has_tls", "scheme", "advice"),
+    [(True, "ws", "use wss://"), (False, "wss", "use ws://"), (True, "wss", "set SSL_CERT_FILE")],
+)
+def test_a_link_that_tls_prevents_says_what_to_do(has_tls, scheme, advice, tmp_path):
+    issued, both = trustme.CA().issue_cert("127.0.0.1"), tmp_path / "both.pem"
+    issued.private_key_and_cert_chain_pem.write_to_path(both)
+    with coordinator(COORDINATOR_TLS_CERT_FILE=both if has_tls else "") as hub:
+        link = {"BACKEND_URL": f"{scheme}://{hub.address}", "RETRY_ON_ERROR": "false"}
+        with daemon(MODEL_CONFIG_NAME="_lorem", **link) as worker:
+            assert worker.exit_code() == 1 and advice in worker.log

@@ -60,7 +60,7 @@ def test_an_unknown_ca_is_refused_on_both_sides(private_ca):
         daemon = bench.launch()
         wait_until(lambda: "certificate is not trusted" in daemon.log)
         daemon = bench.launch(MODEL_CONFIG_NAME="_lorem", RETRY_ON_ERROR="false")
-        assert daemon.exit_code() == 1 and "CERTIFICATE_VERIFY_FAILED" in daemon.log
+        assert daemon.exit_code() == 1 and "set SSL_CERT_FILE" in daemon.log
 
 
 def test_the_link_goes_through_the_proxy_unless_it_is_exempt(bench):

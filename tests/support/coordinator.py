@@ -85,6 +85,7 @@ class Coordinator:
         self.process = process
         self.model = MODEL
         self.employer = self  # The coordinator that its fake workers connect to.
+        self.folder = log_path.parent  # Where it runs.
         self._log_path = log_path
         self._cleanup = cleanup
         self._threads = cleanup.enter_context(ThreadPoolExecutor(32))
@@ -210,6 +211,7 @@ class FakeWorker:
         )
         self.key = key
         self.acknowledged = 0
+        self.leaving = None
         self._early = []
 
     def register(self, info):
@@ -256,6 +258,8 @@ class FakeWorker:
             opcode, data = self.socket.recv_data(control_frame=True)
             if opcode == ABNF.OPCODE_TEXT and data.startswith(b'{"request_type":"acknowledge"'):
                 self.acknowledged = json.loads(data)["received"]
+            elif opcode == ABNF.OPCODE_TEXT and data.startswith(b'{"request_type":"leaving"'):
+                self.leaving = json.loads(data)
             elif opcode != ABNF.OPCODE_PING:
                 return opcode, data
             assert time.monotonic() < deadline, "no frame came"

@@ -22,7 +22,7 @@ from worker.clients.terminal import printable
 from worker.protocol import codec
 from worker.runtime.backoff import backoff
 from worker.runtime.exits import ConfigError, ExitError
-from worker.runtime.network import http_session
+from worker.runtime.network import explain_tls, http_session
 
 T = TypeVar("T")
 
@@ -151,7 +151,8 @@ class Client:
             cause = _root_cause(error)
             if isinstance(cause, TimeoutError) and not isinstance(error, requests.ConnectTimeout):
                 raise TimedOut(f"The request to {host} timed out after {silence:g} s.") from None
-            raise ConnectionFailed(f"The connection to {host} failed: {cause}") from None
+            problem = explain_tls(cause) or cause
+            raise ConnectionFailed(f"The connection to {host} failed: {problem}") from None
 
     def _session(self) -> requests.Session:
         session: requests.Session | None = getattr(self._per_thread, "session", None)

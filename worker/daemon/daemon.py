@@ -1,8 +1,9 @@
 """The process: its signals, its status server, and the models that it offers."""
 
+import gevent
 from loguru import logger
 
-from worker.daemon import advice, status, systemd
+from worker.daemon import advice, status
 from worker.daemon.machine import Machine
 from worker.daemon.metrics import WorkerMetrics
 from worker.daemon.offer import Offer
@@ -10,6 +11,7 @@ from worker.daemon.request import Slots
 from worker.daemon.seat import Seat
 from worker.daemon.settings import Settings
 from worker.daemon.shutdown import Shutdown
+from worker.runtime import systemd
 
 
 class Daemon:
@@ -32,7 +34,8 @@ class Daemon:
             status.serve(self._settings.status_address, self._metrics, self._why_not_ready)
         # Ready already: loading a model can take longer than any sensible start timeout.
         systemd.notify(READY=1)
-        systemd.feed_watchdog()
+        if interval := systemd.watchdog_interval():
+            gevent.spawn(_feed_watchdog, interval)
         for warning in advice.about_settings(self._settings):
             logger.warning("{}", warning)
         self._runner.run()
@@ -47,7 +50,7 @@ class Daemon:
 
     @property
     def _slots(self) -> list[Slots]:
-        return [offer.session.slots for offer in self._offers if offer.session]
+        return [session.slots for offer in self._offers for session in offer.sessions]
 
     def _held_bytes(self) -> int:
         return sum(slots.size for slots in self._slots)
@@ -81,3 +84,10 @@ class Daemon:
         metrics.healthy_servers.set_function(self._count_healthy_servers)
         metrics.slots_used.set_function(lambda: sum(len(each.running) for each in self._slots))
         metrics.requests_held.set_function(lambda: sum(len(each.held) for each in self._slots))
+
+
+def _feed_watchdog(interval: float) -> None:
+    """From the event loop, so that a stuck loop gets the process restarted."""
+    while True:
+        systemd.notify(WATCHDOG=1)
+        gevent.sleep(interval)

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any, cast
 from urllib.parse import unquote, urlsplit
@@ -22,6 +23,8 @@ _CONNECT_SECONDS = 10
 _PINGS_PER_TIMEOUT = 3
 _WRITE_BYTES = 2**16
 _BLOCKED_WRITE_SECONDS = 0.02
+_HANG_UPS = (websocket.WebSocketConnectionClosedException, ConnectionResetError)
+_TRY_WSS = "if that port speaks TLS, use wss:// in BACKEND_URL"
 
 
 class LinkError(Exception):
@@ -30,6 +33,10 @@ class LinkError(Exception):
 
 class ClosedError(LinkError):
     """One end meant to close it, so its session is over too."""
+
+
+class AlreadyLinkedError(LinkError):
+    """That coordinator has another session of this worker."""
 
 
 class WrongKeyError(LinkError):
@@ -80,9 +87,19 @@ class _Timed:
 class Link:
     """Carries frames both ways, and notices when the coordinator has gone silent."""
 
-    def __init__(self, url: str, api_key: str, heartbeat_timeout: float, outbox: Outbox) -> None:
+    def __init__(
+        self,
+        url: str,
+        api_key: str,
+        heartbeat_timeout: float,
+        outbox: Outbox,
+        other_sessions: Sequence[str] = (),
+    ) -> None:
         """Connects. Raises LinkError."""
-        self._websocket = _connect(url, api_key, outbox)
+        headers = {"X-API-Key": api_key, "X-Protocol-Version": to_worker.VERSION}
+        if other_sessions:
+            headers[to_worker.OTHER_SESSIONS_HEADER] = " ".join(other_sessions)
+        self._websocket = _connect(url, headers, outbox)
         self._outbox = outbox
         outbox.attach(self._try_write)
         self._socket = cast(socket.socket, self._websocket.sock)
@@ -157,9 +174,10 @@ class Link:
             self._socket.shutdown(socket.SHUT_RDWR)
 
 
-def _connect(url: str, api_key: str, outbox: Outbox) -> _Socket:
+def _connect(url: str, headers: dict[str, str], outbox: Outbox) -> _Socket:
+    is_plain = not url.startswith("wss")
     connection = _Socket(
-        sslopt={"context": network.tls_context()} if url.startswith("wss") else None,
+        sslopt=None if is_plain else {"context": network.tls_context()},
         skip_utf8_validation=True,  # It is slow in Python, and the JSON decoder checks anyway.
     )
     connection.outbox = outbox
@@ -167,7 +185,7 @@ def _connect(url: str, api_key: str, outbox: Outbox) -> _Socket:
         with gevent.Timeout(2 * _CONNECT_SECONDS, TimeoutError("timed out")):
             connection.connect(  # type: ignore[no-untyped-call]
                 url + to_worker.PATH,
-                header={"X-API-Key": api_key, "X-Protocol-Version": to_worker.VERSION},
+                header=headers,
                 timeout=_CONNECT_SECONDS,
                 redirect_limit=0,  # The key would follow a redirect anywhere.
                 **_proxy_options(url),
@@ -178,9 +196,14 @@ def _connect(url: str, api_key: str, outbox: Outbox) -> _Socket:
             raise LinkError(problem) from None
         if error.status_code in (401, 403):
             raise WrongKeyError from None
-        raise LinkError(f"it answered HTTP {error.status_code}; check BACKEND_URL") from None
+        if error.status_code == 409 and to_worker.OTHER_SESSIONS_HEADER in headers:
+            raise AlreadyLinkedError from None
+        advice = _TRY_WSS if error.status_code == 400 and is_plain else "check BACKEND_URL"
+        raise LinkError(f"it answered HTTP {error.status_code}; {advice}") from None
     except (websocket.WebSocketException, OSError, ValueError) as error:
-        raise LinkError(f"cannot connect ({error})") from None
+        if is_plain and isinstance(error, _HANG_UPS):
+            raise LinkError(f"it hung up without an answer; {_TRY_WSS}") from None
+        raise LinkError(network.explain_tls(error, "ws") or f"cannot connect ({error})") from None
     return connection
 
 

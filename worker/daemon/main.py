@@ -10,7 +10,7 @@ from loguru import logger
 from worker.daemon import memory
 from worker.daemon.daemon import Daemon
 from worker.daemon.settings import Settings
-from worker.runtime import logs
+from worker.runtime import logs, traces
 from worker.runtime.environment import read_variables
 from worker.runtime.exits import ExitError
 
@@ -27,6 +27,7 @@ def run_with_settings(command: Callable[[Settings], int | None]) -> int:
     try:
         settings = Settings.load()
         logs.configure(settings.loguru_level, settings.log_format)
+        traces.configure("inference-worker")
         code = command(settings) or 0
     except ExitError as error:
         logger.error("{}", error)
@@ -38,6 +39,7 @@ def run_with_settings(command: Callable[[Settings], int | None]) -> int:
         logs.log_bug("The worker failed unexpectedly", error)
         code = 1
     sys.stdout.flush()
+    traces.flush()
     logs.flush()
     os._exit(code)  # A thread may still be in a download, and nothing is left to clean up.
 

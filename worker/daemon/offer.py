@@ -9,10 +9,11 @@ from time import monotonic
 from typing import TypeVar
 
 import gevent
+from gevent.pool import Group
+from gevent.util import wrap_errors
 from loguru import logger
 
-from worker.daemon import systemd
-from worker.daemon.link import Link, LinkError, WrongKeyError
+from worker.daemon.link import AlreadyLinkedError, Link, LinkError, WrongKeyError
 from worker.daemon.metrics import WorkerMetrics
 from worker.daemon.probe import sizing
 from worker.daemon.seat import Seat
@@ -20,6 +21,7 @@ from worker.daemon.session import Session
 from worker.daemon.settings import Settings
 from worker.daemon.shutdown import Shutdown
 from worker.daemon.worker import Worker, lanes_to_probe, make_pool, problem_of, start
+from worker.runtime import systemd
 from worker.runtime.backoff import backoff
 from worker.runtime.exits import ExitError
 from worker.runtime.logs import without_credentials
@@ -35,7 +37,7 @@ class _Stopped(BaseException):
 
 
 class Offer:
-    """It builds one Worker, and keeps its Session supplied with links."""
+    """It builds one Worker, and keeps its sessions supplied with links."""
 
     def __init__(
         self,
@@ -48,7 +50,7 @@ class Offer:
         self.shutdown = shutdown
         self.pool = seat.pool if seat else make_pool(settings)
         self.worker: Worker | None = None
-        self.session: Session | None = None
+        self.sessions: list[Session] = []  # All but the last are with coordinators that drain.
         self._settings, self._metrics, self._seat = settings, metrics, seat
         self._held_bytes = held_bytes
         self._activity = "Starting"
@@ -87,21 +89,50 @@ class Offer:
             linked.kill()
 
     def _stay_linked(self, worker: Worker) -> None:
-        session = self.session = Session(worker, self.shutdown, self._held_bytes)
+        """When a coordinator drains, its session goes on beside a new one. They share the slots."""
         urls = deque(random.sample(self._settings.backend_url, len(self._settings.backend_url)))
+        keepers, keep = Group(), wrap_errors((Exception, _Stopped), self._keep_session)
+        try:
+            while True:
+                session = Session(worker, self.shutdown, self._held_bytes)
+                keeper = keepers.spawn(keep, worker, session, urls)
+                gevent.wait([keeper, session.leaving], count=1)
+                if not session.leaving.ready():
+                    break
+                logger.info("The coordinator at {} drains, so looking for the next", urls[0])
+                if not session.leaving.get().has_successor:
+                    urls.rotate()
+            keepers.join()
+        finally:
+            keepers.kill()
+        if keeper.value:
+            raise keeper.value
+
+    def _keep_session(self, worker: Worker, session: Session, urls: deque[str]) -> None:
+        self.sessions.append(session)
+        try:
+            self._supply_links(worker, session, urls)
+        finally:
+            self.sessions.remove(session)
+
+    def _supply_links(self, worker: Worker, session: Session, urls: deque[str]) -> None:
         after_failure, after_loss = _delays()
+        url = urls[0]
         while True:
-            url, linked_at = urls[0], None
+            linked_at = None
             try:
-                link = self._unless_stopped(functools.partial(self._connect, url, worker, session))
+                connect = functools.partial(self._connect, url, worker, session)
+                link = self._unless_stopped(connect, session)
                 linked_at, name = monotonic(), self._settings.worker_name
                 if worker.admission:
                     model, slots = worker.model.id, worker.slots
                     self._report(f"{name} is serving {model} to {url}, {slots} at once")
                 session.serve(link)
                 return
+            except AlreadyLinkedError:  # It may soon be restarted, or one of many at that address.
+                after_failure, delay = _delays()[0], random.uniform(0.5, 1)
             except LinkError as error:
-                if self._may_stop:
+                if self._may_stop(session):
                     return
                 if not self._settings.retry_on_error:
                     raise ExitError(f"No link to {url}: {error}") from None
@@ -115,34 +146,38 @@ class Offer:
                         after_loss = fresh
                     delay = next(after_loss)
                 self._report(f"No link to {url}: {error}. Trying again in {delay:.1f} s", "WARNING")
-            if linked_at is None or not session.has_work_to_deliver:  # Only that one awaits it.
+            is_awaited = session.leaving.ready() or (linked_at and session.has_work_to_deliver)
+            if not is_awaited:
                 urls.rotate()
-            self._unless_stopped(functools.partial(gevent.sleep, delay))
+                url = urls[0]
+            self._unless_stopped(functools.partial(gevent.sleep, delay), session)
             self._metrics.reconnects.inc()
 
     def _connect(self, url: str, worker: Worker, session: Session) -> Link:
         while worker.problem and not session.can_pause:  # One that can is told, and shows it.
             gevent.sleep(_POLL_SECONDS)
         key, timeout = self._settings.api_key.get_secret_value(), self._settings.heartbeat_timeout
-        return Link(url, key, timeout, session.outbox)
+        others = [each.id for each in self.sessions if each.id and each is not session]
+        return Link(url, key, timeout, session.outbox, others)
 
-    @property
-    def _may_stop(self) -> bool:
-        """A drain that has lost its link needs another."""
-        has_work = self.session and self.session.has_work_to_deliver
-        return self.shutdown.is_requested and not (has_work and self.shutdown.seconds_left > 0)
+    def _may_stop(self, session: Session | None) -> bool:
+        """A drain, ours or the coordinator's, needs another link only for work under way."""
+        has_work = session and session.has_work_to_deliver
+        if self.shutdown.is_requested:
+            return not (has_work and self.shutdown.seconds_left > 0)
+        return bool(session and session.leaving.ready() and not has_work)
 
-    def _unless_stopped(self, work: Callable[[], T]) -> T:
+    def _unless_stopped(self, work: Callable[[], T], session: Session | None = None) -> T:
         """For waits without a link."""
         main = gevent.getcurrent()
 
         def interrupt() -> None:
             self.shutdown.requested.wait()
-            while not self._may_stop:
+            while not self._may_stop(session):
                 gevent.sleep(_POLL_SECONDS)
             gevent.kill(main, _Stopped)
 
-        if self._may_stop:
+        if self._may_stop(session):
             raise _Stopped
         watcher = gevent.spawn(interrupt)
         try:
@@ -160,8 +195,8 @@ class Offer:
             return "Draining"
         if problem := (self.worker.problem if self.worker else problem_of(self.pool)):
             return problem
-        if self.worker and self.session and self.session.link:
-            return self.session.problem
+        if self.worker and (linked := [each for each in self.sessions if each.link]):
+            return linked[-1].problem
         return without_credentials(self._activity)
 
 

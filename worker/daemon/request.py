@@ -13,7 +13,7 @@ from worker.daemon.outbox import Outbox
 from worker.daemon.worker import Worker
 from worker.engine.attempt.pipeline import JobStats
 from worker.protocol.codec import storable
-from worker.protocol.job import JobError, fault, takes_slot
+from worker.protocol.job import Dispatch, Job, JobError, fault, takes_slot
 from worker.protocol.to_coordinator import (
     Error,
     GeneratedText,
@@ -23,7 +23,7 @@ from worker.protocol.to_coordinator import (
     Token,
 )
 from worker.protocol.to_worker import JobFrame, Work
-from worker.runtime import logs
+from worker.runtime import logs, traces
 
 _OUTCOMES = {
     "invalid_request": "refused",
@@ -48,6 +48,7 @@ class Request:
         self._work, self._worker, self._outbox = work, worker, outbox
         self._stats = JobStats()
         self._has_sent_safe_prompt = False
+        self._span: traces.Span | None = None  # From its start.
         self._arrived_at = monotonic()
         self._started_at: float | None = None
         self._first_token_at: float | None = None
@@ -55,6 +56,7 @@ class Request:
     def run(self) -> None:
         """Returns with the request over, or untouched for a coordinator that takes none back."""
         job = self._work.job if isinstance(self._work, JobFrame) else None
+        self._span = self._span or self._begin_span(job)
         try:
             with self._worker.turn(job, self._report_waiting):
                 self._started_at = monotonic()
@@ -82,6 +84,15 @@ class Request:
         logger.debug("Request {} failed: {}", self.id, error)
         outcome = _OUTCOMES.get(error.code, "error")
         self._end(outcome, error=error.code, param=error.param, cause=error.cause)
+
+    def _begin_span(self, job: Job | None) -> traces.Span:
+        dispatch, model = job.dispatch if job else Dispatch(), self._worker.model.id
+        parent = traces.context_of(dispatch.trace_context or {})
+        span = traces.Span("request", parent, "CLIENT")
+        span.describe_call(job, model)
+        span.describe({"inference.request.id": dispatch.trace_id})
+        traces.serve(dispatch.trace_id or self.id, span.context)
+        return span
 
     def _report_waiting(self) -> None:
         if isinstance(self._work, JobFrame):
@@ -129,6 +140,13 @@ class Request:
         self.is_over = True
         metrics, stats, timings = self._worker.metrics, self._stats, self._timings()
         metrics.count(outcome, stats)
+        if self._span:
+            self._span.describe_usage(stats.prompt_tokens, stats.completion_tokens)
+            if reason := details.get("finish_reason"):
+                self._span.describe({"gen_ai.response.finish_reasons": [reason]})
+            self._span.end(
+                None if outcome in ("ok", "cancelled") else details.get("error") or outcome
+            )
         if self._first_token_at is not None:
             metrics.first_token.observe(self._first_token_at - self._arrived_at)
             if stats.completion_tokens > 1:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from time import monotonic
 
 import gevent
-from gevent.event import Event
+from gevent.event import AsyncResult, Event
 from loguru import logger
 
 from worker.daemon import memory
@@ -47,17 +47,18 @@ class Session:
         # Open-Assistant's coordinator, which named configs are for, cannot. Each link shows anew.
         self.can_pause = worker.settings.model_config_name is None
         self.has_work_to_deliver = False  # A link was lost under running requests.
+        self.id: str | None = None  # From the coordinator, if the session can outlive its link.
+        self.leaving: AsyncResult[to_worker.Leaving] = AsyncResult()  # Set once that drains.
         self._worker = worker
         self._shutdown = shutdown
         self._held_bytes = held_bytes
         self._offer = uuid.uuid4().hex
-        self._id: str | None = None  # From the coordinator, if the session can outlive its link.
         self._grace: gevent.Greenlet[..., None] | None = None
         self._is_open = False  # The link takes work.
 
     def serve(self, link: Link) -> None:
         """Returns after a drain. Raises LinkError, or ConfigError for an outdated protocol."""
-        info = self._worker.info(_IDENTITY, self._offer, self._id)
+        info = self._worker.info(_IDENTITY, self._offer, self.id)
         self.link, self.problem, self.can_pause, self._is_open = link, None, False, True
         self._advertised, self._features = info.config.max_parallel_requests, info.features
         self._no_pause = NoPause(self._advertised, self._worker.settings.server_down_timeout)
@@ -65,7 +66,8 @@ class Session:
         self._ended, self._leave_at = Event(), math.inf
         self._error: Exception | None = None
         self.outbox.greet(info)
-        self._worker.tell(on_change=self._schedule, on_check=self._update_features)
+        if not self.leaving.ready():  # Or the session that follows it has the worker's ear.
+            self._worker.tell(on_change=self._schedule, on_check=self._update_features)
         reader, may_resume = gevent.spawn(self._read, link), False
         try:
             self._take_work()
@@ -77,7 +79,8 @@ class Session:
             if not self._shutdown.is_requested:
                 raise ClosedError(self.problem or "closed it, because the worker cannot take work")
         except LinkError as error:
-            may_resume = self._id is not None and not isinstance(error, ClosedError)
+            is_replaced = self.leaving.ready() and self.leaving.get().has_successor
+            may_resume = not (self.id is None or is_replaced or isinstance(error, ClosedError))
             raise
         finally:
             self.link, self._is_open = None, False
@@ -91,7 +94,7 @@ class Session:
             self.can_pause |= may_resume
 
     def _abandon(self) -> None:
-        self._id, self.has_work_to_deliver = None, False
+        self.id, self.has_work_to_deliver = None, False
         self.slots.end([*self.slots.running, *self.slots.held], None)
 
     def _take_work(self) -> None:
@@ -101,7 +104,8 @@ class Session:
             if self._no_pause.has_waited_enough(can_stay) and not self.slots.running:
                 return
             self._wait(_TICK_SECONDS)
-            if self._worker.seat:  # Other models' jobs change its share and its warmth.
+            # Nobody tells it of other models' jobs, nor of anything once another session follows.
+            if self._worker.seat or self.leaving.ready():
                 self._schedule()
 
     def _drain(self, link: Link) -> None:
@@ -192,6 +196,8 @@ class Session:
                 self.slots.end([frame.id], fault("cancelled", "the request was cancelled"))
             case to_worker.Ping():
                 self.outbox.put(Pong(frame.id, self._worker.hardware.load()))
+            case to_worker.Leaving():
+                self.leaving.set(frame)
             case to_worker.Terminate():
                 self._shutdown.request("The coordinator asked this worker to stop")
             case to_worker.UnreadableError(work_id=None):
@@ -206,16 +212,18 @@ class Session:
             self._grace.kill()
         self._grace, self.has_work_to_deliver = None, False
         if accept and accept.received is not None:
-            if accept.session != self._id:
+            if accept.session != self.id:
                 raise ClosedError("the link came back too late")
             self.outbox.resume(accept.received)
+        elif self.leaving.ready():
+            raise ClosedError("the coordinator that drained is gone")
         else:
             self._abandon()
             if accept and accept.protocol != to_worker.PROTOCOL:
                 self.problem, self._leave_at = _OUTDATED, monotonic() + _OUTDATED_SECONDS
                 logger.error(_OUTDATED)
-            self._id = accept.session if accept else None
-            self.outbox.start(may_resume=self._id is not None)
+            self.id = accept.session if accept else None
+            self.outbox.start(may_resume=self.id is not None)
         self.can_pause = accept is not None
         self._schedule()
         if accept and accept.received is not None:

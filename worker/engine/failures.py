@@ -3,7 +3,6 @@
 import email.utils
 import json
 import re
-import ssl
 import time
 from enum import Enum
 from typing import Any
@@ -12,6 +11,7 @@ import requests
 import urllib3
 
 from worker.protocol.job import ErrorCode, JobError
+from worker.runtime import network
 
 _MAX_WORDS = 1000
 _MAX_RETRY_AFTER = 3600
@@ -120,8 +120,9 @@ def from_exception(error: Exception) -> ServerError:
     )
     if isinstance(cause, not_connected):
         return ServerError(Kind.UNREACHABLE, f"cannot connect ({cause.__cause__ or cause})")
-    if any(isinstance(reason, ssl.SSLCertVerificationError) for reason in cause.args):
-        return ServerError(Kind.UNREACHABLE, f"its certificate is not trusted ({cause})")
+    for reason in cause.args:
+        if advice := network.explain_tls(reason):
+            return ServerError(Kind.UNREACHABLE, advice)
     return CutError(f"the connection broke ({type(cause).__name__})")
 
 

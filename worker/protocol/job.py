@@ -229,6 +229,7 @@ class Dispatch(Struct, frozen=True, omit_defaults=True):
     prompt: PromptStamp | None = None  # On a hand-over: the prompt that the answer began from.
     cache_salt: str | None = None  # Only jobs with the same salt may share a prefix cache.
     is_streamed: bool = True  # Otherwise holding output back keeps nobody waiting.
+    trace_context: dict[str, str] | None = None  # W3C's `traceparent` and `tracestate`.
 
 
 class _Job(_Strict, frozen=True, kw_only=True, tag_field="task"):

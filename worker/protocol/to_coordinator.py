@@ -49,8 +49,8 @@ class WorkerInfo(Greeting):
     hardware_info: dict[str, Any]
     features: Features | None = None
     identity: str | None = None  # Random, and the same for as long as the process lives.
-    offer: str = ""  # Tells apart the links of one process, which has one for each model.
     session: str | None = None  # The one to go on with.
+    offer: str = ""  # Tells apart the links of one process, which has one for each model.
     warmth: Warmth = "loaded"
 
 

@@ -12,6 +12,8 @@ PATH = "/workers/work"
 VERSION = "1"  # Of Open-Assistant's protocol, which the header always names.
 PROTOCOL = 2  # Ours. It changes only when the other end could not ignore what is new.
 MAX_FRAME_BYTES = 32 * 2**20
+# Lists the worker's other sessions. A coordinator that has one of them answers 409.
+OTHER_SESSIONS_HEADER = "X-Other-Sessions"
 
 
 class CoordinatorFrame(Struct, tag_field="request_type"):
@@ -99,6 +101,12 @@ class Acknowledge(CoordinatorFrame, tag="acknowledge"):
     received: int
 
 
+class Leaving(CoordinatorFrame, tag="leaving"):
+    """The coordinator drains. The worker goes on serving it, and joins another as well."""
+
+    has_successor: bool = False  # Which has taken over its address.
+
+
 class JobFrame(CoordinatorFrame, tag="job"):
     job: Job
 
@@ -108,7 +116,7 @@ class Cancel(CoordinatorFrame, tag="cancel"):
 
 
 _Refusal = UpgradeProtocol | WrongApiKey | Rejection
-Command = Ping | Terminate | _Refusal | Work | Accept | JobFrame | Cancel | Acknowledge
+Command = Ping | Terminate | _Refusal | Work | Accept | JobFrame | Cancel | Acknowledge | Leaving
 
 
 class UnreadableError(ValueError):

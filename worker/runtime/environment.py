@@ -17,7 +17,7 @@ from worker.runtime.exits import ConfigError
 
 _DOTENV = Path(".env")
 # Libraries read these from the process environment, so `.env` has to put them there.
-_LIBRARY_PREFIXES = ("HF_", "SSL_CERT_", "XDG_CACHE_HOME")
+_LIBRARY_PREFIXES = ("HF_", "OTEL_", "SSL_CERT_", "XDG_CACHE_HOME")
 _LIBRARY_SUFFIXES = ("_PROXY", "_CA_BUNDLE")
 _COMMENT = re.compile(r"(^|\s)#.*")
 _UNDECODED = "\ufffd"

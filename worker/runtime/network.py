@@ -16,6 +16,7 @@ from requests.utils import DEFAULT_CA_BUNDLE_PATH, get_environ_proxies, select_p
 from urllib3 import HTTPConnectionPool
 from urllib3.connection import HTTPConnection
 
+from worker.runtime import traces
 from worker.runtime.exits import ConfigError
 
 _CA_VARIABLES = (
@@ -26,6 +27,8 @@ _CA_VARIABLES = (
     "WEBSOCKET_CLIENT_CA_BUNDLE",
 )
 _MAX_IDLE_CONNECTIONS = 1024
+_NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
+_UNKNOWN_ISSUER = (2, 18, 19, 20, 21)  # OpenSSL's X509_V_ERR codes.
 
 
 @functools.cache
@@ -41,6 +44,18 @@ def tls_context() -> ssl.SSLContext:
             except OSError as error:
                 raise ConfigError(f"Bad setting. {variable}: {error}") from None
     return context
+
+
+def explain_tls(error: object, plain_scheme: str = "http") -> str | None:
+    """What to do about it, if the error shows that TLS is set up wrongly."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        problem = f"its certificate is not trusted ({error.verify_message.rstrip('.')})"
+        if error.verify_code in _UNKNOWN_ISSUER:
+            return f"{problem}; for a private CA, set SSL_CERT_FILE to the CA's certificate"
+        return problem
+    if isinstance(error, ssl.SSLError) and getattr(error, "reason", None) in _NOT_TLS:
+        return f"that port does not speak TLS; use {plain_scheme}://, or give it a certificate"
+    return None
 
 
 def proxy_for(url: str) -> str | None:
@@ -90,6 +105,7 @@ class StreamingRoute(HTTPAdapter):
     def post(self, body: bytes, connect_seconds: float, keep_alive: bool) -> requests.Response:
         request: Any = copy.copy(self._blank)
         request.body, request.headers = body, self._headers | {"Content-Length": str(len(body))}
+        request.headers |= traces.outgoing_headers()
         if not keep_alive:
             request.headers["Connection"] = "close"
         return self.send(request, stream=True, timeout=(connect_seconds, None))

@@ -1,11 +1,14 @@
-"""The listening socket, and how long a connection may stay without asking for anything."""
+"""The listening socket and its connections: how long they may idle, and how they are let go."""
 
 import asyncio
 import socket
 import ssl
+import time
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+
+from worker.protocol import to_worker
 
 BACKLOG = 2048  # A whole fleet reconnects at once after a restart.
 FIRST_REQUEST_TIMEOUT = 10  # For the TLS handshake and the headers.
@@ -13,13 +16,15 @@ FIRST_REQUEST_TIMEOUT = 10  # For the TLS handshake and the headers.
 # we close one just as they use it.
 IDLE_TIMEOUT = 620
 FLUSH_TIMEOUT = 2  # For the last responses to leave.
+_LINGER_SECONDS = 2  # A connection that was used so lately may be about to bring a request.
 
 
 class HttpSite:
     """aiohttp's server, with a short deadline for each connection's first request."""
 
     def __init__(self, app: web.Application) -> None:
-        app.middlewares.insert(0, self._lift_deadline)
+        app.middlewares.insert(0, self._track)
+        app.on_response_prepare.append(self._end_keep_alive)
         self._runner = web.AppRunner(
             app,
             access_log=None,
@@ -29,6 +34,12 @@ class HttpSite:
             shutdown_timeout=FLUSH_TIMEOUT,
         )
         self._deadlines: dict[web.RequestHandler, asyncio.TimerHandle] = {}
+        self.admits_clients = asyncio.Event()  # While it is clear, their requests wait.
+        self.admits_clients.set()
+        self._links: set[web.RequestHandler] = set()  # Workers' connections.
+        self._open_requests = 0
+        self._answered_at = time.monotonic()
+        self._is_accepting = True
 
     async def start(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         await self._runner.setup()
@@ -40,8 +51,25 @@ class HttpSite:
             ssl_handshake_timeout=FIRST_REQUEST_TIMEOUT if tls else None,
         )
 
-    async def stop(self) -> None:
+    def stop_accepting(self) -> None:
+        """Leaves the socket to any other process that has it."""
+        self._is_accepting = False
         self._listening.close()
+
+    async def see_clients_off(self) -> None:
+        """Serves the connections that it has until all are quiet, and then closes them."""
+        while (
+            self._open_requests
+            or self._deadlines
+            or time.monotonic() < self._answered_at + _LINGER_SECONDS
+        ):
+            await asyncio.sleep(0.05)
+        assert self._runner.server
+        for connection in set(self._runner.server.connections) - self._links:
+            connection.force_close()
+
+    async def stop(self) -> None:
+        self.stop_accepting()
         await self._runner.cleanup()
 
     def _accept(self) -> web.RequestHandler:
@@ -56,7 +84,25 @@ class HttpSite:
         connection.force_close()
 
     @web.middleware
-    async def _lift_deadline(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if deadline := self._deadlines.pop(request.protocol, None):
             deadline.cancel()
-        return await handler(request)
+        if request.path == to_worker.PATH:
+            self._links.add(request.protocol)
+            try:
+                return await handler(request)
+            finally:
+                self._links.discard(request.protocol)
+        self._open_requests += 1
+        try:
+            await self.admits_clients.wait()
+            return await handler(request)
+        finally:
+            self._open_requests -= 1
+            self._answered_at = time.monotonic()
+
+    async def _end_keep_alive(self, request: web.Request, response: web.StreamResponse) -> None:
+        """So that the client's next request goes to the successor."""
+        if not (self._is_accepting or request.protocol in self._links):
+            response.force_close()
+            response.headers["Connection"] = "close"

@@ -51,6 +51,8 @@ class _Link:
     name: str = "unknown"
     model: str | None = None
     dismissal: str | None = None  # Why this end closed it.
+    # At most a job and a cancel per slot.
+    unsent: asyncio.Queue[object] = field(default_factory=asyncio.Queue)
     is_over: asyncio.Event = field(default_factory=asyncio.Event)
 
     def abort(self) -> None:
@@ -95,8 +97,28 @@ class Links:
         self._stall_timeout = stall_timeout
         self._links: set[_Link] = set()
         self._sessions: dict[_Index, _Session] = {}
+        self._leaving: to_worker.Leaving | None = None
+
+    def count_followers(self) -> int:
+        """The sessions that would follow to a successor. Open-Assistant's workers do not."""
+        workers = (session.worker for session in self._sessions.values())
+        return sum(worker.is_linked and not worker.kind.is_plain for worker in workers)
+
+    def announce_leaving(self, has_successor: bool) -> None:
+        """To all workers, now and as they join. Only the first call counts."""
+        if not self._leaving:
+            self._leaving = to_worker.Leaving("", has_successor)
+            for session in self._sessions.values():
+                self._tell_if_leaving(session)
+
+    def _tell_if_leaving(self, session: _Session) -> None:
+        if self._leaving and not session.worker.kind.is_plain:
+            session.link.unsent.put_nowait(self._leaving)
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
+        others = request.headers.get(to_worker.OTHER_SESSIONS_HEADER, "").split()
+        if others and any(session.worker.id in others for session in self._sessions.values()):
+            return web.Response(status=409, text="This worker is linked here already.")
         socket = web.WebSocketResponse(
             heartbeat=self._ping_after, max_msg_size=to_worker.MAX_FRAME_BYTES, compress=False
         )
@@ -164,8 +186,7 @@ class Links:
         return info
 
     async def _run(self, link: _Link, info: WorkerInfo) -> None:
-        unsent: asyncio.Queue[object] = asyncio.Queue()  # At most a job and a cancel per slot.
-        session = await self._find_session(link, info)
+        session, unsent = await self._find_session(link, info), link.unsent
         worker, is_back = session.worker, session.worker.id == info.session
         worker.key_name, worker.address = link.key_name, link.request.remote
         link.name, news = worker.name, "is back" if is_back else "joined"
@@ -173,6 +194,7 @@ class Links:
         reason, may_return = "its link was lost", False
         try:
             worker.link(unsent.put_nowait, session.receiver.received if is_back else None)
+            self._tell_if_leaving(session)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(_write(link.socket, unsent))
                 tasks.create_task(self._watch(worker))

@@ -1,10 +1,8 @@
-"""Tells systemd how the daemon is doing (sd_notify). Silent where there is no systemd."""
+"""Tells systemd how this process is doing (sd_notify). Silent where there is no systemd."""
 
 import contextlib
 import os
 import socket
-
-import gevent
 
 
 def notify(**fields: str | int) -> None:
@@ -19,15 +17,8 @@ def notify(**fields: str | int) -> None:
         )
 
 
-def feed_watchdog() -> None:
-    """From the event loop, so that a stuck loop gets the process restarted."""
+def watchdog_interval() -> float | None:
+    """How often to send WATCHDOG=1, if systemd expects that of this process."""
     microseconds = os.environ.get("WATCHDOG_USEC", "")
     is_ours = os.environ.get("WATCHDOG_PID", "") in ("", str(os.getpid()))
-    if is_ours and microseconds.isdecimal() and int(microseconds):
-        gevent.spawn(_feed, int(microseconds) / 1e6 / 3)
-
-
-def _feed(interval: float) -> None:
-    while True:
-        notify(WATCHDOG=1)
-        gevent.sleep(interval)
+    return int(microseconds) / 1e6 / 3 if is_ours and microseconds.isdecimal() else None
