@@ -162,7 +162,7 @@ class Worker:
             self.hardware.describe(),
             self.features(),
             identity,
-            session,
+            session=session,
             offer=offer,
             warmth=self.warmth,
             name=self.settings.worker_name,
