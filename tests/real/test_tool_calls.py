@@ -65,3 +65,61 @@ def test_a_required_call_leaves_the_choice_of_tool_to_the_model(rendered):
     fields = WITH_TOOLS | {"tools": TOOLS[::-1], "tool_choice": "required"}
     [choice] = rendered.chat(QUESTION, **fields).choices
     assert parsed_calls(choice) == [("weather", {"city": "Oslo"})]
+
+
+def tool(name, description, **types):
+    properties = {key: {"type": type_} for key, type_ in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(types)}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+WEATHER = tool("weather", "The weather in a city", city="string")
+ADD = tool("add", "Add two numbers", a="integer", b="integer")
+CITIES = [
+    "Oslo",
+    "Paris",
+    "Rome",
+    "Lima",
+    "Cairo",
+    "Tokyo",
+    "Madrid",
+    "Berlin",
+    "Dublin",
+    "Vienna",
+    "Nairobi",
+    "Quito",
+]
+SUMS = [(2, 3), (17, 25), (140, 9), (8, 801), (33, 44), (1000, 1)]
+CASES = [
+    *((WEATHER, f"Weather in {city}?", [{"city": city}]) for city in CITIES),
+    *(
+        (WEATHER, f"Weather in {one} and in {other}?", [{"city": one}, {"city": other}])
+        for one, other in [("Paris", "Rome"), ("Oslo", "Lima")]
+    ),
+    *((ADD, f"Add {a} and {b}.", [{"a": a, "b": b}]) for a, b in SUMS),
+]
+
+
+def is_right(chat, kind, offered, question, wanted):
+    function = offered["function"] | {"strict": kind == "strict"}
+    [choice] = chat(
+        [{"role": "user", "content": question}],
+        tools=[offered | {"function": function}],
+        tool_choice="required" if kind == "forced" else "auto",
+        parallel_tool_calls=True,
+        max_tokens=60,
+    ).choices
+    made = calls_of(choice.message)
+    if choice.finish_reason != "tool_calls" or {name for name, _ in made} != {function["name"]}:
+        return False
+    return [json.loads(arguments) for _, arguments in made] == wanted
+
+
+@pytest.mark.parametrize("kind", ["forced", "strict", "free"])
+def test_calls_are_right_at_least_as_often_as_the_servers_own(rendered, kind):
+    chats = rendered.chat, rendered.chat_directly
+    verdicts = [[is_right(chat, kind, *case) for chat in chats] for case in CASES]
+    ours, direct = map(sum, zip(*verdicts, strict=True))
+    print(f"{kind}: {ours} of {len(CASES)} right through the fleet, and {direct} directly")
+    assert ours >= direct > len(CASES) / 2

@@ -22,6 +22,9 @@ class WorkerMetrics:
         self._safety_actions = self._counter("safety_actions", "Prompts given an instruction")
         self._retries = self._counter("retries", "Attempts repeated without new output")
         self._continuations = self._counter("continuations", "Interrupted answers continued")
+        self._mended_calls = self._counter("mended_calls", "Tool calls whose syntax was mended")
+        self._retried_calls = self._counter("retried_calls", "Tool calls that were written again")
+        self._broken_calls = self._counter("broken_calls", "Bad tool calls delivered as written")
         self.reconnects = self._counter("reconnects", "Tries to get the link back")
         self.first_token = self._histogram(
             "time_to_first_token", "From a request's arrival", _FIRST_TOKEN_BUCKETS
@@ -45,6 +48,9 @@ class WorkerMetrics:
             (self._safety_actions, stats.safety_label is not None),
             (self._retries, stats.retries),
             (self._continuations, stats.continuations),
+            (self._mended_calls, stats.mended_calls),
+            (self._retried_calls, stats.retried_calls),
+            (self._broken_calls, stats.broken_calls),
         ):
             if amount > 0:  # Each takes a lock.
                 counter.inc(amount)

@@ -157,7 +157,7 @@ class PendingJob:
         options, deaths = self.options, self.blame.deaths
         is_retry = self.blame.tries > 0 or output.started is not None
         facts = options.request_id, may_decline, is_retry, deaths, stamp, options.cache_salt
-        job = replace(job, dispatch=Dispatch(*facts))
+        job = replace(job, dispatch=Dispatch(*facts, is_streamed=options.is_streamed))
         self.restrictions.model.bind(self, worker.kind.features.fingerprint)
         times = self.arrived_at, self._queue.now()
         self.assignment = Assignment(self, worker, job, *times, output.tokens, unread_tokens)

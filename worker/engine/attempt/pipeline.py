@@ -40,6 +40,9 @@ class JobStats:
     safety_label: str | None = None
     retries: int = 0
     continuations: int = 0
+    mended_calls: int = 0
+    retried_calls: int = 0
+    broken_calls: int = 0
 
 
 @dataclass
@@ -86,6 +89,9 @@ class PreparedJob:
         if result.usage:  # Where the server renders the prompt, only it can count the tokens.
             self.stats.prompt_tokens = result.usage.prompt_tokens
             result.usage = self.hide_others_hits(result.usage)
+        if calls := result.calls:
+            self.stats.mended_calls, self.stats.retried_calls = calls.mended, calls.retried
+            self.stats.broken_calls = calls.broken
         return result
 
     def _judge(self, error: ServerError, lease: Lease | None, has_advanced: bool) -> ErrorCode:
