@@ -218,7 +218,7 @@ class Links:
             self._end(session, "interrupted" if link.dismissal else "link_lost", reason)
 
     async def _find_session(self, link: _Link, info: WorkerInfo) -> _Session:
-        index = link.key, info.identity or uuid.uuid4().hex, link.model or ""
+        index = link.key, info.identity or uuid.uuid4().hex, info.offer
         # The worker may be the first to notice that its last link is dead.
         while (session := self._sessions.get(index)) and not session.link.is_over.is_set():
             session.link.abort()
