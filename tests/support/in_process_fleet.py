@@ -39,20 +39,22 @@ class LocalMailbox:
             self._everyone[name]._peers[self.id].receive(read_batch(codec.encode(batch)))
 
 
-class LocalPeers(RedisPeers):
-    """Everything of RedisPeers but Redis."""
-
+class LoopPeers(Peers):
     _readings = itertools.count()
+
+    def now(self):
+        """The test's clock, on which no two readings are the same."""
+        return asyncio.get_running_loop().time() + next(self._readings) * 1e-9
+
+
+class LocalPeers(LoopPeers, RedisPeers):
+    """Everything of RedisPeers but Redis."""
 
     def __init__(self, name, everyone):
         super().__init__("redis://127.0.0.1")  # It never connects.
         self.outage = None
         self._mailbox = LocalMailbox(name, everyone)
         everyone[name] = self
-
-    def now(self):
-        """The test's clock, on which no two readings are the same."""
-        return asyncio.get_running_loop().time() + next(self._readings) * 1e-9
 
 
 class InProcessFleet:
@@ -66,7 +68,7 @@ class InProcessFleet:
         self._stall_timeout = given.coordinator_stall_timeout
         self._workers, schedulers = [], []
         for name in map(str, range(coordinators)):
-            peers = LocalPeers(name, self._peers) if coordinators > 1 else Peers()
+            peers = LocalPeers(name, self._peers) if coordinators > 1 else LoopPeers()
             schedulers.append(Scheduler(given, peers))
             peers._scheduler = schedulers[-1]
         for one, other in itertools.permutations(self._peers, 2):

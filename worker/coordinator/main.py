@@ -120,7 +120,7 @@ async def _serve(
     app.router.add_get(to_worker.PATH, links.serve)
 
     async def apply_policy() -> None:
-        scheduler.declare(policy.config.models)
+        scheduler.declare(policy.config.models, policy.config.fallbacks)
         await links.close_revoked()
 
     await apply_policy()

@@ -179,8 +179,9 @@ class JobGroup:
     async def start(self, scheduler: Scheduler, key: KeyRules) -> None:
         """Raises ServiceError."""
         options = job_options(self._parsed, self._record, key)
-        options = replace(options, on_placed=self._note_placement)
         model = self._record.stats.model
+        models = scheduler.models_for(model, self._parsed.jobs, key.allows)
+        options = replace(options, on_placed=self._note_placement, models=models)
         for index, job in enumerate(self._parsed.jobs):
             listener, is_repeat = partial(self._hear, index), not self._opens_prompt(index)
             self._withdrawals.append(
@@ -221,6 +222,7 @@ class JobGroup:
     def _begin(self, begun: Event) -> None:
         assert isinstance(begun, Begun)
         self._has_begun = True
+        self._record.stats.model = begun.fallback or self._record.stats.model
         self.headers["X-Worker-Name"] = header_safe(begun.worker_name)
         self._record.stats.wait_ms = self._record.stats.elapsed_ms()
         if self._stream:

@@ -1,11 +1,11 @@
-"""One model's waiting jobs and workers. It keeps the books and the clock for policy.py."""
+"""One model's waiting jobs and workers. It keeps the books and the clock for the other modules."""
 
 import asyncio
 import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from loguru import logger
@@ -14,13 +14,14 @@ from msgspec.structs import replace
 
 from worker.coordinator.scheduler import policy
 from worker.coordinator.scheduler.deadlines import Deadlines
+from worker.coordinator.scheduler.dispatcher import Dispatcher
 from worker.coordinator.scheduler.low_work import LowWork
 from worker.coordinator.scheduler.one_model import ResponseModel, Seniority
 from worker.coordinator.scheduler.peers import Peers
 from worker.coordinator.scheduler.pending_job import PendingJob
 from worker.coordinator.scheduler.policy import KeyShare, Place
 from worker.coordinator.scheduler.roster import Roster
-from worker.coordinator.scheduler.router import Choice, Placement, Router
+from worker.coordinator.scheduler.router import Router
 from worker.coordinator.scheduler.standings import Standings
 from worker.coordinator.service import (
     JobListener,
@@ -34,8 +35,6 @@ from worker.protocol.features import needs_of
 from worker.protocol.job import EmbedJob, Job, takes_slot
 from worker.protocol.to_coordinator import Error
 
-MAX_OVER_SLOTS = 16  # So many more jobs than it has slots, a worker counts or tokenizes at once.
-MAX_HOLDING_OUT = 32  # Behind so many jobs that wait for fast slots, the rest take any.
 MAX_ASIDE_SECONDS = 60  # Then a low answer gets the next free slot, however busy the others are.
 _TICK_SECONDS = 0.05
 
@@ -105,6 +104,7 @@ class ModelQueue:
         self._loop = asyncio.get_running_loop()
         self._is_awake = self._is_ticking = False
         self.deadlines = Deadlines(self, settings.coordinator_queue_timeout)
+        self._dispatcher = Dispatcher(self, peers, self._size)
         self._low_work = LowWork(self)
         self._shares: dict[str, KeyShare] = {}  # Of this coordinator's jobs, by key name.
         self._seniority = Seniority()
@@ -311,81 +311,12 @@ class ModelQueue:
     def _dispatch(self) -> None:
         self._is_awake = False
         for pending in list(self._slotless):
-            self._place_without_slot(pending)
+            self._dispatcher.place_without_slot(pending)
         if self.waiting and any(self.roster.all_with_room()):
-            self._place_jobs()
+            self._dispatcher.place_jobs()
         if self.waiting and not self._is_ticking:
             self._is_ticking = True
             self._loop.call_later(_TICK_SECONDS, self._tick)
-
-    def _place_without_slot(self, pending: PendingJob) -> None:
-        now, roster = self.now(), self.roster
-        serving, set_aside = roster.serving_kinds(), self.standings.set_aside(now)
-        candidates = policy.candidates_of(pending, serving, roster, set_aside, now)
-        able = [w for w in self.workers.values() if w.slots and candidates.admit(w)]
-        worker = min(able, key=lambda w: (w.warmth != "loaded", w.running - w.slots), default=None)
-        if worker and worker.running < worker.slots + MAX_OVER_SLOTS:
-            pending.start_on(worker, policy.may_decline(pending, worker, candidates), 0)
-            pending.options.on_placed(worker.name)
-
-    def _place_jobs(self) -> None:
-        reserved: Counter[Executor] = Counter()  # For jobs that go first, but not from here or now.
-
-        def has_room(worker: Executor) -> bool:
-            return reserved.get(worker, 0) < worker.room
-
-        own, now = {id(place): pending for pending, place in self.waiting.items()}, self.now()
-        turns = policy.Turns(self.places(), self._share_of, self.running.__getitem__)
-        serving, set_aside = self.roster.serving_kinds(), self.standings.set_aside(now)
-        holding_out = 0
-        for place in turns:
-            if pending := own.get(id(place)):
-                candidates = policy.candidates_of(pending, serving, self.roster, set_aside, now)
-                choice = self.router.choose(pending, candidates, has_room, holding_out, now)
-                if not choice:
-                    continue
-                if self._holds_out(pending, choice, holding_out):
-                    holding_out += 1
-                    continue
-                # Peers have to hear of a job with a cap first, or two coordinators could pass that.
-                delay = 0 if place.max_running is None else self._peers.news_delay()
-                if delay and place.rank + delay > self._peers.now():
-                    reserved[choice.worker] += 1
-                else:
-                    self._start(pending, choice, candidates)
-                    if isinstance(pending.job, EmbedJob):  # A follower may have taken a place.
-                        return
-                    set_aside = self.standings.set_aside(now)
-            elif worker := policy.spare_for(place, self.roster, has_room):
-                reserved[worker] += 1
-            else:
-                holding_out += place.is_holding_out
-                continue
-            turns.take(place)
-            if not (self.waiting and any(map(has_room, self.roster.all_with_room()))):
-                return
-
-    def _holds_out(self, pending: PendingJob, choice: Choice, ahead: int) -> bool:
-        """Waiting for a better slot must bring no job near a timeout, nor fill the queue."""
-        place, patience = self.waiting[pending], min(choice.patience, self.deadlines.timeout / 2)
-        may_wait = not pending.assignment and ahead < min(MAX_HOLDING_OUT, self._size // 2)
-        holds_out = may_wait and self.now() < pending.queued_at + patience
-        if holds_out != place.is_holding_out:
-            self.waiting[pending] = replace(place, is_holding_out=holds_out)
-            self._peers.notice(self, None)
-        return holds_out
-
-    def _start(self, pending: PendingJob, choice: Choice, candidates: policy.Candidates) -> None:
-        worker = choice.worker
-        may_decline = policy.may_decline(pending, worker, candidates)
-        pending.start_on(worker, may_decline, choice.unread_tokens)
-        self.refresh(worker)
-        if choice.is_trial:
-            self.router.note_trial()
-        placement = Placement.of(pending, worker)
-        self.router.remember(placement)
-        self._peers.notice_placement(self.model, placement)
-        pending.options.on_placed(worker.name)
 
     def _tick(self) -> None:
         """Time alone ends pauses and waits, and another model's job may have freed a key."""
@@ -416,7 +347,7 @@ class ModelQueue:
         latest = self._peers.now() - seconds
         places = [each for each in self.places() if each.outranks_low_work and each.rank < latest]
         own = {id(place): pending for pending, place in self.waiting.items()} if places else {}
-        for place in (turns := policy.Turns(places, self._share_of, self.running.__getitem__)):
+        for place in (turns := self.turns(places)):
             turns.take(place)
             yield self._with_unfit(own[id(place)]) if id(place) in own else place
 
@@ -428,6 +359,9 @@ class ModelQueue:
         fit = [*candidates.kinds, *filter(pending.fits, paused)]
         unfit = kinds.keys() - {kind.id for kind in fit} | candidates.avoided
         return replace(place, unfit=frozenset(unfit)) if unfit else place
+
+    def turns(self, places: Iterable[Place]) -> policy.Turns:
+        return policy.Turns(places, self._share_of, self.running.__getitem__)
 
     def places(self) -> Iterator[Place]:
         remote = (backlog.places for backlog in self.remote_backlogs.values())

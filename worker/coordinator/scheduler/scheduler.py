@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -27,7 +27,7 @@ from worker.coordinator.service import (
 )
 from worker.coordinator.settings import CoordinatorSettings
 from worker.coordinator.workers.connected_worker import ConnectedWorker, readable_name
-from worker.protocol.job import Job
+from worker.protocol.job import GenerateJob, Job
 
 MAX_MODELS = 256  # That workers can make known.
 ABSENCE_SECONDS = 900  # For so long, the status shows a worker that left or was refused.
@@ -49,6 +49,7 @@ class Scheduler:
         self._drained = asyncio.Event()
         self._early_arrivals: set[asyncio.Event] = set()
         self._declared: set[str] = set()
+        self._fallbacks: Mapping[str, Iterable[str]] = {}
         self.start_grace()
 
     def start_grace(self) -> None:
@@ -108,14 +109,22 @@ class Scheduler:
         """Whether any worker has ever offered a model."""
         return any(queue.is_offered for queue in self.queues.values())
 
-    def declare(self, models: Iterable[str]) -> None:
+    def declare(self, models: Iterable[str], fallbacks: Mapping[str, Iterable[str]] = {}) -> None:
         """These are known even without a worker. It replaces the last declaration."""
+        self._fallbacks = fallbacks
         former, self._declared = self._declared, set(models)
         for model in sorted(self._declared):
             self.queue(model)
         for queue in [self.queues[model] for model in former]:
             if self._is_unused(queue) and not queue.is_offered:
                 self._forget(queue)
+
+    def models_for(
+        self, model: str, jobs: Iterable[Job], is_allowed: Callable[[str], bool]
+    ) -> tuple[str, ...]:
+        """For `JobOptions.models`."""
+        fallbacks = tuple(filter(is_allowed, self._fallbacks.get(model, ())))
+        return (model, *fallbacks) if fallbacks and all(map(_may_fall_back, jobs)) else ()
 
     def share(self) -> list[ModelStatus]:
         """This coordinator's own clients and workers, so that metrics add up over a fleet."""
@@ -265,3 +274,10 @@ class Scheduler:
     def _wake_early_arrivals(self) -> None:
         for news in self._early_arrivals:
             news.set()
+
+
+def _may_fall_back(job: Job) -> bool:
+    """Vectors, scores, counts and token ids mean something only for their own model."""
+    if not isinstance(job, GenerateJob):
+        return False
+    return not (job.render_only or job.prompt_ids or job.sampling.logit_bias)

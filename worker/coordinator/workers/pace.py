@@ -95,7 +95,8 @@ def _fit(
         return None
     load, step = max(0, loads / tokens), seconds / tokens
     variance = max(0, squared_loads / tokens - load**2)
-    slope = (loaded_seconds / tokens - load * step) / (variance + 0.1)
+    doubt = 0.1 + load**2 / 8  # Small changes of a high load say little about a job alone.
+    slope = (loaded_seconds / tokens - load * step) / (variance + doubt)
     slope = min(max(slope, 0), step / (load + 1))  # At worst, the answers take turns.
     alone = step - slope * load
     return alone, slope / alone

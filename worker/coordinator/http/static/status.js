@@ -48,7 +48,7 @@ function drainButton({ name, is_drained }) {
   return Object.assign(button, { ariaLabel: `${label} ${name}` });
 }
 
-const rate = (value) => (value == null ? element("td", "number", "–") : number(value));
+const rate = (value) => (value === null ? element("td", "number quiet", "–") : number(value));
 
 function workerRow(worker, model, isAdmin) {
   const state = element("div", "row", badge(worker.state), isAdmin ? drainButton(worker) : "");

@@ -1,0 +1,77 @@
+"""While a model has no worker that can serve, others answer for it."""
+
+import pytest
+
+from worker.coordinator.service import AffinityKey, JobOptions
+from worker.protocol.job import EmbedJob, GenerateJob, Message, Sampling
+
+HI = [Message("user", "Hi")]
+MODELS = ("large", "missing", "medium", "small")
+
+
+@pytest.fixture
+def workers(fleet):
+    fleet.do(fleet.home.declare, ["large"], {"large": MODELS[1:]})
+    return {model: fleet.worker(model=model) for model in ("small", "medium", "large")}
+
+
+def ask(fleet, job=None):
+    return fleet.ask(job=job, model="large", models=MODELS)
+
+
+def test_the_first_model_that_serves_answers_and_is_named(fleet, workers):
+    for model, named in [("large", None), ("medium", "medium"), ("small", "small")]:
+        client = ask(fleet)
+        workers[model].take().answer()
+        assert (client.outcome, client.events[0].fallback) == ("Done", named)
+        workers[model].resize(0)
+
+
+def test_a_busy_model_is_waited_for_until_it_loses_its_worker(fleet, workers):
+    begun = ask(fleet)
+    workers["large"].take().start().token("One")
+    waiting = ask(fleet)
+    fleet.wait(5)
+    assert not workers["medium"].jobs
+    workers["large"].die()
+    fleet.wait(0.1)
+    workers["medium"].take().answer()
+    assert waiting.outcome == "Done"
+    fleet.wait(5)
+    assert not workers["medium"].jobs and not workers["small"].jobs
+    fleet.worker(model="large").take().answer(" two")
+    assert begun.outcome == "One two"
+
+
+def test_a_waiting_request_moves_with_all_its_choices(fleet, workers):
+    for worker in workers.values():
+        worker.resize(0)
+    options = JobOptions(AffinityKey("", False), models=MODELS)
+    choices = [fleet.ask(model="large", options=options, is_repeat=n > 0) for n in range(2)]
+    workers["small"].resize(1)
+    fleet.wait(0.1)
+    workers["large"].resize(1)
+    workers["small"].take().answer(), workers["small"].take().answer()
+    assert [client.events[0].fallback for client in choices] == ["small", "small"]
+    assert not any(queue.requests or queue.waiting for queue in fleet.home.queues.values())
+
+
+def test_a_fallback_that_cannot_do_the_job_is_passed_over(fleet, workers):
+    workers["large"].die(), workers["medium"].die()
+    fleet.worker(model="medium", lacks={"stop": "is missing"})
+    ask(fleet, GenerateJob(HI, stop=["."]))
+    assert workers["small"].jobs
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        EmbedJob(["Hi"]),
+        GenerateJob(prompt_ids=[1]),
+        GenerateJob(HI, render_only=True),
+        GenerateJob(HI, sampling=Sampling(logit_bias={1: 1})),
+    ],
+)
+def test_what_depends_on_the_model_itself_never_falls_back(fleet, workers, job):
+    assert fleet.home.models_for("large", [GenerateJob(HI)], lambda _: True) == MODELS
+    assert fleet.home.models_for("large", [job], lambda _: True) == ()
