@@ -64,7 +64,7 @@ def test_a_streamed_call_gets_its_marker_back_across_a_hand_over(cut):
     written = json.dumps({"old": DEFUSER.text(value)})
 
     def sent(text, is_whole, delivered=()):
-        calls = Calls(Toolbox((), BoundedChecker()), delivered)
+        calls = Calls(Toolbox([{"name": "edit"}], BoundedChecker()), delivered)
         answer = Answer("id", {}, calls=calls, defused=["</s>"])
         calls.add(call := WrittenCall("edit"))
         call.write(text)
