@@ -97,6 +97,7 @@ FROM, TO = "<parameter=from>\na\n", "<parameter=to>\nb\n"
         ("hermes", tagged("{'name': 'now', 'arguments': {'a': True,}}"), ("now", '{"a": true}')),
         ("hermes", tagged(WEATHER[:-1]), CALL),
         ("hermes", tagged(WEATHER + "}"), CALL),
+        ("hermes", tagged(WEATHER + "\n</function>"), CALL),
         ("hermes", f"So.\n{WEATHER}\n</tool_call>", CALL),
         (
             "qwen-xml",

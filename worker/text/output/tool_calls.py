@@ -13,6 +13,7 @@ from worker.text.families.family import CallFormat
 from worker.text.output.calls import HELD_CHARACTERS, Calls
 
 _MAX_FALSE_STARTS = 64  # In one answer. Each makes the parser read some text again.
+_STRAY = r"[\s}\]`;,.]|</[^<>\0]{1,32}>"  # After the last call, as one bracket too many is.
 _AS_IN_A_SENTENCE = r" \w|[`'\".,:)*]"
 
 
@@ -114,7 +115,7 @@ class ToolCallParser:
         """Returns whether the block is one of calls, by what follows the last."""
         block, is_proven = self._block, self._is_proven()
         yield from block.skip_space()
-        if (yield from block.take(rf"[}}\]][\s}}\]]{{0,16}}(?={block.end})")):  # Too many brackets.
+        if (yield from block.take(rf"(?!{block.end})(?:{_STRAY}){{1,16}}?(?={block.end})")):
             block.mend()
         if self._format.end and (yield from block.take(regex.escape(self._format.end))):
             return True
