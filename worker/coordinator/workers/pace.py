@@ -24,7 +24,7 @@ class Speed(Struct, frozen=True, array_like=True):
 
 
 class Pace:
-    """Tokens are only counted. The sums are made once a second, and when an answer comes or goes.
+    """Tokens are only counted. The sums are made once a second, and when the last answer ends.
 
     The time per token is fitted to a line over the number of answers that are being written.
     """
@@ -35,7 +35,8 @@ class Pace:
         self._tokens_by_second: dict[int, int] = {}
         self._writers = 0
         self._new_tokens = self._first_tokens = 0
-        self._summed_at = self._read_at = 0.0
+        self._new_seconds = self._new_loaded_seconds = 0.0  # Of all answers, and times their load.
+        self._summed_at = self._timed_at = self._read_at = 0.0
         self._next_second = 0
         self._writing_sums = [0.0] * 5
         self._reading_seconds = self._read_tokens = 0.0
@@ -46,13 +47,16 @@ class Pace:
         self._new_tokens += tokens
 
     def begin_writing(self, now: float) -> None:
-        self._sum_up(now)
+        self.count(0, now)
+        self._add_time(now)
         self._writers += 1
         self._first_tokens += 1  # Its time was the prompt's.
 
     def end_writing(self, now: float) -> None:
-        self._sum_up(now)
+        self._add_time(now)
         self._writers -= 1
+        if not self._writers:
+            self._sum_up(now)
 
     def note_prompt(self, tokens: int, seconds: float, now: float) -> None:
         """So many tokens were probably not cached."""
@@ -72,18 +76,25 @@ class Pace:
         oldest = present - WINDOW_SECONDS
         return {second: count for second, count in counts.items() if second >= oldest}
 
+    def _add_time(self, now: float) -> None:
+        seconds, self._timed_at = self._writers * (now - self._timed_at), now
+        self._new_seconds += seconds
+        self._new_loaded_seconds += seconds * (self._writers - 1)
+
     def _sum_up(self, now: float) -> None:
-        elapsed, others = now - self._summed_at, self._writers - 1
-        tokens, seconds = self._new_tokens - self._first_tokens, self._writers * elapsed
+        self._add_time(now)
+        tokens, seconds = self._new_tokens - self._first_tokens, self._new_seconds
+        load = self._new_loaded_seconds / seconds if seconds else max(0, self._writers - 1)
+        news = tokens, tokens * load, tokens * load**2, seconds, seconds * load
+        kept = 0.5 ** ((now - self._summed_at) / _WRITING_HALF_LIFE)
+        sums = zip(self._writing_sums, news, strict=True)
+        self._writing_sums = [kept * old + new for old, new in sums]
+        if seconds and (fit := _fit(*self._writing_sums)):
+            self.speed = Speed(self.speed.reading, *fit)
         self._tokens_by_second = self._within_window(int(now))
         self._summed_at, self._next_second = now, int(now) + 1
         self._new_tokens = self._first_tokens = 0
-        kept = 0.5 ** (elapsed / _WRITING_HALF_LIFE)
-        news = tokens, tokens * others, tokens * others**2, seconds, seconds * others
-        sums = zip(self._writing_sums, news, strict=True)
-        self._writing_sums = [kept * old + new for old, new in sums]
-        if self._writers and (fit := _fit(*self._writing_sums)):
-            self.speed = Speed(self.speed.reading, *fit)
+        self._new_seconds = self._new_loaded_seconds = 0
 
 
 def _fit(
@@ -95,7 +106,7 @@ def _fit(
         return None
     load, step = max(0, loads / tokens), seconds / tokens
     variance = max(0, squared_loads / tokens - load**2)
-    doubt = 0.1 + load**2 / 8  # Small changes of a high load say little about a job alone.
+    doubt = 0.25 + load**2 / 32  # Small changes of a high load say little about a job alone.
     slope = (loaded_seconds / tokens - load * step) / (variance + doubt)
     slope = min(max(slope, 0), step / (load + 1))  # At worst, the answers take turns.
     alone = step - slope * load
