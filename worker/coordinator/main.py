@@ -7,7 +7,6 @@ import ipaddress
 import resource
 import signal
 import socket
-import ssl
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +14,7 @@ import uvloop
 from loguru import logger
 
 from worker.coordinator.access.access_policy import AccessPolicy
+from worker.coordinator.http.certificate import Certificate
 from worker.coordinator.http.routes import BACKGROUND, build_app
 from worker.coordinator.http.site import BACKLOG, HttpSite
 from worker.coordinator.redis.mailbox import redis_client
@@ -24,11 +24,14 @@ from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.settings import CoordinatorSettings
 from worker.coordinator.store.opening import open_store
 from worker.coordinator.store.store import Store
+from worker.coordinator.succession import Predecessor, SuccessionError, start_successor
 from worker.coordinator.workers.links import Links
 from worker.protocol import to_worker
-from worker.runtime import logs
+from worker.runtime import logs, systemd, traces
 from worker.runtime.environment import HostPort
 from worker.runtime.exits import ConfigError, ExitError
+
+_FOLLOW_SECONDS = 3  # So long a successor lets clients wait for its predecessor's workers.
 
 
 def main(args: list[str]) -> int:
@@ -37,14 +40,18 @@ def main(args: list[str]) -> int:
         description="Serves workers behind an OpenAI-compatible API. Settings come from the "
         "environment, then from .env: COORDINATOR_ADDRESS, WORKER_API_KEYS, CLIENT_API_KEYS.",
     ).parse_args(args)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Until it serves. The default would end it.
+    predecessor = Predecessor.find()
     settings = CoordinatorSettings.load()
     logs.configure(settings.loguru_level, settings.log_format)
+    traces.configure("inference-coordinator")
     resolved = _resolve(settings.coordinator_address)
     policy = AccessPolicy(settings, is_public=not ipaddress.ip_address(resolved[0]).is_loopback)
-    tls = _tls_context(settings)
+    tls = _certificate(settings)
     _allow_many_connections()
-    with _listen(settings.coordinator_address, resolved) as listener:
-        uvloop.run(_run(settings, policy, listener, tls))
+    with _listen(settings.coordinator_address, resolved, predecessor) as listener:
+        uvloop.run(_run(settings, policy, listener, tls, predecessor))
+    traces.flush()
     return 0
 
 
@@ -55,21 +62,11 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _tls_context(settings: CoordinatorSettings) -> ssl.SSLContext | None:
-    certificate, key = settings.coordinator_tls_cert_file, settings.coordinator_tls_key_file
-    if certificate is None:
-        if key:
-            raise ConfigError("Bad setting. A TLS key needs COORDINATOR_TLS_CERT_FILE.")
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(certificate, key, password="")  # Or OpenSSL asks the terminal.
-    except OSError as error:
-        raise ConfigError(
-            "Bad setting. COORDINATOR_TLS_CERT_FILE and COORDINATOR_TLS_KEY_FILE must name a "
-            f"certificate and its unencrypted key, in PEM format: {error.strerror}"
-        ) from None
-    return context
+def _certificate(settings: CoordinatorSettings) -> Certificate | None:
+    chain, key = settings.coordinator_tls_cert_file, settings.coordinator_tls_key_file
+    if key and not chain:
+        raise ConfigError("Bad setting. A TLS key needs COORDINATOR_TLS_CERT_FILE.")
+    return Certificate(chain, key) if chain else None
 
 
 def _resolve(address: HostPort) -> tuple[Any, ...]:
@@ -79,7 +76,14 @@ def _resolve(address: HostPort) -> tuple[Any, ...]:
         raise ConfigError(f"Bad setting. COORDINATOR_ADDRESS: {error}") from None
 
 
-def _listen(address: HostPort, resolved: tuple[Any, ...]) -> socket.socket:
+def _listen(
+    address: HostPort, resolved: tuple[Any, ...], predecessor: Predecessor | None
+) -> socket.socket:
+    if predecessor:
+        host, port = predecessor.listener.getsockname()[:2]
+        if resolved[0] != host or resolved[1] not in (port, 0):
+            raise ConfigError("Bad setting. Another COORDINATOR_ADDRESS needs a full restart.")
+        return predecessor.listener
     try:
         return socket.create_server(resolved, family=address.family, backlog=BACKLOG)
     except OSError as error:
@@ -90,7 +94,8 @@ async def _run(
     settings: CoordinatorSettings,
     policy: AccessPolicy,
     listener: socket.socket,
-    tls: ssl.SSLContext | None,
+    tls: Certificate | None,
+    predecessor: Predecessor | None,
 ) -> None:
     redis_url = settings.redis_url and settings.redis_url.get_secret_value()
     peers = RedisPeers(redis_url) if redis_url else Peers()
@@ -98,7 +103,9 @@ async def _run(
     redis = redis_client(redis_url) if redis_url else None
     store = open_store(settings, listener.getsockname()[1], redis)
     async with peers.joined(scheduler):
-        await _serve(settings, policy, scheduler, store, listener, tls)
+        if predecessor and peers.outage:
+            raise ExitError("Cannot reach REDIS_URL, so this coordinator does not take over.")
+        await _serve(settings, policy, scheduler, store, listener, tls, predecessor)
     await store.close()
 
 
@@ -108,7 +115,8 @@ async def _serve(
     scheduler: Scheduler,
     store: Store,
     listener: socket.socket,
-    tls: ssl.SSLContext | None,
+    tls: Certificate | None,
+    predecessor: Predecessor | None,
 ) -> None:
     links = Links(
         scheduler,
@@ -124,7 +132,9 @@ async def _serve(
         await links.close_revoked()
 
     await apply_policy()
-    reloading = asyncio.create_task(policy.follow_files(apply_policy))
+    chores = [asyncio.create_task(policy.follow_files(apply_policy))]
+    if tls:
+        chores.append(asyncio.create_task(tls.follow_files()))
 
     signals = asyncio.Semaphore(0)
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -132,11 +142,26 @@ async def _serve(
 
     gc.freeze()  # A collection stalls every stream, so it skips all that was loaded by now.
     site = HttpSite(app)
-    await site.start(listener, tls)
+    if predecessor:
+        site.admits_clients.clear()
+        chores.append(asyncio.create_task(_admit_after_workers(site, links, predecessor.workers)))
+    await site.start(listener, tls.context if tls else None)
+    wanted = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, wanted.set)
     app[BACKGROUND].start()
     scheme = "https" if tls else "http"
     logger.info("Listening on {}://{}", scheme, HostPort(*listener.getsockname()[:2]))
-    await signals.acquire()
+    if predecessor:
+        predecessor.relieve()
+    else:
+        systemd.notify(READY=1)
+
+    replaced = asyncio.create_task(_hand_over(wanted, listener, site, links))
+    first_signal = asyncio.create_task(signals.acquire())
+    await asyncio.wait([replaced, first_signal], return_when=asyncio.FIRST_COMPLETED)
+    replaced.cancel()
+    first_signal.cancel()
+    links.announce_leaving(has_successor=False)
 
     # The port stays open meanwhile: an interrupted answer may need a worker that reconnects.
     logger.info("Draining. A second signal stops at once")
@@ -149,6 +174,37 @@ async def _serve(
     )
     drain.cancel()
     await asyncio.wait([drain])
-    reloading.cancel()
+    for chore in chores:
+        chore.cancel()
     await links.close()
     await site.stop()
+
+
+async def _hand_over(
+    wanted: asyncio.Event, listener: socket.socket, site: HttpSite, links: Links
+) -> None:
+    """Returns once a successor has the socket, and the last client here is served."""
+    while True:
+        await wanted.wait()
+        wanted.clear()
+        logger.info("SIGUSR2: starting a successor")
+        try:
+            pid = await start_successor(listener, links.count_followers())
+            break
+        except SuccessionError as error:
+            logger.error(problem := f"The successor did not start, so this one carries on: {error}")
+            systemd.notify(STATUS=problem)
+    systemd.notify(MAINPID=pid, STATUS="")
+    logger.info("Process {} has taken over. Finishing the requests that are here", pid)
+    site.stop_accepting()  # First, so that the workers' new links reach the successor.
+    links.announce_leaving(has_successor=True)
+    await site.see_clients_off()
+
+
+async def _admit_after_workers(site: HttpSite, links: Links, expected: int) -> None:
+    """Or the first clients would find models missing, or only some of their workers."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_FOLLOW_SECONDS):
+            while links.count_followers() < expected:
+                await asyncio.sleep(0.01)
+    site.admits_clients.set()
