@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import quote
 
@@ -120,6 +120,7 @@ class JobOptions:
 
     affinity: AffinityKey
     request_id: str | None = None
+    trace_context: dict[str, str] = field(default_factory=dict)
     key_name: str = ""  # Of the client's key. Those with one name share one turn.
     priority: Priority = "normal"
     max_running: int | None = None  # Of the key's jobs, over all models and coordinators.

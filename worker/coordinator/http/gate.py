@@ -17,6 +17,7 @@ from worker.coordinator.http.record import RECORD, RequestRecord, request_id_of
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.service import AbsentWorker
 from worker.protocol import to_worker
+from worker.runtime import traces
 from worker.runtime.logs import log_bug
 
 KeyedHandler = Callable[[web.Request, KeyRules], Awaitable[web.StreamResponse]]
@@ -49,6 +50,8 @@ class Gate:
             record = request[RECORD]
             record.runs_jobs = runs_jobs
             record.key = self._admit(request)
+            if runs_jobs:
+                record.span = traces.Span("request", traces.context_of(request.headers), "SERVER")
             return await handler(request, record.key)
 
         return guarded
@@ -120,6 +123,7 @@ class Gate:
             record.log(subject)
         if record.runs_jobs:
             self._metrics.count(record)
+            record.end_span(failure.code if failure else None)
             if failure:
                 self._scheduler.report_failure(failure)
         if record.error:  # Its frames hold the body, in a cycle that would outlast the request.

@@ -25,6 +25,7 @@ from worker.coordinator.settings import CoordinatorSettings
 from worker.coordinator.token_log import HeldToken
 from worker.protocol.job import GenerateJob
 from worker.protocol.to_coordinator import Token, Usage
+from worker.runtime.traces import Span
 
 # A stream with this request header is told where its job is. Others are not, as the first byte
 # ends the time in which an error can be an HTTP status.
@@ -129,9 +130,12 @@ class RequestHandler:
 
 
 def job_options(parsed: ParsedRequest, record: RequestRecord, key: KeyRules) -> JobOptions:
+    record.span = record.span or Span("request", {})  # A background job is a trace of its own.
+    record.span.describe_call(parsed.jobs[0], record.stats.model)
     return JobOptions(
         parsed.affinity,
         request_id=record.id,
+        trace_context=record.span.context,
         key_name=key.name,
         priority="low" if parsed.is_low_priority else key.priority,
         max_running=key.max_running,

@@ -13,6 +13,7 @@ from worker.coordinator.access.keys import KeyRules
 from worker.coordinator.frontends.frontend import RequestStats
 from worker.coordinator.http.errors import HangUpError, cause_of, problem_of
 from worker.coordinator.service import FailedRequest, ServiceError
+from worker.runtime.traces import Span
 
 OUTCOMES = ("ok", "refused", "cancelled", "queue_full", "unavailable", "error")
 
@@ -37,6 +38,7 @@ class RequestRecord:
     prompt_tokens: int = 0  # So far, so that an answer that is cut short counts too.
     completion_tokens: int = 0
     error: BaseException | None = None
+    span: Span | None = None  # If it runs jobs.
 
     @property
     def key_name(self) -> str:
@@ -69,6 +71,12 @@ class RequestRecord:
             problem_of(self.error).code,
             cause_of(self.error),
         )
+
+    def end_span(self, error_code: str | None) -> None:
+        if self.span:
+            self.span.describe({"inference.request.id": self.id, "inference.outcome": self.outcome})
+            self.span.describe_usage(self.prompt_tokens, self.completion_tokens)
+            self.span.end(error_code)
 
     def log(self, subject: str) -> None:
         stats, failure = self.stats, self.failure()

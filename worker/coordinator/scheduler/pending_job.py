@@ -28,6 +28,7 @@ from worker.protocol.job import MAX_DEATHS, Dispatch, GenerateJob, Job, takes_sl
 from worker.protocol.prefixes import prefixes_of
 from worker.protocol.replay import GRACE_SECONDS
 from worker.protocol.to_coordinator import Error, GeneratedText, Progress, Started, Token
+from worker.runtime.traces import Span
 
 if TYPE_CHECKING:
     from worker.coordinator.scheduler.model_queue import ModelQueue
@@ -94,6 +95,7 @@ class PendingJob:
         self._strikes: dict[str, Strike] = {}  # By worker id. They count if another does better.
         self._worker_name: str | None = None
         self._tell, self._queue = listener, queue
+        self._span = Span("wait", options.trace_context)  # Waits and attempts take turns.
         if options.written:
             self.output.take_up(options.written)
             model.bind(self, options.written.opening.fingerprint)
@@ -130,6 +132,7 @@ class PendingJob:
         assert self.assignment
         assignment, self.assignment, self.last_error = self.assignment, None, None
         assignment.worker.cancel(assignment)
+        self._next_span("wait")
         self.aside_since = self.waiting_since = self._queue.now()
         self.times_aside += 1
         about = f"on worker {assignment.worker.name} (request {self.options.request_id})"
@@ -157,7 +160,14 @@ class PendingJob:
         options, deaths = self.options, self.blame.deaths
         is_retry = self.blame.tries > 0 or output.started is not None
         facts = options.request_id, may_decline, is_retry, deaths, stamp, options.cache_salt
-        job = replace(job, dispatch=Dispatch(*facts, is_streamed=options.is_streamed))
+        self._next_span("attempt")
+        self._span.describe({"inference.worker.name": worker.name})
+        job = replace(
+            job,
+            dispatch=Dispatch(
+                *facts, trace_context=self._span.context or None, is_streamed=options.is_streamed
+            ),
+        )
         self.restrictions.model.bind(self, worker.kind.features.fingerprint)
         times = self.arrived_at, self._queue.now()
         self.assignment = Assignment(self, worker, job, *times, output.tokens, unread_tokens)
@@ -216,6 +226,7 @@ class PendingJob:
             self._queue.follow(self)
             return
         self.is_over = True
+        self._span.end()
         if assignment := self.assignment:
             self.assignment = None
             assignment.worker.cancel(assignment)
@@ -242,6 +253,10 @@ class PendingJob:
             self.restrictions.unfit_workers.clear()
         self.output.discard()
         self.restrictions.model.release(self)
+
+    def _next_span(self, name: str, error_code: str | None = None) -> None:
+        self._span.end(error_code)
+        self._span = Span(name, self.options.trace_context)
 
     def _note_answer(self, assignment: Assignment) -> None:
         if assignment.output_at is None:
@@ -277,6 +292,7 @@ class PendingJob:
         """Take the job off its worker, and draw the conclusions."""
         worker, rule, now = assignment.worker, RULES[error.code], self._queue.now()
         self.assignment, self.last_error = None, error
+        self._next_span("wait", error.code)
         worker.cancel(assignment)
         cause = error.cause or error.code
         if rule.tries:
