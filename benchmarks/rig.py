@@ -70,6 +70,13 @@ class Rig(contextlib.AsyncExitStack):
         ]
         return await self._start(name, command, "listening", {}, f"http://127.0.0.1:{port}")
 
+    async def swapping_server(self, name, models, load_seconds, token_seconds=0.005):
+        """A scripted Ollama with room for one of its models."""
+        port = self._reserve_port()
+        pace = load_seconds, token_seconds
+        command = [*_PYTHON, "tests.support.swapping_server", port, *pace, *models]
+        return await self._start(name, command, "listening", {}, f"http://127.0.0.1:{port}")
+
     async def _start(self, name, command, ready, settings, url=None):
         process = Process(name, self.folder, command, ready, settings)
         process.url = url

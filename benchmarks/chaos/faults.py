@@ -119,6 +119,32 @@ class KillServer(ServerFault):
         await self.target.start()
 
 
+class KillMachinesServer(KillServer):
+    every = 4
+
+    @staticmethod
+    def targets(fleet):
+        return fleet.machine_servers
+
+    async def ready(self):
+        """At any moment: the other machine may have all the work."""
+
+
+class KillMachine(Fault):
+    every = 6
+
+    @staticmethod
+    def targets(fleet):
+        return fleet.machines
+
+    async def ready(self):
+        """At any moment: the other machine may have all the work."""
+
+    async def strike(self):
+        self.target.kill()
+        await self.target.start()
+
+
 class StallServer(ServerFault):
     async def strike(self):
         self.target.signal(signal.SIGSTOP)
@@ -369,6 +395,8 @@ KINDS = (
     FlapLink,
     SilenceLink,
     KillServer,
+    KillMachinesServer,
+    KillMachine,
     StallServer,
     SickenServer,
     HalfSickenServer,

@@ -4,12 +4,14 @@ safe worker ────────────── safe server     harmed on
 veteran ──── two wires ─── two servers     never killed, so that leaks add up
 mortals ────────────────── one or two servers each
 newcomer ───────────────── spare server    runs only to start beside the wrong model
+two machines ───────────── one server each with other models, and room for one
 
 The workers are unlike: the first mortal has a small context, the second has the longest and asks a
 safety server, and TGI takes no presence penalty.
 
-All workers but the safe one reach the coordinator through a wire. With Redis, the wires lead to a
-second coordinator while it lives, and the first is never harmed. Clients use both.
+All workers but the safe one and the machines reach the coordinator through a wire. With Redis,
+the wires lead to a second coordinator while it lives, and the first is never harmed. Clients use
+both.
 """
 
 import asyncio
@@ -25,6 +27,7 @@ from benchmarks.stories import SMALL_CONTEXT
 
 TIMEOUT = 2  # After this long, silence counts as a failure everywhere.
 SLOTS = 8
+MACHINE_MODELS = ("owl", "fox", "elk")
 IMMORTALS_CONTEXT = 4 * SMALL_CONTEXT  # A longer prompt has to go to a mortal.
 
 _IMPATIENT = {
@@ -57,6 +60,8 @@ class Fleet:
     server_wires: list[Wire]
     spare_server: Process
     start_newcomer: Callable
+    machines: list[Process]
+    machine_servers: list[Process]
     # A worker keeps to the model that it first meets, so no mortal starts during a swap.
     models_are_right: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -100,6 +105,16 @@ async def assemble(rig, workers, with_redis):
             starts.append(tasks.create_task(worker(f"mortal-{number}", replicas, **settings)))
     veteran, *mortals = (start.result() for start in starts)
     await joined(coordinators, workers)
+    machine_servers = [
+        await rig.swapping_server(f"swapping-server-{number}", MACHINE_MODELS, 0.2, 0.05)
+        for number in range(2)
+    ]
+    told_no_model = _IMPATIENT | {"MODEL_ID": ""}
+    machines = [
+        await rig.worker(coordinators[:1], [server], f"machine-{number}", **told_no_model)
+        for number, server in enumerate(machine_servers)
+    ]
+    await joined(coordinators, workers + len(machines) * len(MACHINE_MODELS))
     balancer = Balancer(coordinators)
     link = await wire("newcomer's link", *reversed(coordinators))
     start_newcomer = functools.partial(
@@ -117,4 +132,6 @@ async def assemble(rig, workers, with_redis):
         wires,
         spare_server,
         start_newcomer,
+        machines,
+        machine_servers,
     )

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 
 from benchmarks import stories
 from benchmarks.chaos import faults, verdict
-from benchmarks.chaos.fleet import SLOTS, assemble
+from benchmarks.chaos.fleet import MACHINE_MODELS, SLOTS, assemble
 from benchmarks.chaos.growth import Growth
 from benchmarks.load_client import LoadClient
 from benchmarks.orders import Order
 from benchmarks.rig import Rig
+from tests.support.swapping_server import answer_of
 from tests.support.vocabularies import smol_tokenizer
 
 _SECONDS_BETWEEN_FAULTS = 0.85
@@ -60,6 +61,8 @@ class Trial:
                 async with asyncio.timeout(self._plan.time_limit), asyncio.TaskGroup() as tasks:
                     for _ in range(self._plan.workers * SLOTS):
                         tasks.create_task(self._keep_asking(client, fleet))
+                    for model in MACHINE_MODELS:
+                        tasks.create_task(self._keep_asking(client, fleet, model))
                     await self._keep_striking(fleet, growth)
                     self._is_over = True
             except* Exception as errors:  # A process died or did not recover, or time ran out.
@@ -67,10 +70,14 @@ class Trial:
         self._sum_up(growth)
         return self.outcome
 
-    async def _keep_asking(self, client, fleet):
+    async def _keep_asking(self, client, fleet, machine_model=None):
         while not self._is_over:
             order = Order(f"{self._plan.seed}-{next(self._numbers)}", self._plan.token_interval)
-            story = stories.compose(order.story, smol_tokenizer())
+            if machine_model:
+                expected = stories.ExpectedAnswer(answer_of(machine_model), finish_reason="stop")
+                story = stories.Story([], {"model": machine_model}, expected)
+            else:
+                story = stories.compose(order.story, smol_tokenizer())
             coordinator = fleet.balancer.pick()
             messages = story.preface + order.messages
             reply = await client.chat(coordinator.url, messages, **story.request)

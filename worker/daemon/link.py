@@ -39,6 +39,10 @@ class AlreadyLinkedError(LinkError):
     """That coordinator has another session of this worker."""
 
 
+class RefusedError(LinkError):
+    """The coordinator will not have this worker's name, or its model."""
+
+
 class WrongKeyError(LinkError):
     def __init__(self) -> None:
         super().__init__("the coordinator rejected the key; check API_KEY")
@@ -48,7 +52,7 @@ def raise_if_refusal(frame: to_worker.Command) -> None:
     """For the frames with which a coordinator turns a worker away."""
     match frame:
         case to_worker.Rejection(is_safe_to_log=True):
-            raise LinkError(f"the coordinator refused this worker: {frame.error}")
+            raise RefusedError(f"the coordinator refused this worker: {frame.error}")
         case to_worker.Rejection():
             logger.debug("The coordinator's error: {}", frame.error)
             raise LinkError("the coordinator reported an error")

@@ -13,7 +13,7 @@ from gevent.pool import Group
 from gevent.util import wrap_errors
 from loguru import logger
 
-from worker.daemon.link import AlreadyLinkedError, Link, LinkError, WrongKeyError
+from worker.daemon.link import AlreadyLinkedError, Link, LinkError, RefusedError, WrongKeyError
 from worker.daemon.metrics import WorkerMetrics
 from worker.daemon.probe import sizing
 from worker.daemon.seat import Seat
@@ -136,7 +136,9 @@ class Offer:
                     return
                 if not self._settings.retry_on_error:
                     raise ExitError(f"No link to {url}: {error}") from None
-                if isinstance(error, WrongKeyError):
+                # A key may allow only one of a machine's many models.
+                is_unwanted = self._seat and isinstance(error, RefusedError)
+                if is_unwanted or isinstance(error, WrongKeyError):
                     delay = random.uniform(20, 40)
                 elif linked_at is None:
                     delay = next(after_failure)

@@ -28,6 +28,7 @@ class Seat:
         self._loading: gevent.Greenlet[..., None] | None = None
         self._failure: JobError | None = None  # Of the last load.
         self._retry_at = -math.inf
+        self._loaded_last_time = False
         self.follow_catalog()
 
     @property
@@ -48,7 +49,8 @@ class Seat:
 
         def report_waiting() -> None:
             while True:
-                on_wait()
+                if self.deployment.is_healthy:  # Otherwise the job should be free to move.
+                    on_wait()
                 gevent.sleep(_PROGRESS_SECONDS)
 
         self._raise_recent_failure()
@@ -77,7 +79,11 @@ class Seat:
         self._raise_failure()
 
     def _load(self, prove: Callable[[], None]) -> bool:
-        began_at = monotonic()
+        began_at, loaded_last_time, self._loaded_last_time = (
+            monotonic(),
+            self._loaded_last_time,
+            False,
+        )
         self._failure = fault("failed", "internal error in the worker, as it loaded the model")
         try:
             with (
@@ -88,13 +94,13 @@ class Seat:
         except (ServerError, ExitError) as error:
             cause = f"the generation server could not load {self.name}: {error}"
             logger.warning("{}: {}", self.shared.process.url, cause)
-            if _may_pass(error):
+            if loaded_last_time or _may_pass(error):
                 self._failure = fault("interrupted", cause)
             else:
                 self._failure = fault("cannot_load", cause)
                 self._retry_at = monotonic() + _RETRY_SECONDS
             return False
-        self._failure = None
+        self._failure, self._loaded_last_time = None, True
         logger.info("{} is ready after {:.1f} s", self.name, monotonic() - began_at)
         return True
 

@@ -145,8 +145,10 @@ class Worker:
             self.pool.admission, self.is_unproven = self.admission, False
         else:
             self.lanes.only(deployment).run_trial(deployment.server)
+        deployment.server.identify()  # A router describes only a model that is loaded.
         self.admission.require_same_model(deployment)
-        self.admission.run_entry_test(deployment)
+        if not deployment.is_proven:
+            self.admission.run_entry_test(deployment)
 
     def features(self) -> Features:
         if self.admission is None:

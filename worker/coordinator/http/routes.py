@@ -78,7 +78,7 @@ def _model_routes(scheduler: Scheduler, policy: AccessPolicy, gate: Gate) -> Ite
 
     async def model(request: web.Request, key: KeyRules) -> web.Response:
         name = request.match_info["model"]
-        if card := (await cards_for(key)).get(name):
+        if card := (await cards_for(key)).get(scheduler.full_name(name)):
             return _json(card)
         if (meant := policy.resolve(name)) in policy.config.models and key.allows(meant):
             raise ServiceError("unavailable", f"No worker serves {name!r} now.", "model")

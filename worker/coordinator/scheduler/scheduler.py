@@ -104,6 +104,11 @@ class Scheduler:
         """Whether it is declared or a worker has offered it, and so no client's invention."""
         return model in self.queues
 
+    def full_name(self, model: str) -> str:
+        """As in Ollama, NAME also finds NAME:latest."""
+        tagged = f"{model}:latest"
+        return tagged if self.knows(tagged) and not self.knows(model) else model
+
     @property
     def has_offers(self) -> bool:
         """Whether any worker has ever offered a model."""
@@ -250,6 +255,7 @@ class Scheduler:
         if self._is_draining:
             raise plain_error("unavailable", _SHUTTING_DOWN)
         self._require_peers()
+        model = self.full_name(model)
         if not self.knows(model):
             if not self.has_offers:
                 raise plain_error("unavailable", "No worker has connected yet. Try again shortly.")
@@ -259,7 +265,7 @@ class Scheduler:
         return self.queues[model]
 
     async def _wait_out_the_grace(self, model: str) -> None:
-        while not (self.knows(model) or self._is_draining):
+        while not (self.knows(self.full_name(model)) or self._is_draining):
             if (patience := self._grace_ends_at - time.monotonic()) <= 0:
                 return
             if len(self._early_arrivals) >= self._settings.coordinator_queue_size:

@@ -181,12 +181,15 @@ class DeploymentPool:
         if process.program:
             process.program.wake()
         with self._check_locks[deployment]:
-            may_load, server.may_load, deployment.is_proven = server.may_load, True, False
+            may_load, server.may_load = server.may_load, True
             try:
                 server.identify()
                 if objection := self._objection(server):
                     raise ServerError(Kind.FATAL, objection)
                 yield
+            except Exception:
+                deployment.is_proven = False
+                raise
             finally:
                 server.may_load = may_load
             deployment.is_proven, deployment.reported_limit = True, server.info.limit
