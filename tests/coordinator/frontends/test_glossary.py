@@ -1,9 +1,9 @@
 import msgspec
 import pytest
 
+from tests.support.frontends import Route
 from worker.coordinator.frontends import glossary
 from worker.coordinator.frontends.endpoints import ENDPOINTS
-from worker.coordinator.frontends.frontend import ParseOptions
 from worker.coordinator.frontends.openai_common import ModelCardList
 
 each_endpoint = pytest.mark.parametrize("endpoint", ENDPOINTS, ids=lambda each: each.paths[0])
@@ -24,5 +24,5 @@ def test_every_field_has_a_description(endpoint):
 
 @each_endpoint
 def test_the_example_is_a_valid_request(endpoint):
-    parsed = endpoint.frontend.parse(msgspec.json.encode(endpoint.example), ParseOptions())
+    parsed = Route(endpoint.paths[0]).parse(**endpoint.example)
     assert (parsed.model, len(parsed.jobs)) == ("MODEL", 1)

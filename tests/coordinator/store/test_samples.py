@@ -43,9 +43,9 @@ def test_its_unfinished_job_goes_on_and_nothing_is_missing(load, number):
     text, settings, store = load(number)
 
     async def read():
-        async with contextlib.AsyncExitStack() as cleanup:
-            cleanup.push_async_callback(store.close)
-            return await store.usage(0, 7200), await store.drained()
+        found = await store.usage(0, 7200), await store.drained()
+        await store.close()
+        return found
 
     assert asyncio.run(read()) == ([UsageRow(3600, "ann", "test-model", 1, 2, 3)], {"rack-1"})
     unfinished = re.search(r"journal\W.*?(resp_\w+)", text)[1]
@@ -60,8 +60,10 @@ def test_its_unfinished_job_goes_on_and_nothing_is_missing(load, number):
 
 
 def test_a_later_format_in_redis_is_left_alone():
-    with RedisServer() as server:
+    with RedisServer() as server, asyncio.Runner() as runner:
         server.client.set("inference:store:format", FORMAT + 1)
+        store = RedisStore(redis_client(server.url), Limits())
         with pytest.raises(StoreError, match="later release"):
-            asyncio.run(RedisStore(redis_client(server.url), Limits()).set_drained("a", True))
+            runner.run(store.set_drained("a", True))
+        runner.run(store.close())
         assert server.client.dbsize() == 1
