@@ -106,7 +106,12 @@ class RenderedGeneration:
         fitted = self._fitted
         wants_description = self._job.debug or (self._job.render_only and not self._job.is_count)
         debug = self._describe() if wants_description else None
-        return Started(self._id, self._prompt_tokens, fitted.is_truncated, debug, fitted.stamp())
+        started = Started(self._id, self._prompt_tokens, fitted.is_truncated, debug, fitted.stamp())
+        longest = len(self._prompt.ids) + self._max_tokens()
+        started.can_always_continue = not any(
+            self._why_not_continue(each.server, "", longest) for each in self._pool.healthy
+        )
+        return started
 
     def attempt(self, server: Server) -> Generator[Token | Progress, None, None]:
         answer = self._answer
