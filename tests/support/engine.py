@@ -1,6 +1,7 @@
 """The engine with fake servers: no process or socket."""
 
 import dataclasses
+from types import MappingProxyType
 
 import pytest
 
@@ -57,6 +58,7 @@ class FakeServer:
     info = ServerInfo(name="tiny", weights="tiny.gguf")
     has_chat = False
     has_hidden_output = False
+    continues = MappingProxyType({})
     health_error = None
     may_load = True
 

@@ -41,7 +41,7 @@ class RealServer:
 
 
 @contextlib.contextmanager
-def llama_server(*extra_args, model=MODEL_ID):
+def llama_server(*extra_args, model=MODEL_ID, port=None):
     """Run llama.cpp's server until the block ends. A vision model gets its image encoder."""
     command = [require("llama-server"), "--threads", THREADS, "--alias", model]
     from tests.support.gguf_model import gguf_path, projector_path  # Imports torch.
@@ -49,7 +49,7 @@ def llama_server(*extra_args, model=MODEL_ID):
     command += ["--model", gguf_path(model)]
     if model == VISION_MODEL_ID:
         command += ["--mmproj", projector_path(model)]
-    with _serving_by_flags([*command, *extra_args]) as server:
+    with _serving_by_flags([*command, *extra_args], port) as server:
         yield server
 
 
@@ -70,7 +70,7 @@ def llama_router(models, *extra_args):
 
 
 @contextlib.contextmanager
-def ollama_server(models):
+def ollama_server(models, modelfiles=None):
     """Run Ollama with a store of its own. `models` has the hub id for each name that it serves."""
     program = require("ollama")
     from tests.support.gguf_model import gguf_path
@@ -86,7 +86,8 @@ def ollama_server(models):
         with _serving([program, "serve"], address, "/api/version", variables) as server:
             for name, model in models.items():
                 modelfile = Path(home, "Modelfile")
-                modelfile.write_text(f"FROM {gguf_path(model)}\nPARAMETER num_thread {THREADS}\n")
+                base = f"FROM {gguf_path(model)}\nPARAMETER num_thread {THREADS}\n"
+                modelfile.write_text(base + (modelfiles or {}).get(name, ""))
                 created = subprocess.run(
                     [program, "create", name, "--file", modelfile],
                     env=variables,
@@ -117,8 +118,8 @@ def mlx_server(model):
         yield server
 
 
-def _serving_by_flags(command, **variables):
-    port = free_port()
+def _serving_by_flags(command, port=None, **variables):
+    port = port or free_port()
     flags = ["--host", HOST, "--port", str(port)]
     return _serving([*command, *flags], f"{HOST}:{port}", "/health", variables)
 

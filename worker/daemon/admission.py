@@ -35,6 +35,7 @@ class ModelAdmission:
         self._identities: dict[Deployment, Identity] = {}  # As each was when it first got in.
         self.fingerprint = lanes.model.expected.fingerprint  # It gains what each deployment shows.
         self._cases: Sequence[golden.Case] = ()
+        self._proven_after: dict[Deployment, int] = {}  # So many outages.
         self._low_scores: dict[Deployment, tuple[str, float]] = {}  # The problem, and its time.
 
     def require_same_model(self, deployment: Deployment) -> None:
@@ -61,7 +62,10 @@ class ModelAdmission:
                 raise ServerError(Kind.FATAL, problem)
             self._require_golden_answers(deployment)
         self.require_one_model(deployment)
-        self._lanes.only(deployment).prove_continuation(deployment.server)
+        # Only a restart can change how it continues, so a model that was merely unloaded is spared.
+        if self._proven_after.get(deployment) != (outages := deployment.health.outages):
+            self._lanes.only(deployment).prove_continuation(deployment.server)
+            self._proven_after[deployment] = outages
         if deployment not in self._identities:
             self._identities[deployment] = deployment.server.info.identity
             for warning in advice.about_server(self._settings, self._lanes, deployment.server):

@@ -14,10 +14,13 @@ Task = Literal["generate", "embed", "rerank"]
 
 # A feature is a task, a field of `GenerateJob` or `Sampling` that is set, or one of these.
 _COMBINATIONS = ("images", "forced_call", "schema_beside_tools", "tokenize")
+_PROMISES = ("continuation",)  # No job needs it: an interrupted answer goes on.
 _FIELDS = GenerateJob.__struct_fields__
 _DEFAULTS = astuple(GenerateJob())
 _NO_FEATURES = {"sampling", "dispatch"}
-FEATURES = frozenset([*get_args(Task), *_FIELDS, *Sampling.__struct_fields__, *_COMBINATIONS])
+FEATURES = frozenset(
+    [*get_args(Task), *_FIELDS, *Sampling.__struct_fields__, *_COMBINATIONS, *_PROMISES]
+)
 
 _PARAMS = {
     "debug": "debug_info",

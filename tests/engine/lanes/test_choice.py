@@ -54,7 +54,7 @@ def taken(lanes: Lanes):
         (PLAIN, None, False, "RR---"),
         (LISTS_TOOLS, None, True, "RRNN-"),
         (LISTS_TOOLS, None, False, "RR---"),
-        (PLAIN, "server", True, "N-NN-"),
+        (PLAIN, "server", True, "NNNN-"),
         (None, None, True, "NRNN-"),
         (None, None, False, "-R---"),
         (None, "oasst", True, "RR-N-"),
@@ -106,7 +106,7 @@ def test_a_model_without_a_tokenizer_needs_the_chat_route(monkeypatch):
 
     monkeypatch.setattr(files, "load", fail)
     model = Model(ModelOptions(), "unknown")
-    assert taken(lanes_of(model, has_chat=True)) == "N-NN-"
+    assert taken(lanes_of(model, has_chat=True)) == "NNNN-"
     assert taken(lanes_of(model, has_chat=False, task="embed")) == "----E"
     with pytest.raises(ExitError, match="tokenizer"):
         lanes_of(model, has_chat=False)

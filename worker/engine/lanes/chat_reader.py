@@ -1,8 +1,15 @@
-"""Turns the events of a server's chat route into an answer's reasoning, text and calls."""
+"""Turns the events of a server's chat route into an answer's reasoning, text and calls.
+
+In the answer's raw output, a NUL parts reasoning from text, for the worker that continues it.
+"""
+
+from msgspec.structs import replace
 
 from worker.engine.dialects.dialect import CallDelta, Chunk
-from worker.protocol.job import FinishReason
-from worker.protocol.to_coordinator import Token
+from worker.engine.lanes.continuation import Written
+from worker.protocol.job import FinishReason, Resume
+from worker.protocol.to_coordinator import Logprob, Token
+from worker.text.families.family import THINK
 from worker.text.families.written_call import WrittenCall
 from worker.text.output.answer import Answer
 from worker.text.output.schemas import is_json
@@ -12,29 +19,50 @@ class ChatReader:
     def __init__(self, answer: Answer, split_reasoning: bool) -> None:
         self._answer = answer
         self._split_reasoning = split_reasoning
-        self._is_in_thought = False  # Only where reasoning goes into the text.
+        # A client that has no place for reasoning gets it in the text.
+        self._start, self._end = ("", "") if split_reasoning else THINK
+        self._is_in_thought = False
+        self._raw: list[str] = []
+        self._framed = 0  # How much of `_raw` frames have reported.
+        self._has_delivered_calls = False
         self._calls: dict[int | None, WrittenCall] = {}  # By the server's index.
         # Text and reasoning that come during a call wait, as they would end it for the client.
         self._late: list[tuple[str, str]] = []
 
+    @property
+    def written(self) -> Written:
+        sections = "".join(self._raw).split("\0")
+        thoughts = (s.removeprefix(self._start).removesuffix(self._end) for s in sections[1::2])
+        return Written("".join(thoughts), "".join(sections[::2]))
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._calls)
+
+    def replay(self, resume: Resume) -> None:
+        """Catch up with what another worker has delivered."""
+        self._raw, self._framed = [resume.raw], 1
+        self._has_delivered_calls = bool(resume.calls)
+        self._is_in_thought = resume.raw.count("\0") % 2 == 1
+        text = self.written.text if self._split_reasoning else resume.raw
+        self._answer.replay(replace(resume, raw=text))
+
     def add(self, chunk: Chunk) -> Token | None:
-        text, reasoning = chunk.text, chunk.reasoning.replace("\0", "")
-        if not self._split_reasoning:
-            text, reasoning = self._inline(reasoning, text), ""
-        if self._calls:
+        text, reasoning = chunk.text, chunk.reasoning
+        if self._calls or self._has_delivered_calls:
             self._late.append((text, reasoning))
             text = reasoning = ""
         for delta in chunk.calls:
             self._add_to_call(delta)
-        return self._answer.add(text, chunk.tokens, logprobs=chunk.logprobs, reasoning=reasoning)
+        return self._write(text, reasoning, chunk.tokens, chunk.logprobs)
 
     def finish(self, reason: FinishReason) -> list[Token]:
         answer = self._answer
         for call in answer.calls.written if answer.calls else ():
             call.close(is_cut=reason == "length")
         text, reasoning = ("".join(pair[side] for pair in self._late) for side in (0, 1))
-        late = answer.add(text, 0, reasoning=reasoning)
-        last = None if answer.finish_reason else answer.finish(reason)
+        late = self._write(text, reasoning)
+        last = None if answer.finish_reason else self._with_raw(answer.finish(reason))
         return [frame for frame in (late, last) if frame]
 
     def _add_to_call(self, delta: CallDelta) -> None:
@@ -52,13 +80,27 @@ class ChatReader:
             calls.add(call)
         call.write(delta.arguments if call.length else delta.arguments.lstrip())
 
-    def _inline(self, reasoning: str, text: str) -> str:
-        """For a client that has no place for reasoning but the text."""
+    def _write(
+        self, text: str, reasoning: str, tokens: int = 0, logprobs: tuple[Logprob, ...] = ()
+    ) -> Token | None:
+        text, reasoning = text.replace("\0", ""), reasoning.replace("\0", "")
+        raw_text, raw_reasoning = text, reasoning
         if reasoning and not self._is_in_thought:
-            reasoning, self._is_in_thought = "<think>" + reasoning, True
+            raw_reasoning, self._is_in_thought = f"\0{self._start}{reasoning}", True
         if text and self._is_in_thought:
-            text, self._is_in_thought = "</think>" + text, False
-        return reasoning + text
+            raw_text, self._is_in_thought = f"{self._end}\0{text}", False
+        self._raw.append(raw_reasoning + raw_text)
+        if not self._split_reasoning:
+            text, reasoning = self._raw[-1].replace("\0", ""), ""
+        return self._with_raw(
+            self._answer.add(text, tokens, logprobs=logprobs, reasoning=reasoning)
+        )
+
+    def _with_raw(self, frame: Token | None) -> Token | None:
+        if frame:
+            raw, self._framed = "".join(self._raw[self._framed :]), len(self._raw)
+            frame.raw = None if raw == frame.text else raw
+        return frame
 
 
 def _is_whole(call: WrittenCall) -> bool:

@@ -118,6 +118,7 @@ class Lanes:
         native, rendered = self._lacks_of(self._native), self._lacks_of(self._rendered)
         if self.chats_natively:
             lacks = {name: why for name, why in native.items() if name in rendered}
+            lacks |= {name: native[name] for name in native.keys() & {"continuation"}}
         else:
             lacks = rendered
             problem = self.chat_problem

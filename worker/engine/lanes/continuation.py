@@ -41,9 +41,16 @@ class Written(NamedTuple):
 
 
 def way_for(server: Server, job: GenerateJob, written: Written) -> Way | None:
+    """How the server can go on from there, if at all."""
+    if job.is_constrained and any(written):  # Its grammar would start afresh.
+        return None
+    if job.is_raw:
+        return "completion"
+    if not any(written):
+        return "prefill"
     way = server.continues.get(written.open_part)
     if way == "completion":
-        if written.reasoning and "reasoning" not in server.continues:  # Its markers are unknown.
+        if written.reasoning and not server.continues.get("reasoning"):  # Its markers are unknown.
             return None
         has_calls_to_parse = job.tools and job.tool_choice != "none"
         if has_calls_to_parse or (_images(job) and not server.dialect.completes_with_images):
@@ -51,20 +58,27 @@ def way_for(server: Server, job: GenerateJob, written: Written) -> Way | None:
     return way
 
 
-def go_on(server: Server, job: GenerateJob, model: str, written: Written, way: Way) -> Chunks:
-    """The rest of the answer. The job's `max_new_tokens` is for that rest."""
+def go_on(
+    server: Server,
+    job: GenerateJob,
+    model: str,
+    written: Written,
+    way: Way,
+    has_vision: bool | None = None,
+) -> Chunks:
+    """The rest of the answer, or all of it. The job's `max_new_tokens` is for that rest."""
     if way == "completion":
         return _complete(server, job, model, written)
-    assert server.dialect.chat
-    part, space = written.open_part, ""
-    if not server.dialect.chat.keeps_trailing_space:
+    part, space, route = written.open_part, "", server.dialect.chat
+    if not (route and route.keeps_trailing_space):
         so_far: str = getattr(written, part)
         space = so_far[len(so_far.rstrip()) :]
         written = written._replace(**{part: so_far.rstrip()})
     last = Message("assistant", written.text, reasoning_content=written.reasoning or None)
-    is_begun = any(written)
-    prefilled = replace(job, messages=[*job.messages, last], partial=True) if is_begun else job
-    return _without_space(server.chat(prefilled, model), part, space)
+    if any(written):
+        job = replace(job, messages=[*job.messages, last], partial=True)
+    chunks = server.chat(job, model, has_vision)
+    return _without_space(chunks, part, space) if space else chunks
 
 
 def _without_space(chunks: Chunks, part: Part, space: str) -> Chunks:
@@ -79,7 +93,7 @@ def _without_space(chunks: Chunks, part: Part, space: str) -> Chunks:
 
 
 def _complete(server: Server, job: GenerateJob, model: str, written: Written) -> Chunks:
-    prompt = server.render_text(job, model)
+    prompt = server.render_text(job, model) if job.prompt is None else job.prompt
     is_in_thought = prompt.rstrip().endswith(THINK.start)
     if written.reasoning and not is_in_thought:
         prompt += THINK.start if written.reasoning.startswith("\n") else f"{THINK.start}\n"
@@ -89,7 +103,7 @@ def _complete(server: Server, job: GenerateJob, model: str, written: Written) ->
         prompt += f"{written.reasoning.rstrip()}\n{THINK.end}\n\n" + written.text.lstrip("\n")
     else:
         prompt += written.text
-    ids = server.encode(prompt, model) if server.dialect.tokenizer else None
+    ids = server.encode(prompt, model, is_prompt=job.is_raw) if server.dialect.tokenizer else None
     sampling = job.sampling
     if server.info.limit:
         room = max(1, server.info.limit.total - len(ids or ()))
@@ -99,6 +113,7 @@ def _complete(server: Server, job: GenerateJob, model: str, written: Written) ->
         ids,
         sampling,
         job.top_logprobs,
+        job.json_schema,
         cache_salt=job.dispatch.cache_salt,
         images=_images(job),
     )
@@ -129,8 +144,8 @@ def _images(job: GenerateJob) -> list[Image]:
     return [part for message in job.messages for part in message.parts if isinstance(part, Image)]
 
 
-def prove(server: Server, model: str) -> dict[Part, Way]:
-    """The parts of an answer that go on as if undisturbed, and how. Raises ServerError."""
+def prove(server: Server, model: str) -> dict[Part, Way | None]:
+    """How each part of this model's answers goes on as if undisturbed. Raises ServerError."""
     question = GenerateJob(
         [Message("user", PROOF_QUESTION)],
         sampling=Sampling(temperature=0.0, max_new_tokens=_PROOF_TOKENS),
@@ -156,7 +171,7 @@ def prove(server: Server, model: str) -> dict[Part, Way]:
         "text": Written("I will count.", "One,") if thinks else Written(),
         "reasoning": Written() if thinks else Written("I will count: one,"),
     }
-    proven: dict[Part, Way] = {}
+    proven: dict[Part, Way | None] = {"text": None, "reasoning": None} if thinks else {"text": None}
     for part, start in starts.items():
         has_thought = thinks or part == "reasoning"
         if goes_on(start, part, "prefill"):

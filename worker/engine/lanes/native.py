@@ -1,7 +1,7 @@
 """The native lane: the server's own chat route renders the conversation and parses the output.
 
-It serves images, and models whose template or calls the worker cannot handle. The worker never
-sees the prompt here, so it can neither cut one to fit nor continue an interrupted answer.
+It serves images, and models whose template or calls the worker cannot handle. Counts, raw prompts
+and continuations are the server's work too, as far as it can do them.
 """
 
 import contextlib
@@ -19,7 +19,9 @@ from msgspec.structs import replace
 from worker.engine.dialects.dialect import Chunk, Dialect
 from worker.engine.failures import Kind, ServerError
 from worker.engine.lanes.chat_reader import ChatReader
+from worker.engine.lanes.continuation import Written, go_on, way_for
 from worker.engine.lanes.lane import honoured_sampling
+from worker.engine.lanes.server_prompt import ServerPrompt
 from worker.engine.model.model import Model
 from worker.engine.schemas.checker import BoundedChecker
 from worker.engine.servers import stream
@@ -54,10 +56,7 @@ _PROGRESS_SECONDS = 0.5
 _COUNT_SECONDS = 10
 _MAX_CHARACTERS_PER_TOKEN = 64  # Prose has about 4.
 _BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]+=*\s*")
-_NEED_A_PROMPT = (
-    *("prompt", "prompt_ids", "echo", "partial", "resume"),
-    *("max_thinking_tokens", "user_template", "debug", "render_only"),
-)
+_NEED_A_PROMPT = ("prompt_ids", "echo", "partial", "max_thinking_tokens", "user_template")
 _NEED_A_CHAT = ("images", "tools", "forced_call")
 
 
@@ -70,7 +69,16 @@ class NativeLane:
 
     def lacks(self, server: Server) -> dict[str, str]:
         route, this_server = server.dialect.chat, f"this {server.dialect.name} server"
-        lacks = dict.fromkeys(_NEED_A_PROMPT, "is not possible where the server builds the prompt")
+        impossible = set(_NEED_A_PROMPT)
+        if not server.dialect.tokenizer:
+            impossible |= {"debug", "render_only"}
+            if not (route and route.render):
+                impossible.add("prompt")
+        lacks = dict.fromkeys(impossible, "is not possible where the server builds the prompt")
+        if not (server.continues and all(server.continues.values())):
+            lacks["continuation"] = f"has not been shown to work on {this_server}"
+            if server.continues and not any(server.continues.values()):
+                lacks["resume"] = lacks["continuation"]
         if route is None or server.has_chat is False:
             problem = f"cannot be served: {this_server} has no working chat route"
             return lacks | dict.fromkeys(_NEED_A_CHAT, problem)
@@ -116,40 +124,46 @@ class NativeLane:
 
 
 class NativeGeneration:
-    """A conversation and its answer. Each attempt starts the answer afresh, until some is sent."""
+    """A conversation and its answer. Each attempt goes on from the output so far, if it can."""
 
     def __init__(self, lane: NativeLane, request_id: str, job: GenerateJob) -> None:
         model = self._model = lane.model
-        self._id = request_id
-        context = model.context(lane.pool.limits)
-        most = context.max_input
-        can_count = all(model.shares_tokenizer_with(server.info) for server in lane.pool.servers)
-        vocabulary = model.tokenizer if can_count else None
-        size = sum(len(message.content) for message in job.messages)
-        length = in_thread(lambda: _least_tokens(job.messages, vocabulary, most + 1), size=size)
-        if length > most:
-            problem = f"the conversation is longer than the {most} tokens that this model takes"
-            raise JobError("context_length_exceeded", problem, "messages")
-        room = context.total - length
-        self._max_tokens = min(job.sampling.max_new_tokens or room, room)
+        self._id, self._servers = request_id, lane.pool.servers
+        if not self._servers:
+            raise fault("returned", "no generation server is healthy")
         require_plain_variables(job.template_kwargs)
-        if job.sampling.max_new_tokens >= room:
-            job = _without_limit(job)
         tool_names(job)
         checker = BoundedChecker()
         self._toolbox = Toolbox.of(job, checker)
         self._format = None if job.json_schema is None else JsonFormat(job.json_schema, checker)
-        self._job = in_thread(lambda: _defused(job, model.defuser), size=size)
+        size = sum(len(message.content) for message in job.messages)
+        defused = in_thread(lambda: _defused(job, model.defuser), size=size)
+        context, server = model.context(lane.pool.limits), self._servers[0]
+        self._prompt = ServerPrompt(defused, context, server, model.name_at(server.info))
+        job, most = self._prompt.job, context.max_input
+        can_count = all(model.shares_tokenizer_with(server.info) for server in self._servers)
+        vocabulary = model.tokenizer if can_count else None
+        length = len(self._prompt.ids) or in_thread(
+            lambda: _least_tokens(job.messages, vocabulary, most + 1), size=size
+        )
+        if length > most and not job.is_count:
+            problem = f"the conversation is longer than the {most} tokens that this model takes"
+            raise JobError("context_length_exceeded", problem, "messages")
+        room = context.total - length
+        self._max_tokens = min(job.sampling.max_new_tokens or room, room)
+        self._job = _without_limit(job) if job.sampling.max_new_tokens >= room else job
         self._stops: dict[str, FinishReason] = dict.fromkeys(
             [*job.stop, *model.stop_words], "stop_sequence"
         )
-        self._answer = self._new_answer()
+        self._instruction = ""
+        self._begin()
         self._counts = Chunk()
         self._was_cut = False  # The worker ended the answer, not the server.
 
     @property
     def prompt(self) -> str:
-        return "\n\n".join(f"{message.role}: {message.content}" for message in self._job.messages)
+        turns = (f"{message.role}: {message.content}" for message in self._job.messages)
+        return self._job.prompt or "\n\n".join(turns)
 
     @property
     def tokens(self) -> int:
@@ -162,26 +176,44 @@ class NativeGeneration:
     def instruct(self, instruction: str) -> None:
         messages = list(self._job.messages)
         last = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
+        self._instruction = instruction
         instruction, question = self._model.defuser.text(instruction), messages[last]
         parts = [instruction, *question.parts] if question.parts else []
         messages[last] = replace(question, content=instruction + question.content, parts=parts)
         self._job = replace(self._job, messages=messages)
 
     def started(self) -> Started:
-        """The prompt's length is known only at the end."""
-        return Started(self._id, 0, can_continue=False)
+        """Unless it was counted, the prompt's length is known only at the end."""
+        job, prompt = self._job, self._prompt
+        wants_description = job.debug or (job.render_only and not job.is_count)
+        ways = [
+            way_for(server, job, Written(**{part: "."}))
+            for server in self._servers
+            for part in server.continues or ["text"]
+        ]
+        return Started(
+            self._id,
+            len(prompt.ids),
+            prompt.is_truncated,
+            prompt.describe() if wants_description else None,
+            prompt.stamp(self._instruction),
+            can_continue=any(ways),
+            can_always_continue=all(ways) and not job.tools,
+        )
 
     def attempt(self, server: Server) -> Iterator[Token | Progress]:
-        if self._answer.has_sent:
-            problem = "the answer was interrupted, and the server's chat route cannot continue it"
-            raise fault("cannot_continue", problem)
-        self._answer, self._counts = self._new_answer(), Chunk()
+        if not self._answer.has_sent:
+            self._begin()
+        elif self._reader.has_calls:
+            raise fault("cannot_continue", "the answer was interrupted in a call")
         answer, name = self._answer, self._model.name_at(server.info)
+        earlier_tokens, self._counts = answer.tokens, Chunk()
         try:
             yield from self._relay(server, name)
         except ServerError as error:
             is_too_long = error.kind is Kind.REFUSAL and error.is_about_length
-            if answer.tokens or not (is_too_long and self._job.sampling.max_new_tokens):
+            has_advanced = answer.tokens > earlier_tokens
+            if has_advanced or not (is_too_long and self._job.sampling.max_new_tokens):
                 raise
             self._job = _without_limit(self._job)
             yield from self._relay(server, name)
@@ -189,12 +221,14 @@ class NativeGeneration:
             again = yield from self._ask_again(server, name, bad)
             if frame := answer.settle(again):
                 yield frame
-        if self._counts.prompt_tokens is None and self._was_cut:
+        if earlier_tokens:  # The server has counted the answer so far as prompt.
+            self._counts = Chunk()
+        if self._counts.prompt_tokens is None and (self._was_cut or earlier_tokens):
             self._count_prompt(server, name)
 
     def result(self) -> GeneratedText:
         answer, counts = self._answer, self._counts
-        prompt_tokens = counts.prompt_tokens or 0
+        prompt_tokens = counts.prompt_tokens or len(self._prompt.ids)
         return GeneratedText(
             self._id,
             answer.text,
@@ -206,16 +240,33 @@ class NativeGeneration:
             calls=answer.call_counts,
         )
 
-    def _new_answer(self) -> Answer:
+    def _begin(self) -> None:
+        """Start on the answer, or on the rest of one that was handed over."""
         job = self._job
         delivered = job.resume.calls if job.resume else ()
         calls = Calls(self._toolbox, delivered, job.dispatch.is_streamed)
-        return Answer(self._id, self._stops, calls=calls, turn_ends=self._model.stop_words)
+        self._answer = Answer(self._id, self._stops, calls=calls, turn_ends=self._model.stop_words)
+        self._reader = ChatReader(self._answer, job.split_reasoning)
+        if job.resume:
+            self._reader.replay(job.resume)
+
+    def _rest(self, server: Server, name: str) -> stream.Chunks:
+        job, tokens, written = self._job, self._answer.tokens, self._reader.written
+        if tokens >= self._max_tokens:
+            return (chunk for chunk in [Chunk(finish="length")])
+        if (way := way_for(server, job, written)) is None:
+            problem = f"this {server.dialect.name} server cannot continue its {written.open_part}"
+            raise fault("cannot_continue", f"the answer was interrupted, and {problem}")
+        most, least = job.sampling.max_new_tokens, job.sampling.min_tokens
+        rest = {"max_new_tokens": max(0, most - tokens), "min_tokens": max(0, least - tokens)}
+        job = replace(job, sampling=replace(job.sampling, **rest))
+        if not job.is_raw:  # A marker that the model has only spelled out would become real.
+            written = Written(*map(self._model.defuser.text, written))
+        return go_on(server, job, name, written, way, self._model.has_vision)
 
     def _relay(self, server: Server, name: str) -> Iterator[Token | Progress]:
-        answer, reported_at = self._answer, -math.inf
-        reader = ChatReader(answer, self._job.split_reasoning)
-        with contextlib.closing(server.chat(self._job, name, self._model.has_vision)) as chunks:
+        answer, reader, reported_at = self._answer, self._reader, -math.inf
+        with contextlib.closing(self._rest(server, name)) as chunks:
             for chunk in chunks:
                 if chunk.prompt_tokens is not None:
                     self._counts = chunk
@@ -278,14 +329,20 @@ class NativeGeneration:
         return next((call for call in calls.written if call.name == bad.name), None)
 
     def _count_prompt(self, server: Server, name: str) -> None:
-        """Ask again for one token, because the worker cut the stream before its usage came."""
+        """Ask again for one token, because no stream has given the usage of the prompt alone."""
+        if self._prompt.ids and not self._instruction:
+            return
         job = replace(
             self._job, sampling=replace(self._job.sampling, max_new_tokens=1, min_tokens=0)
         )
+        way = way_for(server, job, Written())
+        assert way
         with (
             contextlib.suppress(ServerError),
             gevent.Timeout(_COUNT_SECONDS, stream.Expired),
-            contextlib.closing(server.chat(job, name, self._model.has_vision)) as chunks,
+            contextlib.closing(
+                go_on(server, job, name, Written(), way, self._model.has_vision)
+            ) as chunks,
         ):
             events = (chunk for chunk in chunks if not chunk.is_reading)
             for chunk in itertools.islice(events, 3):  # The token, the end and the usage.

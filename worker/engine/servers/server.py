@@ -73,7 +73,7 @@ class Server:
         self.has_chat: bool | None = None  # Whether that route works. None: nothing needed it yet.
         self.may_load = True  # Whether finding out about the model may load it.
         self.has_hidden_output = False  # It has counted output that it did not show.
-        self.continues: dict[Part, Way] = {}  # On its chat route, as proven when it came in.
+        self.continues: dict[Part, Way | None] = {}  # On its chat route. Empty until proven.
         self._looks_like = self.dialect  # By its pages. Only a trial shows whether it is.
         self._is_plain = self._has_passed_trial = False
         self._found_lacks: frozenset[str] = frozenset()
