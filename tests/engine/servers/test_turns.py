@@ -92,6 +92,7 @@ def test_a_model_asks_for_the_free_slots_or_its_fair_share_and_never_for_none():
     for _ in range(8):
         arrive(turns, "owl")
     assert [turns.share("fox", slots) for slots in (1, 8, 20)] == [1, 4, 12]
+    arrive(turns, "elk")  # It needs no slot before its turn.
     assert turns.share("owl", 8) == 8
 
 

@@ -59,7 +59,8 @@ class RequestHandler:
 
     def admit(self, request: web.Request, parsed: ParsedRequest, key: KeyRules) -> None:
         """Notes which model is meant. Raises RefusalError."""
-        request[RECORD].stats.model = model = self._policy.resolve(parsed.model)
+        model = self._scheduler.full_name(self._policy.resolve(parsed.model))
+        request[RECORD].stats.model = model
         if not key.allows(model):
             message = f"The key {key.name!r} may not use this model."
             raise RefusalError(403, "model_not_allowed", message, "model")

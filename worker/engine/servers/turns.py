@@ -44,7 +44,8 @@ class Turns:
 
     def share(self, model: str, slots: int) -> int:
         """How many jobs the model should be sent. Never none, or no job would claim its turn."""
-        others = [each.model for each in (*self.waiting, *self.running) if each.model != model]
+        rivals = [*self.running, *(t for t in self.waiting if self.warmth(t.model) != "evicts")]
+        others = [ticket.model for ticket in rivals if ticket.model != model]
         return max(1, slots - len(others), slots // (len(set(others)) + 1))
 
     def admit(self, slots: int, now: float) -> list[Ticket]:
