@@ -89,7 +89,7 @@ class Started(WorkerFrame, tag="started"):
     debug: dict[str, Any] | None = None
     prompt: PromptStamp | None = None
     can_continue: bool = True  # Otherwise an interrupted answer can only start again.
-    can_always_continue: bool = True  # From any token, so it is safe to interrupt on purpose.
+    can_always_continue: bool = False  # From any token, so it is safe to interrupt on purpose.
 
 
 class Progress(WorkerFrame, tag="progress"):

@@ -16,7 +16,7 @@ def pass_time(fleet, seconds):
 def test_one_low_answer_steps_aside_and_goes_on_later(fleet, is_streamed, elsewhere):
     worker = fleet.worker(slots=2)
     _, low = (fleet.ask(text, priority="low", is_streamed=is_streamed) for text in "ab")
-    _, latest = (worker.take().start().token("One") for _ in range(2))
+    _, latest = (worker.take().start(can_always_continue=True).token("One") for _ in range(2))
     fleet.ask("later", priority="low")
     urgent = fleet.ask("urgent", at=fleet.host if elsewhere else fleet.home)
     pass_time(fleet, 1.5)
@@ -51,7 +51,7 @@ def test_no_answer_steps_aside_for_a_job_that_its_worker_cannot_do(fleet):
     fleet.ask()
     lacking = fleet.worker(lacks={"stop": "is missing"})
     fleet.ask(priority="low")
-    lacking.take().start().token("x")
+    lacking.take().start(can_always_continue=True).token("x")
     fleet.ask(job=GenerateJob([Message("user", "Hi")], stop=["."]), at=fleet.host)
     pass_time(fleet, 5)
     assert not lacking.cancels
@@ -61,7 +61,7 @@ def test_under_endless_urgent_work_it_neither_times_out_nor_starves(new_fleet):
     fleet = new_fleet(coordinator_queue_timeout=20)
     worker, low, turns = fleet.worker(), fleet.ask("low", priority="low"), []
     for _ in range(4):
-        work = worker.take().start()
+        work = worker.take().start(can_always_continue=True)
         assert work.question == "low"
         fleet.ask("urgent")
         for seconds in range(1, 19):
