@@ -1,5 +1,7 @@
 """The process: its signals, its status server, and the models that it offers."""
 
+import contextlib
+
 import gevent
 from loguru import logger
 
@@ -11,6 +13,7 @@ from worker.daemon.request import Slots
 from worker.daemon.seat import Seat
 from worker.daemon.settings import Settings
 from worker.daemon.shutdown import Shutdown
+from worker.daemon.supervisor import Supervisor
 from worker.runtime import systemd
 
 
@@ -38,7 +41,20 @@ class Daemon:
             gevent.spawn(_feed_watchdog, interval)
         for warning in advice.about_settings(self._settings):
             logger.warning("{}", warning)
-        self._runner.run()
+        with self._supervising():
+            self._runner.run()
+
+    def _supervising(self) -> contextlib.AbstractContextManager[None]:
+        if not self._settings.inference_server_command:
+            return contextlib.nullcontext()
+        runner = self._runner
+        (only,) = runner.pool.deployments if isinstance(runner, Offer) else runner.servers
+        return Supervisor(self._settings, only.process).running(may_rest=self._is_idle)
+
+    def _is_idle(self) -> bool:
+        """Every model is known well enough to stay on offer, and none has a job."""
+        has_started = bool(self._offers) and all(offer.worker for offer in self._offers)
+        return has_started and not any(slots.running for slots in self._slots)
 
     def _make_offer(self, seat: Seat) -> Offer:
         shutdown = Shutdown(self._settings.drain_timeout)  # A model that is removed drains alone.

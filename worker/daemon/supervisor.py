@@ -11,6 +11,7 @@ from typing import IO, Literal
 
 import gevent
 from gevent.event import Event
+from gevent.fileobject import FileObjectPosix
 from loguru import logger
 
 from worker.daemon.settings import Settings
@@ -105,6 +106,7 @@ class Supervisor:
         program = subprocess.Popen(
             tethered(command),
             env=_environment(),
+            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -113,7 +115,7 @@ class Supervisor:
         assert program.stdin and program.stdout
         relay = gevent.spawn(_log_output, program.stdout)
         watch = gevent.spawn(self._watch, may_rest)
-        ending = gevent.spawn(program.wait)
+        ending = gevent.spawn(_exit_code, program)
         try:
             gevent.wait([watch, ending], count=1)
             return f"exited with code {ending.value}" if ending.ready() else watch.get()
@@ -181,8 +183,15 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in variables.items() if not _PRIVATE.fullmatch(name)}
 
 
-def _log_output(output: IO[bytes]) -> None:
-    with output:
+def _exit_code(program: subprocess.Popen[bytes]) -> int:
+    """`wait` would block every greenlet, as gevent leaves this module unpatched."""
+    while (code := program.poll()) is None:
+        gevent.sleep(_POLL_SECONDS)
+    return code
+
+
+def _log_output(pipe: IO[bytes]) -> None:
+    with pipe, FileObjectPosix(pipe.fileno(), "rb", close=False) as output:
         while data := output.readline(_LINE_BYTES):
             for line in filter(str.strip, data.decode(errors="replace").splitlines()):
                 logger.info("Server: {}", line)

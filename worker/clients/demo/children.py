@@ -70,12 +70,12 @@ class Children(list[Child]):
                 error.code = 2 if code == 2 else 1
                 raise error
 
-    def wait_until(self, is_ready: Callable[[], bool], subject: str, timeout: float) -> None:
+    def wait_until(self, is_ready: Callable[[], bool], timeout: float) -> None:
         deadline = time.monotonic() + timeout
         while not is_ready():
             self.check()
             if time.monotonic() > deadline:
-                raise ExitError(f"{subject} was not ready after {timeout:g} s.{self.report()}")
+                raise ExitError(f"The worker was not ready after {timeout:g} s.{self.report()}")
             time.sleep(POLL_INTERVAL)
 
     def report(self) -> str:

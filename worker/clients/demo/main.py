@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import os
 import secrets
+import shlex
 import signal
 import socket
 import subprocess
@@ -12,7 +13,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
-import requests
 from rich.console import Console
 from rich.text import Text
 
@@ -27,8 +27,7 @@ from worker.runtime.exits import ExitError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 HOST = "127.0.0.1"
 DOWNLOAD_TIMEOUT = 4 * 3600
-LOAD_TIMEOUT = 900
-CONNECT_TIMEOUT = 120
+START_TIMEOUT = 900
 
 
 def main(args: list[str]) -> int:
@@ -49,7 +48,7 @@ def main(args: list[str]) -> int:
             server_settings = variables.about_the_server(given)
         else:
             model = variables.anchored("MODEL_ID", given.get("MODEL_ID", DEFAULT_MODEL))
-            server_settings = _start_server(children, model)
+            server_settings = _settings_to_serve(model)
         client = _start_coordinator_and_worker(children, server_settings, data_folder)
         code = chat.converse(client, None, flags.system, flags.prompt, flags.temperature)
         children.check()
@@ -58,22 +57,23 @@ def main(args: list[str]) -> int:
         return code
 
 
-def _start_server(children: Children, model: str) -> dict[str, str]:
-    """Returns the daemon's settings for it."""
+def _settings_to_serve(model: str) -> dict[str, str]:
+    """The daemon's, so that it runs the generation server itself."""
     if not importlib.util.find_spec("torch"):
         raise ExitError("The demo needs torch. In the project's folder: pip install '.[local]'")
     if not os.path.isdir(model):
         _download(model)
     port = _free_port()
-    url = f"http://{HOST}:{port}"
-    command = ["-m", "transformers.cli.transformers", "serve", model]
+    command = [sys.executable, "-P", "-m", "transformers.cli.transformers", "serve", model]
     command += ["--host", HOST, "--port", str(port)]
     if model == DEFAULT_MODEL:  # Small enough to afford it, and bfloat16 is slow on many CPUs.
         command += ["--dtype", "float32"]
-    children.append(Child("generation server", command, variables.without_settings()))
-    with _progress(f"Loading {model}"):
-        children.wait_until(lambda: _is_healthy(url), "The model", LOAD_TIMEOUT)
-    return {"MODEL_ID": model, "INFERENCE_SERVER_URL": url, "INFERENCE_SERVER_API": "transformers"}
+    return {
+        "MODEL_ID": model,
+        "INFERENCE_SERVER_COMMAND": shlex.join(command),
+        "INFERENCE_SERVER_URL": f"http://{HOST}:{port}",
+        "INFERENCE_SERVER_API": "transformers",
+    }
 
 
 def _download(model: str) -> None:
@@ -104,8 +104,8 @@ def _start_coordinator_and_worker(
     )
     children.append(Child("worker", ["-m", "worker"], base | daemon, folder))
     client = Client(address, client_key)
-    with _progress("Connecting the worker to its generation server and coordinator"):
-        children.wait_until(lambda: _has_worker(client), "The worker", CONNECT_TIMEOUT)
+    with _progress("Connecting the worker, and waiting for its model"):
+        children.wait_until(lambda: _has_worker(client, children[-1]), START_TIMEOUT)
     remark(f"Status page: http://{address}/#key={client_key}")
     return client
 
@@ -126,14 +126,9 @@ def _free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def _is_healthy(url: str) -> bool:
-    with requests.Session() as session, suppress(requests.RequestException):
-        session.trust_env = False  # No proxy can reach our loopback.
-        return session.get(f"{url}/health", timeout=5).ok
-    return False
-
-
-def _has_worker(client: Client) -> bool:
+def _has_worker(client: Client, worker: Child) -> bool:
+    if "The generation server exited" in (report := worker.report()):  # It would try for ever.
+        raise ExitError(f"The generation server ended.{report}")
     with suppress(ApiError):
         return bool(client.models().data)
     return False
