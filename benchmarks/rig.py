@@ -38,9 +38,10 @@ class Rig(contextlib.AsyncExitStack):
         settings["REDIS_URL"] = redis.url
         return [await self.coordinator(f"coordinator-{n}", **settings) for n in (1, 2)]
 
-    async def redis(self):
+    async def redis(self, is_persistent=False):
         port = self._reserve_port()
         command = [require("valkey-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
+        command += ["--appendonly", "yes", "--appendfsync", "always"] if is_persistent else []
         url = f"redis://127.0.0.1:{port}"
         return await self._start("redis", command, "Ready to accept", {}, url)
 

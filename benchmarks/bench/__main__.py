@@ -21,6 +21,7 @@ from benchmarks.bench import (
     relay,
     routing,
     scale_out,
+    storing,
     worker_memory,
 )
 from benchmarks.rig import Rig
@@ -30,6 +31,7 @@ BENCHMARKS = {
     "relay": relay,
     "prompt": prompt,
     "api": api,
+    "storing": storing,
     "growing": growing_chat,
     "routing": routing,
     "fairness": fairness,
@@ -65,10 +67,16 @@ def parse_options():
             flag, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default})"
         )
 
-    size("--streams", "128", "relay, api, capacity: streams at once, or a list of them", _numbers)
+    size(
+        "--streams",
+        "128",
+        "relay, api, storing, capacity: streams at once, or a list of them",
+        _numbers,
+    )
     size("--seconds", 10, "how long each stream or load lasts")
     size("--idle", 1000, "idle: simulated workers")
     size("--long-answer", 10_000, "relay: tokens of the long answer")
+    size("--stored", 100_000, "storing: responses in the store")
     size("--turns", 60, "cache: the chat's length")
     size("--repeats", 5, "prompt: samples. cancel takes 4 times as many, llama 10, api 20")
     options = parser.parse_intermixed_args()

@@ -52,6 +52,7 @@ async def main(plan):
     reporter.cancel()
 
     print(f"Seed {plan.seed}, {time.monotonic() - began_at:.0f} s: {summary(outcome)}")
+    print(f"{outcome.in_background:,} of the requests were background responses")
     print(f"{outcome.hand_overs:,} hand-overs, {outcome.continuations:,} continued calls")
     print(f"{outcome.resumptions:,} resumed sessions, {outcome.set_asides:,} workers set aside")
     if outcome.faults:

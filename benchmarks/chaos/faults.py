@@ -353,6 +353,26 @@ class TerminateCoordinator(CoordinatorFault):
         await self.fleet.balancer.terminate(self.target)
 
 
+class KillTwin(Fault):
+    """Its background jobs go on at whichever coordinator claims them first."""
+
+    every = 2
+
+    @staticmethod
+    def targets(fleet):
+        return fleet.twins
+
+    async def ready(self):
+        await self.fleet.veteran.link.carries_answers()
+
+    async def strike(self):
+        self.target.kill()
+        await asyncio.sleep(self.severity * LEASE_SECONDS)
+
+    async def mend(self):
+        await self.target.start()
+
+
 class RedisFault(Fault):
     every = 6
 
@@ -388,7 +408,7 @@ class StallRedis(RedisFault):
         self.target.signal(signal.SIGCONT)
 
 
-KINDS = (
+_COMMON_KINDS = (
     KillWorker,
     TerminateWorker,
     CutLink,
@@ -408,7 +428,8 @@ KINDS = (
     CutServerWire,
     SilenceServerWire,
 )
-REDIS_KINDS = (*KINDS, KillCoordinator, TerminateCoordinator, RestartRedis, StallRedis)
+KINDS = (*_COMMON_KINDS, KillTwin)
+REDIS_KINDS = (*_COMMON_KINDS, KillCoordinator, TerminateCoordinator, RestartRedis, StallRedis)
 
 
 def kinds_for(fleet):

@@ -11,7 +11,8 @@ safety server, and TGI takes no presence penalty.
 
 All workers but the safe one and the machines reach the coordinator through a wire. With Redis,
 the wires lead to a second coordinator while it lives, and the first is never harmed. Clients use
-both.
+both. Without Redis, a twin shares the one coordinator's store, as a successor does. It has a worker
+of its own, serves only background clients, and is killed.
 """
 
 import asyncio
@@ -51,6 +52,7 @@ class WiredWorker:
 class Fleet:
     redis: Process | None
     coordinators: list[Process]
+    twins: list[Process]
     balancer: Balancer
     veteran: WiredWorker
     mortals: list[WiredWorker]
@@ -72,7 +74,7 @@ class Fleet:
 
 async def assemble(rig, workers, with_redis):
     """`workers` counts the safe one and the veteran too."""
-    redis = await rig.redis() if with_redis else None
+    redis = await rig.redis(is_persistent=True) if with_redis else None
     async with asyncio.TaskGroup() as tasks:
         starts = [
             tasks.create_task(rig.service(redis, COORDINATOR_HEARTBEAT_TIMEOUT=TIMEOUT)),
@@ -82,6 +84,11 @@ async def assemble(rig, workers, with_redis):
             *(tasks.create_task(rig.server(name, name)) for name in ("tgi", "llamacpp", "vllm")),
         ]
     coordinators, safe_server, safety_server, spare_server, *servers = (s.result() for s in starts)
+
+    twins = []
+    if not redis:
+        store = rig.folder / "coordinator.data"
+        twins.append(await rig.coordinator("twin", COORDINATOR_DATA_DIR=store))
 
     async def wire(name, *peers):
         return await rig.enter_async_context(Wire(name, peers))
@@ -99,6 +106,8 @@ async def assemble(rig, workers, with_redis):
     async with asyncio.TaskGroup() as tasks:
         roomy = _IMMORTAL | {"MAX_PARALLEL_REQUESTS": 2 * SLOTS}
         tasks.create_task(rig.worker(coordinators[:1], [safe_server], "safe-worker", **roomy))
+        if twins:
+            tasks.create_task(rig.worker(twins, [safe_server], "twins-worker", **roomy))
         starts = [tasks.create_task(worker("veteran", wires, **_IMMORTAL))]
         for number in range(workers - 2):
             replicas, settings = kinds[number % 2]
@@ -123,6 +132,7 @@ async def assemble(rig, workers, with_redis):
     return Fleet(
         redis,
         coordinators,
+        twins,
         balancer,
         veteran,
         mortals,

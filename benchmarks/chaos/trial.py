@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from benchmarks import stories
-from benchmarks.chaos import faults, verdict
+from benchmarks.chaos import background_client, faults, verdict
 from benchmarks.chaos.fleet import MACHINE_MODELS, SLOTS, assemble
 from benchmarks.chaos.growth import Growth
 from benchmarks.load_client import LoadClient
@@ -18,6 +18,7 @@ from tests.support.swapping_server import answer_of
 from tests.support.vocabularies import smol_tokenizer
 
 _SECONDS_BETWEEN_FAULTS = 0.85
+_BACKGROUND_CLIENTS = 8
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Plan:
 class Outcome:
     answers: Counter = field(default_factory=Counter)  # By verdict, or "exact".
     faults: Counter = field(default_factory=Counter)  # By kind.
+    in_background: int = 0  # Of the answers.
     hand_overs: int = 0
     continuations: int = 0  # Calls that brought a server part of an answer.
     resumptions: int = 0  # Of a worker's session, on a new link.
@@ -63,6 +65,8 @@ class Trial:
                         tasks.create_task(self._keep_asking(client, fleet))
                     for model in MACHINE_MODELS:
                         tasks.create_task(self._keep_asking(client, fleet, model))
+                    for _ in range(_BACKGROUND_CLIENTS):
+                        tasks.create_task(self._keep_asking_in_background(client, fleet))
                     await self._keep_striking(fleet, growth)
                     self._is_over = True
             except* Exception as errors:  # A process died or did not recover, or time ran out.
@@ -85,14 +89,32 @@ class Trial:
             if reply.error and verdict.is_a_beginning(story.expected, reply):
                 excuses = (fault.excuse(coordinator, reply) for fault in self._struck)
                 kind = next(filter(None, excuses), kind)
-            self.outcome.answers[kind or "exact"] += 1
-            if kind in verdict.KINDS:
-                self._note_failure(
-                    f"{time.strftime('%X')} story {order.story} was {kind}: {reply.error or ''}\n"
-                    f"  expected {story.expected}\n  received {reply.answer}"
-                )
-            if kind:
-                await asyncio.sleep(1)  # Refusals come at once, and would flood the run.
+            await self._count(kind, order, story, reply)
+
+    async def _keep_asking_in_background(self, client, fleet):
+        """No fault excuses the loss of such an answer."""
+        coordinators = [*fleet.coordinators, *fleet.twins]
+        while not self._is_over:
+            order, story = self._next_story()
+            if background_client.can_ask_for(story):
+                messages = story.preface + order.messages
+                reply = await background_client.ask(client.http, coordinators, story, messages)
+                self.outcome.in_background += 1
+                await self._count(verdict.judge(story.expected, reply), order, story, reply)
+
+    def _next_story(self):
+        order = Order(f"{self._plan.seed}-{next(self._numbers)}", self._plan.token_interval)
+        return order, stories.compose(order.story, smol_tokenizer())
+
+    async def _count(self, kind, order, story, reply):
+        self.outcome.answers[kind or "exact"] += 1
+        if kind in verdict.KINDS:
+            self._note_failure(
+                f"{time.strftime('%X')} story {order.story} was {kind}: {reply.error or ''}\n"
+                f"  expected {story.expected}\n  received {reply.answer}"
+            )
+        if kind:
+            await asyncio.sleep(1)  # Refusals come at once, and would flood the run.
 
     async def _keep_striking(self, fleet, growth):
         plan, outcome = self._plan, self.outcome

@@ -17,6 +17,7 @@ def test_every_answer_survives_one_fault_of_each_kind(tmp_path, redis):
     outcome = asyncio.run(Trial(plan, tmp_path).run())
     assert not outcome.failures, "\n".join(outcome.failures)
     assert outcome.answers["exact"] >= plan.requests
+    assert outcome.in_background
     assert len(outcome.faults) == len(kinds)
     assert outcome.hand_overs and outcome.continuations and outcome.resumptions, (
         "the faults hit nothing"

@@ -1,4 +1,13 @@
-# It holds only what is in flight, so it needs no disk: the fleet refills it after a restart.
+# Stored responses, background jobs, usage and drains.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: valkey
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: { storage: 5Gi }
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -17,12 +26,13 @@ spec:
       securityContext:
         runAsNonRoot: true
         runAsUser: 999
+        fsGroup: 999
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: valkey
           image: valkey/valkey:9.1
           # Below the memory limit, so that a full server refuses writes and is not killed.
-          args: [valkey-server, --save, "", --appendonly, "no", --maxmemory, 1536mb]
+          args: [valkey-server, --save, "", --appendonly, "yes", --dir, /data, --maxmemory, 1536mb]
           ports:
             - { name: redis, containerPort: 6379 }
           readinessProbe:
@@ -35,6 +45,11 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: data, mountPath: /data }
+      volumes:
+        - name: data
+          persistentVolumeClaim: { claimName: valkey }
 ---
 apiVersion: v1
 kind: Service

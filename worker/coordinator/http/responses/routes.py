@@ -89,7 +89,7 @@ class ResponseRoutes:
                 raise invalid("background", "needs the store, but COORDINATOR_STORE_DAYS is 0")
             asked.store &= self._archive.is_on
             identity = new_id("resp"), int(time.time())
-            parsed, _ = build(asked, handler.parse_options, *identity)
+            parsed = build(asked, handler.parse_options, *identity)[0]
             if not asked.background:
                 keep = partial(self._keep, key.name, given) if asked.store else None
                 return await handler.respond(RESPONSES, request, parsed, key, share, keep)
@@ -99,10 +99,11 @@ class ResponseRoutes:
             order = Order(*identity, record.id, key.name, record.stats.model, asked)
             stored = await self._background.accept(order, given)
             record.runs_jobs = False  # Whoever ends the job counts it.
-        del asked, given, order
-        if parsed.stream:
-            return await self._stream(request, stored.id, 0)
-        return await send_whole(request, whole(stored), _PRIVATE)
+        is_streamed, response_id, body = parsed.stream, stored.id, whole(stored)
+        del asked, given, order, parsed, stored  # A stream may last for days, outside the budget.
+        if is_streamed:
+            return await self._stream(request, response_id, 0)
+        return await send_whole(request, body, _PRIVATE)
 
     async def _count(self, request: web.Request, key: KeyRules) -> web.StreamResponse:
         with Share(self._handler.bodies, key.name) as share:
