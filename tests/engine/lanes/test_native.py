@@ -353,3 +353,12 @@ def test_llama_cpp_is_forced_to_one_tool_by_offering_no_other(rig):
     other = {"type": "function", "function": {"name": "date"}}
     rig.answer(tools=[other, TOOL], tool_choice="required", tool_name="time")
     assert (rig.sent["tools"], rig.sent["tool_choice"]) == ([TOOL], "required")
+
+
+@EVERY_DIALECT
+def test_a_marker_that_the_model_copies_comes_back_as_it_was(rig):
+    line = "END = '<|im_end|>'"
+    copied = rig.model.defuser.text(line)
+    rig.says(copied, End())
+    assert copied != line == rig.answer(Message("user", line)).text
+    assert rig.answer(Message("user", copied)).text == copied

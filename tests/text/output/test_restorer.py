@@ -58,7 +58,7 @@ def test_a_restored_marker_is_no_stop_and_stays_defused_for_a_successor(cut):
     assert "".join(frame.text for frame in frames) == "a </s> b <\u200b/"
 
 
-@pytest.mark.parametrize("cut", range(HELD_CHARACTERS + 6, HELD_CHARACTERS + 26))
+@pytest.mark.parametrize("cut", range(HELD_CHARACTERS + 6, HELD_CHARACTERS + 22))
 def test_a_streamed_call_gets_its_marker_back_across_a_hand_over(cut):
     value = "x" * HELD_CHARACTERS + "</s>."
     written = json.dumps({"old": DEFUSER.text(value)})

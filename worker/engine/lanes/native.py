@@ -35,7 +35,6 @@ from worker.protocol.job import (
     GenerateJob,
     Image,
     Job,
-    JobError,
     Message,
     decline,
     fault,
@@ -47,6 +46,7 @@ from worker.text.output.answer import Answer
 from worker.text.output.calls import Calls, wrong_shape
 from worker.text.output.constraints import JsonFormat
 from worker.text.output.toolbox import Toolbox
+from worker.text.prompt.budget import TooLongError
 from worker.text.prompt.builder import require_plain_variables
 from worker.text.prompt.markers import Defuser
 from worker.text.prompt.tools import tool_names, with_parsed_arguments
@@ -138,6 +138,7 @@ class NativeGeneration:
         self._format = None if job.json_schema is None else JsonFormat(job.json_schema, checker)
         size = sum(len(message.content) for message in job.messages)
         defused = in_thread(lambda: _defused(job, model.defuser), size=size)
+        self._markers = model.defuser.defused_in(defused, job)
         context, server = model.context(lane.pool.limits), self._servers[0]
         self._prompt = ServerPrompt(defused, context, server, model.name_at(server.info))
         job, most = self._prompt.job, context.max_input
@@ -147,8 +148,7 @@ class NativeGeneration:
             lambda: _least_tokens(job.messages, vocabulary, most + 1), size=size
         )
         if length > most and not job.is_count:
-            problem = f"the conversation is longer than the {most} tokens that this model takes"
-            raise JobError("context_length_exceeded", problem, "messages")
+            raise TooLongError(length, most, is_exact=False).in_context(context.total)
         room = context.total - length
         self._max_tokens = min(job.sampling.max_new_tokens or room, room)
         self._job = _without_limit(job) if job.sampling.max_new_tokens >= room else job
@@ -245,7 +245,13 @@ class NativeGeneration:
         job = self._job
         delivered = job.resume.calls if job.resume else ()
         calls = Calls(self._toolbox, delivered, job.dispatch.is_streamed)
-        self._answer = Answer(self._id, self._stops, calls=calls, turn_ends=self._model.stop_words)
+        self._answer = Answer(
+            self._id,
+            self._stops,
+            calls=calls,
+            turn_ends=self._model.stop_words,
+            defused=self._markers,
+        )
         self._reader = ChatReader(self._answer, job.split_reasoning)
         if job.resume:
             self._reader.replay(job.resume)
