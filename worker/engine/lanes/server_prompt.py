@@ -13,7 +13,7 @@ from worker.engine.servers.server import Server
 from worker.protocol import codec
 from worker.protocol.job import GenerateJob, JobError, PromptStamp, decline
 from worker.protocol.limits import Context
-from worker.text.prompt.budget import too_long
+from worker.text.prompt.budget import TooLongError
 
 _TEMPLATE_TOKENS = 256  # What a template may add to a chat, beyond its messages and tools.
 
@@ -66,11 +66,12 @@ class ServerPrompt:
             return
         param = "prompt" if job.is_raw else "messages"
         if not job.truncate or (job.dispatch.may_decline and not job.dispatch.prompt):
-            raise too_long("the prompt is", self._budget, param)
+            raise TooLongError(len(self.ids), self._budget, param).in_context(self._context.total)
         self.job = self._end_of_text() if job.is_raw else self._newest_turns()
         self.ids, self.is_truncated = self._count(self.job), self.job is not job
         if len(self.ids) > self._context.max_input:
-            raise too_long("even its last turn is", self._context.max_input, param)
+            error = TooLongError(len(self.ids), self._context.max_input, param)
+            raise error.in_context(self._context.total)
 
     def _count(self, job: GenerateJob) -> list[int]:
         with _as_job_error():
