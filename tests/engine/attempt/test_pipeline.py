@@ -134,6 +134,14 @@ def test_an_answer_is_not_continued_past_the_servers_input_limit(model):
     assert "input limit of 4" in error.cause
 
 
+def test_an_answer_that_could_pass_the_input_limit_may_not_be_interrupted(model):
+    server = FakeServer([END])
+    server.info = ServerInfo(limit=Limit(total=100, input=20))
+    rig = Rig(model, server)
+    starts = [next(rig.frames(max_new_tokens=tokens)) for tokens in (5, 50)]
+    assert [started.can_always_continue for started in starts] == [True, False]
+
+
 @pytest.mark.parametrize("kind", [Kind.TRANSIENT, Kind.FATAL, Kind.OVERLOAD])
 def test_a_retry_goes_to_a_server_that_has_not_failed_it_even_if_that_is_busier(model, kind):
     bad, good = FakeServer(fails(kind)), FakeServer([" one", END])

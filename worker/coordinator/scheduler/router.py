@@ -75,6 +75,8 @@ class Router:
         if not free:
             return None
         work, holders = self._work_of(pending)
+        if len(self._roster.workers) == 1:
+            return Choice(free[0], round(holders.get(free[0], work).unread))
         for worker in filter(candidates.admit, holders):
             if has_room(worker):
                 free.append(worker)
