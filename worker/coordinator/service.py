@@ -169,6 +169,7 @@ class WorkerStatus(Struct, frozen=True):
     warmth: Annotated[Warmth, note("Its model is loaded, is cold, or `evicts` another.")] = "loaded"
     prompt_rate: Annotated[float | None, note("Uncached tokens read per second, alone.")] = None
     answer_rate: Annotated[float | None, note("Tokens/s of an answer that runs alone.")] = None
+    can_continue: Annotated[bool, note("It is known to continue interrupted answers.")] = False
 
 
 class ModelStatus(Struct, frozen=True):

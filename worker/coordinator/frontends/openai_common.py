@@ -17,7 +17,7 @@ _FEATURES = (
     {"tools", "forced_call", "json_schema", "schema_beside_tools", "images", "top_logprobs"}
     | {"partial", "prompt", "prompt_ids", "echo", "max_thinking_tokens", "reasoning_effort"}
     | {"top_k", "top_p", "min_p", "typical_p", "seed", "logit_bias", "min_tokens", "ignore_eos"}
-    | {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+    | {"repetition_penalty", "presence_penalty", "frequency_penalty", "continuation"}
 )
 
 

@@ -152,6 +152,7 @@ class ConnectedWorker:
             warmth=self.warmth,
             prompt_rate=_rate(self.speed.reading),
             answer_rate=_rate(self.speed.writing),
+            can_continue=not self.kind.is_plain and "continuation" not in self.kind.features.lacks,
         )
 
     # Its link

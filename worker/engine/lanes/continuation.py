@@ -22,7 +22,7 @@ from worker.text.output.stop_matcher import StopMatcher
 
 T = TypeVar("T")
 
-PROOF_QUESTION = "Count from one to twenty, in words."
+PROOF_QUESTION = "Repeat this: The quick brown fox jumps over the lazy dog."
 _PROOF_TOKENS = 8
 
 
@@ -155,7 +155,7 @@ def prove(server: Server, model: str) -> dict[Part, Way | None]:
         return _unless_refused(lambda: list(go_on(server, question, model, written, way)))
 
     def goes_on(start: Written, part: Part, way: Way) -> bool:
-        """Cuts a greedy sample before a word, where no new turn would begin, and asks again."""
+        """Cuts a greedy sample before a space, with which no new turn begins, and asks again."""
         pieces = _pieces(ask(start, way) if any(start) else undisturbed, part)
         cuts = [at for at in range(1, len(pieces)) if _is_seam(pieces[at - 1], pieces[at])]
         # A busy server rounds otherwise from one request to the next, so a second cut may pass.
@@ -168,8 +168,8 @@ def prove(server: Server, model: str) -> dict[Part, Way | None]:
     undisturbed = ask(Written(), "prefill")
     thinks = any(chunk.reasoning for chunk in undisturbed)
     starts: dict[Part, Written] = {
-        "text": Written("I will count.", "One,") if thinks else Written(),
-        "reasoning": Written() if thinks else Written("I will count: one,"),
+        "text": Written("I will repeat it.", "The quick") if thinks else Written(),
+        "reasoning": Written() if thinks else Written("I will write: The quick"),
     }
     proven: dict[Part, Way | None] = {"text": None, "reasoning": None} if thinks else {"text": None}
     for part, start in starts.items():
@@ -185,7 +185,7 @@ def prove(server: Server, model: str) -> dict[Part, Way | None]:
 
 def _has_think_tags(server: Server, question: GenerateJob, model: str) -> bool:
     """No other markers of reasoning are known without the model's template."""
-    answer = Message("assistant", "One.", reasoning_content="I will count.")
+    answer = Message("assistant", "The", reasoning_content="I will repeat it.")
     chats = (question, replace(question, messages=[*question.messages, answer], partial=True))
     prompts = _unless_refused(lambda: [server.render_text(chat, model) for chat in chats])
     return any(marker in prompt for prompt in prompts for marker in THINK)
@@ -200,7 +200,7 @@ def _pieces(chunks: list[Chunk], part: Part) -> list[str]:
 
 
 def _is_seam(before: str, after: str) -> bool:
-    return not (before[-1].isspace() or after[0].isalnum())
+    return after.startswith(" ") and not before[-1].isspace()
 
 
 def _unless_refused(request: Callable[[], list[T]]) -> list[T]:

@@ -55,7 +55,7 @@ function workerRow(worker, model, isAdmin) {
   return row(
     `${model.name} ${worker.name}`,
     element("td", "name", worker.name, note(worker.hardware), origin(worker.key_name, worker.address)),
-    element("td", "model", model.name),
+    element("td", "model", model.name, note(worker.can_continue ? "" : "not known to continue answers")),
     element("td", "state", state, note(worker.reason ?? (worker.is_drained ? "by an admin" : ""))),
     slots([worker]),
     number(worker.tokens_per_second),
