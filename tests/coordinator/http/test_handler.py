@@ -20,6 +20,9 @@ from worker.protocol.to_coordinator import Token, Usage
 class EchoService:
     """Echoes each prompt. It is slow for "slow", and breaks off after "bad"."""
 
+    def full_name(self, model):
+        return model
+
     def knows(self, model):
         return True
 

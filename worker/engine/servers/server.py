@@ -387,6 +387,8 @@ class _HttpInquiry:
     def post(self, route: str, body: Json, *, loads_model: bool = False) -> Json:
         response = self._ask(route, body, _LOAD_SECONDS if loads_model else _INQUIRY_SECONDS)
         status, has_answered_before = response.status_code, self.known.sample_ids is not None
+        if loads_model and status >= 500:
+            raise failures.from_response(response)
         # Left without an answer for a moment, we would take it for another server.
         if status in (429, 503) or (status >= 500 and has_answered_before):
             raise _unexpected(route, response)
