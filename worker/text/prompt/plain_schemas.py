@@ -64,10 +64,12 @@ def _merged(base: Any, own: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(base, dict):
         return own
     merged = base | own
-    for key, kind in (("properties", dict), ("required", list)):
-        first, second = base.get(key), own.get(key)
-        if isinstance(first, kind) and isinstance(second, kind):
-            merged[key] = first | second if isinstance(first, dict) else [*first, *second]
+    for key in ("properties", "required"):
+        match base.get(key), own.get(key):
+            case dict(first), dict(second):
+                merged[key] = first | second
+            case list(names), list(more):
+                merged[key] = names + more
     return merged
 
 
