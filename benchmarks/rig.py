@@ -1,6 +1,7 @@
 """Starts the processes of one experiment on loopback, and ends them all with it."""
 
 import contextlib
+import shlex
 import socket
 import sys
 import tempfile
@@ -60,16 +61,14 @@ class Rig(contextlib.AsyncExitStack):
     async def server(self, name="server", dialect="tgi", slots=10_000):
         """A scripted generation server. Calls beyond its slots wait."""
         port = self._reserve_port()
-        command = [
-            *_PYTHON,
-            "benchmarks.stub_server",
-            name,
-            port,
-            dialect,
-            f"{MODEL}/tokenizer.json",
-            slots,
-        ]
+        command = _stub_command(name, port, dialect, slots)
         return await self._start(name, command, "listening", {}, f"http://127.0.0.1:{port}")
+
+    def settings_to_run_server(self, name, dialect="vllm", slots=10_000):
+        """For a worker that runs such a server itself."""
+        port = self._reserve_port()
+        command = shlex.join(map(str, _stub_command(name, port, dialect, slots)))
+        return {"INFERENCE_SERVER_COMMAND": command, "INFERENCE_SERVER_URL": f"127.0.0.1:{port}"}
 
     async def swapping_server(self, name, models, load_seconds, token_seconds=0.005):
         """A scripted Ollama with room for one of its models."""
@@ -91,6 +90,11 @@ class Rig(contextlib.AsyncExitStack):
         holder.bind(("127.0.0.1", 0))
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         return holder.getsockname()[1]
+
+
+def _stub_command(name, port, dialect, slots):
+    tokenizer = f"{MODEL}/tokenizer.json"
+    return [*_PYTHON, "benchmarks.stub_server", name, port, dialect, tokenizer, slots]
 
 
 async def joined(coordinators, workers=1):

@@ -6,6 +6,7 @@ interrupt an answer, and `mend` then brings the target back. `severity` is from 
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import math
 import random
@@ -13,10 +14,12 @@ import signal
 import time
 from dataclasses import dataclass
 
+import psutil
+
 from benchmarks.chaos.fleet import IMMORTALS_CONTEXT, TIMEOUT, Fleet
 from benchmarks.load_client import LoadClient
 from benchmarks.orders import Order
-from benchmarks.process import PATIENCE
+from benchmarks.process import PATIENCE, until
 from worker.coordinator.redis.mailbox import LEASE_SECONDS, REDIS_TIMEOUT
 from worker.protocol.job import MAX_DEATHS
 
@@ -226,6 +229,57 @@ class KillSafetyServer(Fault):
         await self.target.start()
 
 
+class SupervisorFault(Fault):
+    """Only the worker brings its own server back."""
+
+    every = 4
+
+    @staticmethod
+    def targets(fleet):
+        return [fleet.supervisor]
+
+    async def ready(self):
+        await self.target.link.carries_answers()
+
+    async def _family(self):
+        """The server comes last. Poison may just have killed it."""
+        children = functools.partial(self.target.process.stats.children, recursive=True)
+        return await until(lambda: len(family := children()) > 1 and family, "its server")
+
+    async def _signal_server(self, number):
+        worker, (*_, server) = self.target.process, await self._family()
+        since = worker.log_size
+        with contextlib.suppress(psutil.NoSuchProcess):
+            server.send_signal(number)
+        await worker.logs(r"(?s)Starting it again.* is healthy", since)
+
+
+class KillOwnServer(SupervisorFault):
+    async def strike(self):
+        await self._signal_server(signal.SIGKILL)
+
+
+class FreezeOwnServer(SupervisorFault):
+    async def strike(self):
+        await self._signal_server(signal.SIGSTOP)
+
+
+class KillSupervisor(SupervisorFault):
+    async def strike(self):
+        family = await self._family()
+        self.target.process.kill()
+        await until(lambda: all(map(_has_ended, family)), "a killed worker's server to end")
+
+    async def mend(self):
+        await self.target.process.start()
+
+
+def _has_ended(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 class Poison(Fault):
     """A request that kills whatever reads it. It alone may fail."""
 
@@ -254,6 +308,7 @@ class PoisonServers(Poison):
         order = Order(f"poison-{self.severity}", is_poison=True)
         reply = await self._send(order.messages)
         servers = [self.fleet.safe_server, self.fleet.spare_server, *self.fleet.servers]
+        servers.append(self.fleet.supervisor.process)  # Its log holds its server's.
         deaths = sum(server.log().count(f"crashed of {order.story} ") for server in servers)
         self._judge(order, reply, deaths)
 
@@ -423,6 +478,9 @@ _COMMON_KINDS = (
     SwapModel,
     StartBesideWrongModel,
     KillSafetyServer,
+    KillOwnServer,
+    FreezeOwnServer,
+    KillSupervisor,
     PoisonServers,
     PoisonWorkers,
     CutServerWire,

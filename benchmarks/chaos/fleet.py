@@ -3,6 +3,7 @@
 safe worker ────────────── safe server     harmed only by poison
 veteran ──── two wires ─── two servers     never killed, so that leaks add up
 mortals ────────────────── one or two servers each
+supervisor ─────────────── its own server  which it starts and restarts
 newcomer ───────────────── spare server    runs only to start beside the wrong model
 two machines ───────────── one server each with other models, and room for one
 
@@ -56,6 +57,7 @@ class Fleet:
     balancer: Balancer
     veteran: WiredWorker
     mortals: list[WiredWorker]
+    supervisor: WiredWorker
     safe_server: Process
     safety_server: Process
     servers: list[Process]
@@ -73,7 +75,7 @@ class Fleet:
 
 
 async def assemble(rig, workers, with_redis):
-    """`workers` counts the safe one and the veteran too."""
+    """`workers` counts the safe one and the veteran too, but not the supervisor."""
     redis = await rig.redis(is_persistent=True) if with_redis else None
     async with asyncio.TaskGroup() as tasks:
         starts = [
@@ -108,12 +110,14 @@ async def assemble(rig, workers, with_redis):
         tasks.create_task(rig.worker(coordinators[:1], [safe_server], "safe-worker", **roomy))
         if twins:
             tasks.create_task(rig.worker(twins, [safe_server], "twins-worker", **roomy))
+        own_server = rig.settings_to_run_server("own-server") | {"SERVER_DOWN_TIMEOUT": TIMEOUT}
+        supervisor = tasks.create_task(worker("supervisor", [], **_IMMORTAL | own_server))
         starts = [tasks.create_task(worker("veteran", wires, **_IMMORTAL))]
         for number in range(workers - 2):
             replicas, settings = kinds[number % 2]
             starts.append(tasks.create_task(worker(f"mortal-{number}", replicas, **settings)))
     veteran, *mortals = (start.result() for start in starts)
-    await joined(coordinators, workers)
+    await joined(coordinators, 1 + workers)
     machine_servers = [
         await rig.swapping_server(f"swapping-server-{number}", MACHINE_MODELS, 0.2, 0.05)
         for number in range(2)
@@ -123,7 +127,7 @@ async def assemble(rig, workers, with_redis):
         await rig.worker(coordinators[:1], [server], f"machine-{number}", **told_no_model)
         for number, server in enumerate(machine_servers)
     ]
-    await joined(coordinators, workers + len(machines) * len(MACHINE_MODELS))
+    await joined(coordinators, 1 + workers + len(machines) * len(MACHINE_MODELS))
     balancer = Balancer(coordinators)
     link = await wire("newcomer's link", *reversed(coordinators))
     start_newcomer = functools.partial(
@@ -136,6 +140,7 @@ async def assemble(rig, workers, with_redis):
         balancer,
         veteran,
         mortals,
+        supervisor.result(),
         safe_server,
         safety_server,
         servers,
