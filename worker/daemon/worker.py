@@ -206,7 +206,10 @@ def start(
         stand_by(Worker(settings, idle, None, Pipeline(idle), _hardware(), metrics, None))
     is_unproven = seat is not None and seat.deployment.is_on_demand
     if seat and is_unproven:
-        lanes = Lanes(model, pool, "embed" if seat.deployment.server.info.embeds else "generate")
+        info = seat.deployment.server.info
+        lanes = Lanes(
+            model, pool, "rerank" if info.reranks else "embed" if info.embeds else "generate"
+        )
     elif is_probed:
         lanes = guess_lanes(settings, model, pool)
     else:

@@ -127,6 +127,7 @@ class ServerInfo:
     fingerprint: Fingerprint = field(default_factory=Fingerprint)  # What it says of the weights.
     has_vision: bool | None = None  # None, here and below: it does not say.
     embeds: bool | None = None
+    reranks: bool | None = None
     thinks: bool | None = None
     preset: Preset = field(default_factory=Preset)
     has_chat_defaults: bool = False  # Only its chat route reads generation_config.json.

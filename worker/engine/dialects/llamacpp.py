@@ -89,9 +89,11 @@ def _about_cold_model(names: list[str], name: str, launch: list[str]) -> ServerI
     """What the command line with which a router would start it shows."""
     options = dict(itertools.pairwise([*launch, ""]))
     length = options.get("--ctx-size", "")
-    embeds = bool(options.keys() & {"--embeddings", "--embedding"})
+    reranks = options.get("--pooling") == "rank" or bool({"--reranking", "--rerank"} & {*launch})
+    embeds = bool({"--embeddings", "--embedding"} & {*launch}) and not reranks
     limit = Limit(int(length)) if length.isdigit() and int(length) else None
-    return ServerInfo(names=names, name=name, is_cold=True, limit=limit, embeds=embeds or None)
+    info = ServerInfo(names=names, name=name, is_cold=True, limit=limit)
+    return dataclasses.replace(info, embeds=embeds or None, reranks=reranks or None)
 
 
 def _status(server: Inquiry, name: str | None) -> Json:
