@@ -32,7 +32,7 @@ from worker.engine.servers.stream import Chunks
 from worker.protocol import codec
 from worker.protocol.features import Task
 from worker.protocol.job import EmbedJob, GenerateJob, Message, RerankJob, Sampling, decline
-from worker.runtime import network
+from worker.runtime import network, traces
 
 T = TypeVar("T")
 
@@ -352,7 +352,8 @@ class Server:
         try:
             with gevent.Timeout(seconds, failures.SilenceError(seconds) if is_job else silence):
                 send = self._session.request if is_job else self._hang_ups.request
-                return send(method, self.url + route, data=data, allow_redirects=False)
+                url, headers = self.url + route, traces.outgoing_headers() if is_job else None
+                return send(method, url, data=data, headers=headers, allow_redirects=False)
         except requests.RequestException as error:
             raise failures.from_exception(error) from None
 
