@@ -7,7 +7,7 @@ import re
 import subprocess
 from collections.abc import Callable, Iterator
 from time import monotonic
-from typing import IO, Literal
+from typing import IO, Any, Literal, TypeAlias
 
 import gevent
 from gevent.event import Event
@@ -22,7 +22,10 @@ from worker.engine.servers.server import Server
 from worker.runtime.backoff import backoff
 from worker.runtime.environment import read_variables
 from worker.runtime.exits import ExitError
+from worker.runtime.logs import log_bug
 from worker.runtime.tether import tethered
+
+_Task: TypeAlias = "gevent.Greenlet[..., Any]"
 
 _POLL_SECONDS = 0.1
 _START_SECONDS = 3600  # It may have to download its model.
@@ -86,6 +89,9 @@ class Supervisor:
                 problem = self._run_once(may_rest)
             except OSError as error:
                 problem = f"could not be started ({error.strerror})"
+            except Exception as error:  # Or nothing would ever start it again.
+                log_bug("The watch over the generation server failed unexpectedly", error)
+                problem = "was stopped"
             if problem is None or monotonic() > began_at + _STABLE_SECONDS:
                 delays = backoff(*_BACKOFF_SECONDS)
             if problem is None:
@@ -113,9 +119,9 @@ class Supervisor:
             start_new_session=True,  # Ctrl-C must not reach it before the drain is over.
         )
         assert program.stdin and program.stdout
-        relay = gevent.spawn(_log_output, program.stdout)
-        watch = gevent.spawn(self._watch, may_rest)
-        ending = gevent.spawn(_exit_code, program)
+        relay: _Task = gevent.spawn(_log_output, program.stdout)
+        watch: _Task = gevent.spawn(self._watch, may_rest)
+        ending: _Task = gevent.spawn(_exit_code, program)
         try:
             gevent.wait([watch, ending], count=1)
             return f"exited with code {ending.value}" if ending.ready() else watch.get()

@@ -49,7 +49,7 @@ class EmbeddingUsage(Struct):
 
     @classmethod
     def of(cls, stats: RequestStats) -> "EmbeddingUsage | None":
-        return stats.usage and cls(stats.usage.prompt_tokens, stats.usage.prompt_tokens)
+        return cls(stats.usage.prompt_tokens, stats.usage.prompt_tokens) if stats.usage else None
 
 
 class EmbeddingList(Struct):

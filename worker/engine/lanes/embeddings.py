@@ -42,7 +42,7 @@ class EmbeddingLane:
         cuts, size = overlong.may_cut(job), sum(map(len, job.inputs))
         inputs = job.inputs
         if cuts:
-            inputs = in_thread(lambda: [self._cut(item, most) for item in job.inputs], size)
+            inputs = in_thread(lambda: [self._cut(item, most) for item in inputs], size)
         lengths = in_thread(lambda: [self._length(item, most + 1) for item in inputs], size)
         for place, length in enumerate(lengths, job.first_input):
             if length > most and not cuts:  # Some servers would cut it, and say nothing.
