@@ -8,6 +8,7 @@ too. Files in its working directory change it:
 NAME.sick       It fails every generation, but looks healthy.
 NAME.half-sick  It passes a worker's trials, but fails each story, at once or after a few tokens.
 NAME.swapped    If that exists when it starts, it serves another model.
+NAME.slow       If that exists when it starts, its tokens take ten times as long.
 NAME.foreign    It shows another tokenizer.
 """
 
@@ -70,6 +71,7 @@ class BlockCache:
 class StubServer:
     def __init__(self, name, dialect, tokenizer, slots):
         self._name = name
+        self._slowness = 10 if self._is("slow") else 1
         self._is_swapped = self._is("swapped")
         self._pages = _pages(dialect, "stub/impostor" if self._is_swapped else "stub/model")
         self._cache = BlockCache()
@@ -128,7 +130,8 @@ class StubServer:
                     request.transport.close()
                     return response
                 if count < max_tokens:  # By the clock, so that late wake-ups do not add up.
-                    await asyncio.sleep(began_at + count * order.interval - time.monotonic())
+                    due = began_at + count * order.interval * self._slowness
+                    await asyncio.sleep(due - time.monotonic())
             for payload in speaker.end("length" if count == max_tokens else "eos"):
                 await _send(response, payload)
         except (asyncio.CancelledError, ConnectionError):

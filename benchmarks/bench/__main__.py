@@ -34,6 +34,7 @@ BENCHMARKS = {
     "storing": storing,
     "growing": growing_chat,
     "routing": routing,
+    "mixed": mixed,
     "fairness": fairness,
     "swaps": model_swaps,
     "cancel": cancel,
