@@ -95,16 +95,13 @@ class Trial:
         """No fault excuses the loss of such an answer."""
         coordinators = [*fleet.coordinators, *fleet.twins]
         while not self._is_over:
-            order, story = self._next_story()
+            order = Order(f"{self._plan.seed}-{next(self._numbers)}", self._plan.token_interval)
+            story = stories.compose(order.story, smol_tokenizer())
             if background_client.can_ask_for(story):
                 messages = story.preface + order.messages
                 reply = await background_client.ask(client.http, coordinators, story, messages)
                 self.outcome.in_background += 1
                 await self._count(verdict.judge(story.expected, reply), order, story, reply)
-
-    def _next_story(self):
-        order = Order(f"{self._plan.seed}-{next(self._numbers)}", self._plan.token_interval)
-        return order, stories.compose(order.story, smol_tokenizer())
 
     async def _count(self, kind, order, story, reply):
         self.outcome.answers[kind or "exact"] += 1

@@ -2,13 +2,17 @@
 
 import contextlib
 import hashlib
+import resource
 import sqlite3
 
 import openai
 import pytest
 
 from tests.support.coordinator import CLIENT_KEY, coordinator, wait_until
+from worker.coordinator.settings import CoordinatorSettings
+from worker.coordinator.store.opening import data_folder
 from worker.coordinator.store.sqlite import FILE_NAME
+from worker.runtime.environment import HostPort
 
 CLOCK = [{"type": "function", "name": "clock", "parameters": {"type": "object"}}]
 
@@ -168,3 +172,28 @@ def test_with_no_days_nothing_is_kept(tmp_path):
         with pytest.raises(openai.BadRequestError, match="COORDINATOR_STORE_DAYS"):
             hub.openai.responses.create(model=hub.model, input="Hi", background=True)
         assert b"private" not in on_disk(tmp_path)
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="Only Linux can limit another process")
+def test_a_full_disk_costs_only_storage_and_only_while_it_is_full():
+    with coordinator() as hub:
+        worker = hub.worker()
+        kept, _ = respond(hub, worker)
+        before = resource.prlimit(hub.process.pid, resource.RLIMIT_FSIZE)
+        resource.prlimit(hub.process.pid, resource.RLIMIT_FSIZE, (20_000, before[1]))
+        assert respond(hub, worker, previous_response_id=kept.id)[0].store is False
+        with pytest.raises(openai.InternalServerError, match="The store failed"):
+            hub.openai.responses.create(model=hub.model, input="Hi", background=True)
+        resource.prlimit(hub.process.pid, resource.RLIMIT_FSIZE, before)
+        assert respond(hub, worker)[0].store is True
+
+
+def test_services_at_different_addresses_have_their_own_folders(monkeypatch, tmp_path):
+    def folder(host, port):
+        address = HostPort(host, port)
+        return data_folder(CoordinatorSettings.model_construct(coordinator_address=address), port)
+
+    monkeypatch.delenv("STATE_DIRECTORY", raising=False)
+    assert len({folder("::1", 8000), folder("127.0.0.1", 8000), folder("::1", 8001)}) == 3
+    monkeypatch.setenv("STATE_DIRECTORY", f"{tmp_path}:/another")
+    assert folder("::1", 8000) == tmp_path

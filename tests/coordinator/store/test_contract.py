@@ -181,3 +181,14 @@ def test_drains_are_kept(connect):
     for name, is_drained in [("a", True), ("a", True), ("b", True), ("b", False), ("c", False)]:
         store.set_drained(name, is_drained)
     assert connect().drained() == {"a"}
+
+
+def test_responses_leave_redis_half_of_its_memory():
+    with RedisServer() as server, asyncio.Runner() as runner:
+        server.client.config_set("maxmemory", "16mb")
+        store = Blocking(redis.RedisStore(redis_client(server.url), Limits()), runner.run)
+        with pytest.raises(StoreFullError, match="maxmemory"):
+            for number in range(80):
+                store.put(response(str(number), size=100_000))
+        assert store.get("0")
+        store.close()

@@ -97,7 +97,9 @@ class RedisStore:
             for field, count in zip(fields[::2], fields[1::2], strict=True):
                 key, model, name = json.decode(field)
                 rows[int(hour), key, model][name] = int(count)
-        return sorted(UsageRow(*group, **counts) for group, counts in rows.items())
+        return sorted(
+            UsageRow(*group, *(counts[name] for name in _COUNTS)) for group, counts in rows.items()
+        )
 
     async def set_drained(self, worker_name: str, is_drained: bool) -> None:
         await self._call("set_drained", worker_name, int(is_drained))

@@ -123,8 +123,9 @@ class Run:
         try:
             is_kept = await self._store.append(response_id, step)
         except StoreFullError as error:
-            self._journal = Journal.read(await self._store.journal(response_id))
-            await self.fail(error)
+            if entries := await self._store.journal(response_id):  # Back to what was kept.
+                self._journal = Journal.read(entries)
+                await self.fail(error)
             return False
         if is_kept and step.output:
             self.has_ended = True
