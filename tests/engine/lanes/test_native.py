@@ -144,7 +144,13 @@ def test_an_earlier_calls_broken_arguments_go_to_the_server_as_an_object(rig):
     turns = Message("user", "Hi"), Message("assistant", "", tool_calls=[call])
     rig.answer(*turns, Message("tool", "Bad call.", tool_call_id="a"), tools=[TOOL])
     (sent,) = rig.sent["messages"][1]["tool_calls"]
-    assert json.loads(sent["function"]["arguments"]) == {"unparsed": '{"ci'}
+    assert json.loads(sent["function"]["arguments"]) == {"arguments": '{"ci'}
+
+
+def test_a_call_that_the_server_passes_on_as_text_is_mended(rig):
+    rig.says('So.\n<tool_call>{"name": "time", "arguments": {"city": "a\nb"}}', End())
+    result = rig.answer(tools=[TOOL])
+    assert (result.text, joined(rig.frames)) == ("So.", [("time", '{"city": "a\\nb"}')])
 
 
 def test_a_calls_id_may_come_before_its_name(rig):

@@ -58,7 +58,7 @@ class ChatReader:
 
     def finish(self, reason: FinishReason) -> list[Token]:
         answer = self._answer
-        for call in answer.calls.written if answer.calls else ():
+        for call in self._calls.values():
             call.close(is_cut=reason == "length")
         text, reasoning = ("".join(pair[side] for pair in self._late) for side in (0, 1))
         late = self._write(text, reasoning)

@@ -41,11 +41,14 @@ from worker.protocol.job import (
     invalid,
 )
 from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Token, Usage
+from worker.text.families.family import Family
+from worker.text.families.formats import CALL_FORMATS
 from worker.text.families.written_call import WrittenCall
 from worker.text.output.answer import Answer
 from worker.text.output.calls import Calls, wrong_shape
 from worker.text.output.constraints import JsonFormat
 from worker.text.output.toolbox import Toolbox
+from worker.text.output.turn import TurnParser, turn_parser
 from worker.text.prompt.budget import TooLongError
 from worker.text.prompt.builder import require_plain_variables
 from worker.text.prompt.markers import Defuser
@@ -248,6 +251,7 @@ class NativeGeneration:
         self._answer = Answer(
             self._id,
             self._stops,
+            parser=self._parser(calls),
             calls=calls,
             turn_ends=self._model.stop_words,
             defused=self._markers,
@@ -255,6 +259,14 @@ class NativeGeneration:
         self._reader = ChatReader(self._answer, job.split_reasoning)
         if job.resume:
             self._reader.replay(job.resume)
+
+    def _parser(self, calls: Calls) -> TurnParser | None:
+        """A server passes on a call that it cannot read as text, where it must not stay."""
+        if self._toolbox.is_forced or not (self._toolbox.names and self._job.split_reasoning):
+            return None
+        renderer = self._model.renderer
+        call_format = (renderer and renderer.family.calls) or CALL_FORMATS["hermes"]
+        return turn_parser(Family(calls=call_format), None, calls)
 
     def _rest(self, server: Server, name: str) -> stream.Chunks:
         job, tokens, written = self._job, self._answer.tokens, self._reader.written
@@ -417,6 +429,6 @@ def _defused_call(call: dict[str, Any], defuser: Defuser) -> dict[str, Any]:
     defused: dict[str, Any] = defuser.tree(with_parsed_arguments(call))
     function = defused["function"]
     if not isinstance(function["arguments"], dict):  # The server would refuse a broken call.
-        function["arguments"] = {"unparsed": function["arguments"]}
+        function["arguments"] = {"arguments": function["arguments"]}
     function["arguments"] = codec.encode(function["arguments"]).decode()
     return defused

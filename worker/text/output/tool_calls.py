@@ -32,7 +32,7 @@ class ToolCallParser:
         self._false_starts = 0
         self._text: list[str] = []
         self._space: list[str] = []  # Dropped if it turns out to stand beside a call.
-        self._follows_call = self._follows_text = False
+        self._follows_text = False
         self._reading = self._read_answer()
 
     def feed(self, text: str) -> str:
@@ -50,7 +50,7 @@ class ToolCallParser:
             self._block.cut()
         text = self.feed(OVER)
         return (
-            text if self._follows_call or self._toolbox.is_forced else text + "".join(self._space)
+            text if self._calls.written or self._toolbox.is_forced else text + "".join(self._space)
         )
 
     def _read_answer(self) -> Reading[None]:
@@ -154,7 +154,7 @@ class ToolCallParser:
             if call.name or (not call.is_open and (self._published or call.is_broken)):
                 self._calls.add(call)
                 self._published += 1
-                self._space, self._follows_call, self._follows_text = [], True, False
+                self._space, self._follows_text = [], False
 
     def _prose(self, text: str) -> None:
         if not (prose := text.rstrip()):
@@ -163,4 +163,4 @@ class ToolCallParser:
             self._calls.is_over = True
         else:
             self._text += [*self._space, prose]
-            self._space, self._follows_call, self._follows_text = [text[len(prose) :]], False, True
+            self._space, self._follows_text = [text[len(prose) :]], True
