@@ -15,6 +15,7 @@ from benchmarks.bench import (
     idle,
     llama,
     memory,
+    mixed,
     model_swaps,
     prefix_cache,
     prompt,
