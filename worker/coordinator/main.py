@@ -15,6 +15,7 @@ from loguru import logger
 
 from worker.coordinator.access.access_policy import AccessPolicy
 from worker.coordinator.http.certificate import Certificate
+from worker.coordinator.http.responses.background import Background
 from worker.coordinator.http.routes import BACKGROUND, build_app
 from worker.coordinator.http.site import BACKLOG, HttpSite
 from worker.coordinator.redis.mailbox import redis_client
@@ -156,7 +157,7 @@ async def _serve(
     else:
         systemd.notify(READY=1)
 
-    replaced = asyncio.create_task(_hand_over(wanted, listener, site, links))
+    replaced = asyncio.create_task(_hand_over(wanted, listener, site, links, app[BACKGROUND]))
     first_signal = asyncio.create_task(signals.acquire())
     await asyncio.wait([replaced, first_signal], return_when=asyncio.FIRST_COMPLETED)
     replaced.cancel()
@@ -181,7 +182,11 @@ async def _serve(
 
 
 async def _hand_over(
-    wanted: asyncio.Event, listener: socket.socket, site: HttpSite, links: Links
+    wanted: asyncio.Event,
+    listener: socket.socket,
+    site: HttpSite,
+    links: Links,
+    background: Background,
 ) -> None:
     """Returns once a successor has the socket, and the last client here is served."""
     while True:
@@ -198,6 +203,7 @@ async def _hand_over(
     logger.info("Process {} has taken over. Finishing the requests that are here", pid)
     site.stop_accepting()  # First, so that the workers' new links reach the successor.
     links.announce_leaving(has_successor=True)
+    await background.stop()
     await site.see_clients_off()
 
 

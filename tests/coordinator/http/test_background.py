@@ -1,13 +1,15 @@
 """Responses that need neither their client nor the coordinator that accepted them."""
 
 import contextlib
+import os
+import re
 import signal
 from itertools import islice
 
 import openai
 import pytest
 
-from tests.support.coordinator import coordinator, wait_until
+from tests.support.coordinator import PATIENCE, coordinator, wait_until
 from tests.support.redis_server import RedisServer
 
 STAMP = {"digest": "abc", "budget": 100}
@@ -151,6 +153,23 @@ def test_the_jobs_of_a_revoked_key_do_not_run(start):
     wait_until(lambda: "model_not_allowed" in second.log)
     assert first.process.wait() == 0
     assert ended(start(), response.id).status == "failed"
+
+
+@one_store
+def test_a_successor_takes_the_job_while_its_reader_stays(start):
+    hub = start()
+    worker = hub.worker()
+    with create(hub, stream=True) as stream:
+        worker.take().start().token("one")
+        read_to(stream, "one")
+        hub.process.send_signal(signal.SIGUSR2)
+        successor = int(wait_until(lambda: re.search(r"Process (\d+) has taken", hub.log))[1])
+        try:
+            hub.worker("second").take().start().token(" two").finish()
+            assert list(stream)[-1].response.output_text == "one two"
+            assert hub.process.wait(PATIENCE) == 0
+        finally:
+            os.kill(successor, signal.SIGKILL)
 
 
 def test_a_refusal_ends_it(hub):

@@ -5,7 +5,9 @@ So a restart, a failed write and a lost lease all have the same cure.
 """
 
 import asyncio
+import math
 import secrets
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import partial
@@ -28,6 +30,7 @@ _CLAIM_SECONDS = 0.5
 _POLL_SECONDS = 0.1  # For the events that another coordinator writes.
 _FAILURE_PAUSE_SECONDS = 2
 _RELEASE_SECONDS = 1
+_LAST_READ_SECONDS = 120  # After a stop. A job may wait for days, and readers can resume elsewhere.
 
 
 class Background:
@@ -44,6 +47,7 @@ class Background:
         self._most_queued = max(1, min(MAX_QUEUED, queue_size // 4))
         self._runner = secrets.token_hex(8)
         self._is_on = False
+        self._readers_leave_at = math.inf
         self._chores: list[asyncio.Task[None]] = []
         self._runs: dict[str, asyncio.Task[None]] = {}  # By response id.
         self._news = WeakValueDictionary[str, asyncio.Event]()  # By response id.
@@ -58,6 +62,7 @@ class Background:
     async def stop(self) -> None:
         """Leave the jobs to the next coordinator. Their events can still be read here."""
         self._is_on = False
+        self._readers_leave_at = time.monotonic() + _LAST_READ_SECONDS
         tasks = [*self._chores, *self._runs.values()]
         for task in tasks:
             task.cancel()
@@ -85,7 +90,7 @@ class Background:
 
     async def follow(self, response_id: str, start: int) -> AsyncIterator[list[bytes]]:
         """Its events from that number on, and now and then none. Raises StoreError."""
-        while True:
+        while time.monotonic() < self._readers_leave_at:
             news = self._news.setdefault(response_id, asyncio.Event())
             if (events := await self._store.events(response_id, start)) is None:
                 return
@@ -95,6 +100,7 @@ class Background:
                 is_here = response_id in self._runs
                 with suppress(TimeoutError):
                     await asyncio.wait_for(news.wait(), 1 if is_here else _POLL_SECONDS)
+        raise StoreError("This coordinator has stopped")
 
     async def _claim_forever(self) -> None:
         while True:
