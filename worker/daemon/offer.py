@@ -96,11 +96,11 @@ class Offer:
             while True:
                 session = Session(worker, self.shutdown, self._held_bytes)
                 keeper = keepers.spawn(keep, worker, session, urls)
-                gevent.wait([keeper, session.leaving], count=1)
-                if not session.leaving.ready():
+                gevent.wait([keeper, session.leaving], count=1)  # type: ignore[type-var]
+                if not session.leaving.is_set():
                     break
                 logger.info("The coordinator at {} drains, so looking for the next", urls[0])
-                if not session.leaving.get().has_successor:
+                if not session.has_successor:
                     urls.rotate()
             keepers.join()
         finally:
@@ -148,7 +148,7 @@ class Offer:
                         after_loss = fresh
                     delay = next(after_loss)
                 self._report(f"No link to {url}: {error}. Trying again in {delay:.1f} s", "WARNING")
-            is_awaited = session.leaving.ready() or (linked_at and session.has_work_to_deliver)
+            is_awaited = session.leaving.is_set() or (linked_at and session.has_work_to_deliver)
             if not is_awaited:
                 urls.rotate()
                 url = urls[0]
@@ -167,7 +167,7 @@ class Offer:
         has_work = session and session.has_work_to_deliver
         if self.shutdown.is_requested:
             return not (has_work and self.shutdown.seconds_left > 0)
-        return bool(session and session.leaving.ready() and not has_work)
+        return bool(session and session.leaving.is_set() and not has_work)
 
     def _unless_stopped(self, work: Callable[[], T], session: Session | None = None) -> T:
         """For waits without a link."""

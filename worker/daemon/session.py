@@ -10,7 +10,7 @@ from collections.abc import Callable
 from time import monotonic
 
 import gevent
-from gevent.event import AsyncResult, Event
+from gevent.event import Event
 from loguru import logger
 
 from worker.daemon import memory
@@ -48,7 +48,8 @@ class Session:
         self.can_pause = worker.settings.model_config_name is None
         self.has_work_to_deliver = False  # A link was lost under running requests.
         self.id: str | None = None  # From the coordinator, if the session can outlive its link.
-        self.leaving: AsyncResult[to_worker.Leaving] = AsyncResult()  # Set once that drains.
+        self.leaving = Event()  # Set once the coordinator drains.
+        self.has_successor = False  # Another coordinator has taken over its address.
         self._worker = worker
         self._shutdown = shutdown
         self._held_bytes = held_bytes
@@ -66,7 +67,7 @@ class Session:
         self._ended, self._leave_at = Event(), math.inf
         self._error: Exception | None = None
         self.outbox.greet(info)
-        if not self.leaving.ready():  # Or the session that follows it has the worker's ear.
+        if not self.leaving.is_set():  # Or the session that follows it has the worker's ear.
             self._worker.tell(on_change=self._schedule, on_check=self._update_features)
         reader, may_resume = gevent.spawn(self._read, link), False
         try:
@@ -79,8 +80,8 @@ class Session:
             if not self._shutdown.is_requested:
                 raise ClosedError(self.problem or "closed it, because the worker cannot take work")
         except LinkError as error:
-            is_replaced = self.leaving.ready() and self.leaving.get().has_successor
-            may_resume = not (self.id is None or is_replaced or isinstance(error, ClosedError))
+            is_final = self.has_successor or isinstance(error, ClosedError)
+            may_resume = self.id is not None and not is_final
             raise
         finally:
             self.link, self._is_open = None, False
@@ -105,7 +106,7 @@ class Session:
                 return
             self._wait(_TICK_SECONDS)
             # Nobody tells it of other models' jobs, nor of anything once another session follows.
-            if self._worker.seat or self.leaving.ready():
+            if self._worker.seat or self.leaving.is_set():
                 self._schedule()
 
     def _drain(self, link: Link) -> None:
@@ -197,7 +198,8 @@ class Session:
             case to_worker.Ping():
                 self.outbox.put(Pong(frame.id, self._worker.hardware.load()))
             case to_worker.Leaving():
-                self.leaving.set(frame)
+                self.has_successor = frame.has_successor
+                self.leaving.set()
             case to_worker.Terminate():
                 self._shutdown.request("The coordinator asked this worker to stop")
             case to_worker.UnreadableError(work_id=None):
@@ -215,7 +217,7 @@ class Session:
             if accept.session != self.id:
                 raise ClosedError("the link came back too late")
             self.outbox.resume(accept.received)
-        elif self.leaving.ready():
+        elif self.leaving.is_set():
             raise ClosedError("the coordinator that drained is gone")
         else:
             self._abandon()
