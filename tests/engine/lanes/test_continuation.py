@@ -5,13 +5,13 @@ import re
 import pytest
 
 from tests.support.lanes import identified, pool_of, scripted, smol_model
-from tests.support.scripted_server import DROP, End, Http, Thought, always
+from tests.support.scripted_server import DROP, GREETING, End, Http, Thought, always
 from worker.engine.dialects.dialect import Preset
 from worker.engine.failures import ServerError
 from worker.engine.lanes import continuation
 from worker.engine.lanes.choice import Lanes
 from worker.engine.lanes.native import NativeLane
-from worker.protocol.job import Dispatch, GenerateJob, JobError, Message, Resume, Sampling
+from worker.protocol.job import Dispatch, GenerateJob, Image, JobError, Message, Resume, Sampling
 from worker.protocol.to_coordinator import Token
 
 THOUGHT, TEXT = "I will repeat it. Very easy.", "The quick brown fox, yes.\n\nDone"
@@ -139,3 +139,58 @@ def test_a_modelfile_reaches_a_prompt_that_the_worker_builds(peer):
     job = GenerateJob([own, *QUESTION], sampling=Sampling(max_new_tokens=20))
     job = lanes.with_preset(job, lanes.default)
     assert (job.messages, job.sampling.max_new_tokens) == ([own, *shots, *QUESTION], 20)
+
+
+@pytest.mark.parametrize("peer", ["ollama"], indirect=True)
+def test_ollama_completes_its_own_prompt_where_its_template_begins_a_new_turn(peer):
+    opening, output = "<|user|>[img-0]Hi<|assistant|><think>\n", f"{THOUGHT}\n</think>\n\n{TEXT}"
+
+    def chat(cut_after=None):
+        anew = model(thinks=True, reads=lambda so_far: "", cut_after=cut_after)
+        rendered = [Http(200, {"_debug_info": {"rendered_template": opening}})]
+        return lambda call: rendered if call.body.get("_debug_render_only") else anew(call)
+
+    def complete(call):
+        so_far = call.prompt.partition("<think>\n")[2]
+        if not output.startswith(so_far):  # The proof's own thought.
+            return [TEXT.removeprefix(so_far.partition("</think>\n\n")[2]), End()]
+        return [output.removeprefix(so_far), End()]
+
+    shown = peer.pages["/api/show"].body | {"capabilities": ["completion", "tools", "vision"]}
+    peer.pages["/api/show"], peer.script = Http(200, shown), complete
+    server, lane = proven(peer, chat())
+    assert server.continues == {"text": "completion", "reasoning": "completion"}
+    picture = [Message("user", "Hi", parts=[Image("data:image/png;base64,AA=="), "Hi"])]
+    for cut in (3, 11):
+        peer.chat_script = chat(cut)
+        generation = lane.prepare("a", GenerateJob(picture))
+        frames = until_cut(generation, server)
+        peer.chat_script = chat()
+        frames += [frame for frame in generation.attempt(server) if isinstance(frame, Token)]
+        assert "".join(frame.reasoning for frame in frames).strip() == THOUGHT
+        assert (generation.result().text, peer.calls[-1].body["images"]) == (TEXT, ["AA=="])
+    tools = [{"type": "function", "function": {"name": "time"}}]
+    assert not lane.prepare("a", GenerateJob(QUESTION, tools=tools)).started().can_continue
+
+
+@pytest.mark.parametrize("peer", ["llamacpp"], indirect=True)
+def test_the_servers_tokenizer_counts_and_cuts_whole_turns_and_raw_prompts(peer):
+    server, lane = proven(peer, model())
+    server.encode = lambda text, name, is_prompt=False: [7] * len(text.split())
+    server.decode = lambda ids, name: " ".join(["word"] * len(ids))
+    server.render = lambda job, name: [7] * sum(len(m.content.split()) for m in job.messages)
+    third = "word " * (server.info.limit.total // 3)
+    turn = [Message("user", third), Message("assistant", "Yes")]
+    chat = [Message("system", "Be brief."), *turn * 4, *QUESTION]
+    count = GenerateJob(chat, render_only=True, best_effort=True, truncate=False)
+    assert lane.prepare("a", count).started().prompt_tokens == len(server.render(count, ""))
+    generation = lane.prepare("a", GenerateJob(chat))
+    list(generation.attempt(server))
+    sent = [message["content"] for message in peer.chats[-1].body["messages"]]
+    assert generation.started().truncated
+    assert sent == ["Be brief.", third, "Yes", third, "Yes", "Say it again."]
+    with pytest.raises(JobError, match="too long"):
+        lane.prepare("a", GenerateJob(prompt=third * 4, truncate=False))
+    raw = lane.prepare("a", GenerateJob(prompt="one two"))
+    list(raw.attempt(server))
+    assert (raw.result().text, raw.result().usage.prompt_tokens) == (GREETING, 2)
