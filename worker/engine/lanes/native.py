@@ -302,7 +302,7 @@ class NativeGeneration:
                     break
                 is_at_work = chunk.tokens or chunk.is_reading
                 if frames or (is_at_work and monotonic() - reported_at > _PROGRESS_SECONDS):
-                    yield from frames or [Progress(self._id, chunk.is_reading)]
+                    yield frames[0] if frames else Progress(self._id, chunk.is_reading)
                     reported_at = monotonic()
             if chunk.finish or self._counts.prompt_tokens is None:
                 counts = stream.last_counts(chunks)
