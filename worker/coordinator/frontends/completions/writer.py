@@ -283,7 +283,8 @@ class CompletionWriter:
 
     def _open(self, index: int, begun: Begun) -> list[CompletionBody[Any]]:
         if begun.fallback:
-            self._chunk = partial(CompletionBody, *self._chunk.args[:-1], begun.fallback)
+            own_id, kind, created, _ = self._chunk.args
+            self._chunk = partial(CompletionBody, own_id, kind, created, begun.fallback)
         if index == 0:  # All at once, as clients list choices in the order of their appearance.
             chunks = [self._chunk([choice.open()]) for choice in self._choices]
             chunks[0].truncated, chunks[0].debug_info = begun.truncated, begun.debug
