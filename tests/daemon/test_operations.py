@@ -91,7 +91,7 @@ def test_check_passes_without_taking_work_and_gives_advice(bench):
     verdicts = [line.split()[0] for line in daemon.output.splitlines()]
     assert verdicts == ["ok"] * 5 + ["warning"]
     assert "Output format: calls: none" in daemon.output
-    assert "raise MAX_PARALLEL_REQUESTS" in daemon.output
+    assert "unset MAX_PARALLEL_REQUESTS" in daemon.output
     assert bench.links.empty()
 
 
