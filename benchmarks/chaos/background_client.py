@@ -41,7 +41,9 @@ async def _read(http, coordinators, body, response_id, most_at_once):
     events = []
     while not (events and events[-1].get("response", {}).get("status") in _ENDS):
         url = f"{random.choice(coordinators).url}/v1/responses"
-        if response_id := response_id or (events and events[0]["response"]["id"]):
+        if events:
+            response_id = events[0]["response"]["id"]
+        if response_id:
             after = events[-1]["sequence_number"] if events else -1
             request = http.get(f"{url}/{response_id}?stream=true&starting_after={after}")
         else:
