@@ -105,7 +105,10 @@ def test_every_metric_that_they_name_exists():
         (Settings, dict(re.findall(r"^(?:Environment|LoadCredential)=(\w+)[=:](.*)", UNIT, re.M))),
         (Settings, COMPOSE["environment"]),
         (Settings, variables("worker")),
-        (Settings, dict(re.findall(r"\b([A-Z_]+)=(\S+)", (ROOT / "Dockerfile").read_text()))),
+        (
+            CoordinatorSettings,
+            dict(re.findall(r"\b([A-Z_]+)=(\S+)", (ROOT / "Dockerfile").read_text())),
+        ),
         (CoordinatorSettings, variables("coordinator")),
     ],
     ids=["systemd", "compose", "worker pod", "image", "coordinator pod"],

@@ -23,6 +23,9 @@ class EchoService:
     def full_name(self, model):
         return model
 
+    def models_for(self, model, jobs, allows):
+        return ()
+
     def knows(self, model):
         return True
 
