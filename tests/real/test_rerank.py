@@ -4,7 +4,7 @@ import pytest
 import requests
 
 from tests.real.fleet import SLOW_MODEL_PATIENCE, fleet_of
-from tests.support.real_servers import RERANK_MODEL_ID, llama_server
+from tests.support.real_servers import RERANK_MODEL_ID, llama_router, llama_server
 
 QUERY = "How many people live in Berlin?"
 DOCUMENTS = [
@@ -59,3 +59,12 @@ def test_tokens_are_the_servers_own(fleet):
     assert ask(fleet, "/tokenize", content=QUERY)["tokens"] == direct[1:-1]
     assert ask(fleet, "/detokenize", tokens=direct[1:-2])["prompt"].strip() == QUERY[:-1].lower()
     assert ask(fleet, "/detokenize", tokens=[10**6])["error"]["param"] == "tokens"
+
+
+def test_a_routers_reranker_is_known_before_it_is_loaded():
+    models = {"ranker": RERANK_MODEL_ID, "spare": RERANK_MODEL_ID}
+    launch = llama_router(models, "--reranking")
+    with launch as server, fleet_of(server, OFFER_MODELS="ranker") as fleet:
+        assert fleet.client.models.retrieve("ranker").task == "rerank"
+        ranking = ask(fleet, "/v1/rerank", query=QUERY, documents=DOCUMENTS, top_n=1)
+        assert [result["index"] for result in ranking["results"]] == [1]
