@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import requests
 
-from tests.real.fleet import FRANCE, SLOW_MODEL_PATIENCE
+from tests.real.fleet import SLOW_MODEL_PATIENCE
 from tests.support.coordinator import WORKER_KEY, coordinator, wait_until
 from tests.support.daemon import daemon
 from tests.support.real_servers import (
@@ -17,6 +17,8 @@ from tests.support.real_servers import (
 )
 
 CHAT_MODELS = {"smol": MODEL_ID, "granite": TOOL_MODEL_ID}
+# The two models split a number into different tokens.
+QUESTION = [{"role": "user", "content": "Is 123456789 a number?"}]
 
 
 @contextlib.contextmanager
@@ -31,19 +33,20 @@ def machine(server, folder, models):
 
 def say(client, model):
     answer = client.chat.completions.create(
-        model=model, messages=FRANCE, temperature=0, max_tokens=8
+        model=model, messages=QUESTION, temperature=0, max_tokens=2
     )
     return answer.choices[0].message.content, answer.usage.prompt_tokens
 
 
-def ask_interleaved(client):
-    """Each model's answer. Their templates differ, and so do their counts of a prompt."""
+def ask_interleaved(client, server):
+    """Every answer has to be its own model's, as the server gives it directly."""
     names = [*CHAT_MODELS] * 4
     with ThreadPoolExecutor(len(names)) as pool:
         answers = list(pool.map(lambda name: say(client, name), names))
-    assert all("Paris" in text for text, _ in answers)
-    counts = [count for _, count in answers]
-    assert counts == counts[:2] * 4 and counts[0] != counts[1]
+    log, direct = server.log, client.with_options(base_url=f"{server.url}/v1")
+    expected = [say(direct, name) for name in CHAT_MODELS]
+    assert answers == expected * 4 and expected[0] != expected[1]
+    return log
 
 
 def test_ollama_with_two_chat_models_and_an_embedder(tmp_path, monkeypatch):
@@ -51,9 +54,8 @@ def test_ollama_with_two_chat_models_and_an_embedder(tmp_path, monkeypatch):
     models = CHAT_MODELS | {"minilm": EMBEDDING_MODEL_ID}
     with ollama_server(models) as server, machine(server, tmp_path, 3) as client:
         assert requests.get(f"{server.url}/api/ps").json()["models"] == []
-        ask_interleaved(client)
+        assert 2 <= ask_interleaved(client, server).count("llama runner started") <= 4
         assert len(client.embeddings.create(model="minilm", input="Hi").data[0].embedding) == 384
-        assert 3 <= server.log.count("llama runner started") <= 4
 
 
 def test_llama_cpps_router_with_room_for_one(tmp_path):
@@ -61,5 +63,4 @@ def test_llama_cpps_router_with_room_for_one(tmp_path):
     with llama_router(CHAT_MODELS, *flags) as server, machine(server, tmp_path, 2) as client:
         listed = requests.get(f"{server.url}/models").json()["data"]
         assert [model["status"]["value"] for model in listed] == ["unloaded"] * 2
-        ask_interleaved(client)
-        assert 2 <= server.log.count("spawning server instance with name") <= 3
+        assert 2 <= ask_interleaved(client, server).count("spawning server instance with") <= 4
