@@ -1,5 +1,7 @@
 """The service around the queues: models, embeddings, drains and the status."""
 
+import itertools
+
 import pytest
 
 from worker.coordinator.scheduler.bulletin import MAX_ENTRIES
@@ -109,7 +111,17 @@ def test_the_caller_hears_each_worker_and_each_wait(fleet):
     fleet.ask(on_placed=heard.append)
     first.die()
     fleet.worker("second")
-    assert heard == ["first", None, "second"]
+    assert [name for name, _ in itertools.groupby(heard)] == ["first", None, "second"]
+
+
+def test_the_caller_hears_that_it_waits_for_a_link(fleet):
+    worker, heard = fleet.worker("gpu"), []
+    fleet.ask(on_placed=heard.append)
+    work = worker.take().start()
+    worker.drop()
+    assert heard == ["gpu", None]
+    worker.reconnect(holding=[work])
+    assert heard == ["gpu", None, "gpu"]
 
 
 @pytest.mark.parametrize(

@@ -199,6 +199,10 @@ class PendingJob:
             case Progress(is_reading=False):
                 self._note_answer(assignment)
             case Trouble():
+                if report.code == "link_lost":
+                    self.options.on_placed(None)
+                elif not report.code and assignment.trouble == Trouble("link_lost"):
+                    self.options.on_placed(assignment.worker.name)
                 assignment.trouble = report if report.code else None
                 assignment.troubled_at = self.waiting_since = self._queue.now()
                 self._queue.follow(self)
