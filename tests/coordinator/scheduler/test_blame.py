@@ -17,6 +17,7 @@ TABLE = {
     "refused": (2, 1, "invalid_request"),
     "failed": (2, 2, "generation_failed"),
     "cannot_continue": (6, 1, "unavailable"),
+    "cannot_load": (6, 1, "unavailable"),
     "other_prompt": (8, 1, "unavailable"),
     "silent": (3, 1, "unavailable"),
     "server_died": (3, 3, "crashes_servers"),

@@ -2,11 +2,11 @@
 
 import pytest
 
-from worker.coordinator.scheduler.deadlines import RETURN_SECONDS
 from worker.coordinator.scheduler.restrictions import PATIENCE_SECONDS
 from worker.coordinator.scheduler.router import SHORTLIST
 from worker.protocol.features import Features
 from worker.protocol.job import Dispatch, GenerateJob, Message, Sampling
+from worker.protocol.replay import GRACE_SECONDS
 
 HI = [Message("user", "Hi")]
 MIN_P = GenerateJob(HI, sampling=Sampling(min_p=0.1))
@@ -52,14 +52,14 @@ def test_what_only_a_worker_that_just_left_can_do_waits_for_it(fleet, refusal, r
         return client
 
     client = ask()
-    fleet.wait(RETURN_SECONDS - 1)
+    fleet.wait(GRACE_SECONDS - 1)
     assert client.outcome is None
     if returns == "never":
         fleet.wait(2)
         assert (client.outcome, ask().outcome) == (refusal, refusal)
         return
     back = fleet.worker(slots=int(returns == "at once"))
-    fleet.wait(RETURN_SECONDS)
+    fleet.wait(10)
     back.resize(1)
     back.take().answer()
     assert client.outcome == "Done"

@@ -11,19 +11,20 @@ from worker.coordinator.scheduler.pending_job import PendingJob
 from worker.coordinator.scheduler.reports import status_of
 from worker.coordinator.service import ServiceError, plain_error
 from worker.coordinator.workers.executor import WorkerKind
+from worker.protocol.replay import GRACE_SECONDS
 from worker.protocol.to_coordinator import Error
 
 if TYPE_CHECKING:
     from worker.coordinator.scheduler.model_queue import ModelQueue
 
 STANDSTILL_SECONDS = 60  # Without a timeout, jobs give up when no worker gets further for so long.
-RETURN_SECONDS = 10  # A worker that left so lately may be back, so what only it can do waits.
 
 
 class Deadlines:
     def __init__(self, queue: "ModelQueue", timeout: float | None) -> None:
         self.timeout = timeout or STANDSTILL_SECONDS
-        self.departed = TTLCache[str, WorkerKind](4096, RETURN_SECONDS, queue.now)  # By id.
+        # Kinds whose workers may be back, so what only they can do waits. By id.
+        self.departed = TTLCache[str, WorkerKind](4096, GRACE_SECONDS, queue.now)
         self._is_timeout_fixed = timeout is not None
         self._queue = queue
 
