@@ -69,9 +69,11 @@ def test_parallel_calls_can_be_declined():
 
 def test_arguments_that_are_no_object_never_look_like_a_whole_call():
     broken = token(tool_calls=(ToolCall(0, "clock", '{"utc": '),))
-    assert answer(broken)[1].content[0].input == {"INVALID_JSON": '{"utc": '}
+    for stream in (False, True):
+        assert answer(broken, stream=stream)[1].content[0].input == {"INVALID_JSON": '{"utc": '}
+    more = token(tool_calls=(ToolCall(0, "", "yes}"),))
     with pytest.raises(ServiceError, match="no JSON object"):
-        answer(broken, stream=True)
+        answer(broken, more, stream=True)
 
 
 def test_an_answer_goes_back_as_one_turn_and_results_as_the_tools():

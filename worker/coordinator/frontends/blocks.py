@@ -46,7 +46,7 @@ class BlockWriter(ABC, Generic[ChunkT]):
         """Only a call has a `name`."""
 
     @abstractmethod
-    def delta(self, kind: BlockKind, text: str) -> ChunkT: ...
+    def delta(self, kind: BlockKind, text: str) -> list[ChunkT]: ...
 
     @abstractmethod
     def close(self, kind: BlockKind, text: str, is_cut: bool) -> list[ChunkT]: ...
@@ -79,8 +79,7 @@ class BlockWriter(ABC, Generic[ChunkT]):
     def _extend(self, kind: BlockKind, text: str) -> list[ChunkT]:
         chunks = [] if kind == self._kind else self._enter(kind)
         self._text += text.encode()
-        chunks.append(self.delta(kind, text))
-        return chunks
+        return chunks + self.delta(kind, text)
 
     def _enter(self, kind: BlockKind, name: str = "") -> list[ChunkT]:
         closing = self._leave()

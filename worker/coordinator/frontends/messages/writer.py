@@ -26,6 +26,7 @@ from worker.coordinator.frontends.frontend import (
     RequestStats,
 )
 from worker.coordinator.service import Begun, Event, Finished, plain_error
+from worker.protocol import codec
 from worker.protocol.to_coordinator import Token, Usage
 
 StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
@@ -186,6 +187,8 @@ class MessageWriter(BlockWriter[MessageEvent]):
         self._model = model
         self._is_streamed = is_streamed
         self._has_calls = False
+        self._held = ""  # A call's first piece, which may be all of a broken call.
+        self._has_arguments = False
         # This API always has a usage, so these stand in where a worker reports none.
         self._prompt_tokens = self._output_tokens = 0
 
@@ -218,16 +221,26 @@ class MessageWriter(BlockWriter[MessageEvent]):
 
     def open(self, kind: BlockKind, name: str) -> list[MessageEvent]:
         if kind == "call":
-            self._has_calls = True
+            self._has_calls, self._has_arguments = True, False
             return [BlockStart(self.index, ToolUseBlock(new_id("toolu"), name, {}))]
         return [BlockStart(self.index, TextBlock("") if kind == "text" else ThinkingBlock(""))]
 
-    def delta(self, kind: BlockKind, text: str) -> MessageEvent:
-        return BlockDelta(self.index, _DELTAS[kind](text))
+    def delta(self, kind: BlockKind, text: str) -> list[MessageEvent]:
+        if kind == "call" and not self._has_arguments:
+            self._has_arguments = True
+            if whole_arguments(text) is None:
+                self._held = text
+                return []
+        text, self._held = self._held + text, ""
+        return [BlockDelta(self.index, _DELTAS[kind](text))]
 
     def close(self, kind: BlockKind, text: str, is_cut: bool) -> list[MessageEvent]:
         if kind == "reasoning":
             return [BlockDelta(self.index, SignatureDelta()), BlockStop(self.index)]
+        if self._held:
+            if not is_cut:
+                self._held = codec.encode(_input(text, is_cut)).decode()
+            return [*self.delta(kind, ""), BlockStop(self.index)]
         may_be_run = kind == "call" and self._is_streamed and not is_cut
         if may_be_run and whole_arguments(text or "{}") is None:
             # The SDK would drop the broken part in silence, and the agent would run the rest.

@@ -84,11 +84,11 @@ class OutputWriter(BlockWriter[ResponseEvent]):
             shapes.PartAdded(self._item_id, self.index, part),
         ]
 
-    def delta(self, kind: BlockKind, text: str) -> ResponseEvent:
+    def delta(self, kind: BlockKind, text: str) -> list[ResponseEvent]:
         if kind == "call":
-            return shapes.ArgumentsDelta(self._item_id, self.index, text)
+            return [shapes.ArgumentsDelta(self._item_id, self.index, text)]
         shape = shapes.OutputTextDelta if kind == "text" else shapes.ReasoningTextDelta
-        return shape(self._item_id, self.index, text)
+        return [shape(self._item_id, self.index, text)]
 
     def close(self, kind: BlockKind, text: str, is_cut: bool) -> list[ResponseEvent]:
         if kind == "call":
