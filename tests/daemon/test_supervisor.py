@@ -6,6 +6,8 @@ import os
 import shlex
 import signal
 import sys
+import threading
+import time
 
 import psutil
 import pytest
@@ -13,7 +15,7 @@ import pytest
 from tests.support.coordinator import wait_until
 from tests.support.daemon import bench
 from tests.support.ports import free_port
-from tests.support.scripted_server import GREETING
+from tests.support.scripted_server import GREETING, Http
 
 # Stands in for a server's process: it has a child, and passes requests to the scripted server.
 PROGRAM = """
@@ -86,6 +88,24 @@ def test_it_is_restarted_when_it_exits_or_hangs_and_ends_with_a_killed_worker(ri
         wait_until(lambda: link.ask().last["response_type"] == "generated_text")
     rig.daemon.process.kill()
     wait_until(lambda: all(map(is_gone, rig.lives())))
+
+
+@pytest.mark.parametrize("is_suspended", [False, True])
+def test_it_is_not_restarted_under_a_prompt_unless_it_is_suspended(rig, is_suspended):
+    link = rig.connect(SERVER_DOWN_TIMEOUT=1)
+    usual, has_read = rig.server.script, threading.Event()
+    rig.server.script = lambda call: [has_read, *usual(call)]
+    reply = link.ask()
+    wait_until(lambda: rig.server.running)
+    rig.server.pages["/health"] = Http(503)
+    wait_until(lambda: link.capacities and not link.capacities[-1]["slots"])
+    if is_suspended:
+        os.kill(rig.lives()[0]["pids"][0], signal.SIGSTOP)
+    else:
+        time.sleep(1.5)
+        has_read.set()
+        assert reply.text == GREETING
+    wait_until(lambda: len(rig.lives()) == 2)
 
 
 @pytest.mark.parametrize("settings", [{}, {"MODEL_ID": ""}], ids=["one model", "a machine"])

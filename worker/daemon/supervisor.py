@@ -10,6 +10,7 @@ from time import monotonic
 from typing import IO, Any, Literal, TypeAlias
 
 import gevent
+import psutil
 from gevent.event import Event
 from gevent.fileobject import FileObjectPosix
 from loguru import logger
@@ -120,7 +121,7 @@ class Supervisor:
         )
         assert program.stdin and program.stdout
         relay: _Task = gevent.spawn(_log_output, program.stdout)
-        watch: _Task = gevent.spawn(self._watch, may_rest)
+        watch: _Task = gevent.spawn(self._watch, program.pid, may_rest)
         ending: _Task = gevent.spawn(_exit_code, program)
         try:
             gevent.wait([watch, ending], count=1)
@@ -131,7 +132,7 @@ class Supervisor:
             program.stdin.close()
             gevent.joinall([ending, relay], _STOP_SECONDS)
 
-    def _watch(self, may_rest: Callable[[], bool]) -> str | None:
+    def _watch(self, pid: int, may_rest: Callable[[], bool]) -> str | None:
         """Returns when the program should be stopped: with the problem, or None if it is idle."""
         give_up_at = monotonic() + _START_SECONDS
         while not self.answers():
@@ -147,6 +148,8 @@ class Supervisor:
             now, process, condition = monotonic(), self._process, self._condition()
             if condition == "well":
                 well_at = now
+            elif process.attempts and not _is_suspended(pid):
+                well_at = now  # Work may silence its health route, and has timeouts of its own.
             elif condition == "sick" and now > well_at + patience:
                 return f"has not worked for {patience:g} s"
             if condition != "well" or not may_rest():
@@ -187,6 +190,15 @@ def _environment() -> dict[str, str]:
     added = {name: value for name, value in read_variables().items() if name not in known}
     variables = {"PYTHONUNBUFFERED": "1", **added, **os.environ}
     return {name: value for name, value in variables.items() if not _PRIVATE.fullmatch(name)}
+
+
+def _is_suspended(pid: int) -> bool:
+    """Only then is a silent server surely not reading a prompt."""
+    try:
+        family = psutil.Process(pid).children(recursive=True)
+        return any(each.status() == psutil.STATUS_STOPPED for each in family)
+    except psutil.Error:
+        return False
 
 
 def _exit_code(program: subprocess.Popen[bytes]) -> int:

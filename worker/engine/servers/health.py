@@ -73,7 +73,7 @@ class ServerProcess:
         self.doubted_at = -math.inf  # Only a check that began later can lift the doubt.
         self.slots = slots  # From the settings or the probe. None: the server decides.
         self.leased = 0
-        self.attempts = 0  # Of the leases, those whose request has been sent.
+        self.attempts = 0  # Loads, and the leases whose request has been sent.
         self.leased_at = -math.inf
         self._throttle = math.inf
         self._successes = 0

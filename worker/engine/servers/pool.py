@@ -182,6 +182,7 @@ class DeploymentPool:
             process.program.wake()
         with self._check_locks[deployment]:
             may_load, server.may_load = server.may_load, True
+            process.attempts += 1
             try:
                 server.identify()
                 if objection := self._objection(server):
@@ -192,6 +193,7 @@ class DeploymentPool:
                 raise
             finally:
                 server.may_load = may_load
+                process.attempts -= 1
             deployment.is_proven, deployment.reported_limit = True, server.info.limit
         self.on_check()
         self._announce()
