@@ -8,6 +8,7 @@ from itertools import islice
 
 import openai
 import pytest
+import requests
 
 from tests.support.coordinator import PATIENCE, coordinator, wait_until
 from tests.support.redis_server import RedisServer
@@ -80,6 +81,27 @@ def test_another_coordinator_goes_on_from_what_a_client_has_seen(start, stop):
     with second.openai.responses.stream(response_id=response_id) as again:
         [item] = again.get_final_response().output
     assert (item.id, item.content[0].text) == (seen[-1].item_id, "one two <3")
+
+
+@one_store
+def test_a_call_that_a_kill_cuts_in_two_goes_on_as_one_item(start):
+    first, tools = start(), [{"type": "function", "name": "clock"}]
+    worker = first.worker()
+    with create(first, stream=True, tools=tools) as stream:
+        piece = {"index": 0, "name": "clock", "arguments": '{"zone": '}
+        worker.take().start().token("", raw='<call>clock{"zone": ', tool_calls=[piece])
+        seen = read_to(stream, '{"zone": ')
+    first.process.kill()
+
+    second = start()
+    work = second.worker("second").take()
+    assert work.job["resume"]["calls"] == [{"name": "clock", "arguments": '{"zone": '}]
+    piece = {"index": 0, "name": "", "arguments": '"UTC"}'}
+    work.start().token("", raw='"UTC"}</call>', tool_calls=[piece]).finish()
+    events = replay(second, seen[0].response.id)
+    assert [it.to_dict() for it in events[: len(seen)]] == [it.to_dict() for it in seen]
+    [added], [call] = [it.item for it in seen if hasattr(it, "item")], events[-1].response.output
+    assert (call.id, call.call_id, call.arguments) == (added.id, added.call_id, '{"zone": "UTC"}')
 
 
 def test_a_coordinator_that_wakes_up_without_its_lease_writes_nothing(start):
@@ -187,6 +209,14 @@ def test_deleting_it_stops_its_job_and_its_readers(hub):
         hub.openai.responses.delete(created.response.id)
         assert "response.completed" not in [event.type for event in stream]
     worker.receive("cancel")
+
+
+@one_store
+def test_a_stream_whose_response_expires_does_not_end_as_if_it_were_whole(start):
+    hub = start(COORDINATOR_STORE_DAYS=1 / 86_400)
+    body = {"model": hub.model, "input": "Hi", "background": True, "stream": True}
+    with pytest.raises(requests.exceptions.ChunkedEncodingError):
+        hub.http.post(f"{hub.url}/v1/responses", json=body, timeout=PATIENCE)
 
 
 def test_what_makes_no_sense_is_refused_at_once(hub):

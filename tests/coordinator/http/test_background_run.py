@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.frontends import token
-from worker.coordinator.access.keys import ANONYMOUS
+from worker.coordinator.access.keys import ANONYMOUS, Keys
 from worker.coordinator.frontends.responses.request import ResponseRequest
-from worker.coordinator.http.responses.archive import record_of
+from worker.coordinator.http.responses.archive import Archive, record_of
+from worker.coordinator.http.responses.background import Background
 from worker.coordinator.http.responses.journal import Journal, Order
 from worker.coordinator.http.responses.run import MAX_SETBACKS, Run
 from worker.coordinator.service import Opening, plain_error
@@ -33,12 +35,16 @@ class ScriptedScheduler:
         return lambda: None
 
 
+async def put_job(store, response_id="resp_1", key_name="ann"):
+    request = ResponseRequest(model="m", input="Hi", background=True, stream=True)
+    journal = Journal(Order(response_id, 0, "id", key_name, "m", request))
+    await store.put(record_of(key_name, journal.queued, []), journal.step("me"))
+
+
 def events_after(runs, folder, **limits):
     async def run_all():
         store = SqliteStore(folder, Limits(**limits))
-        request = ResponseRequest(model="m", input="Hi", background=True, stream=True)
-        journal = Journal(Order("resp_1", 0, "id", "ann", "m", request))
-        await store.put(record_of("ann", journal.queued, []), journal.step("me"))
+        await put_job(store)
         for events in runs:
             run = Run(Journal.read(await store.journal("resp_1")), store, "me", lambda: None)
             await run.run(ScriptedScheduler(events), ANONYMOUS, asyncio.Semaphore(), is_new=True)
@@ -64,3 +70,27 @@ def test_an_answer_that_outgrows_the_store_fails_after_what_was_kept(tmp_path):
     *_, delta, failed = events = events_after(runs, tmp_path, bytes_per_key=10_000)
     assert (delta["delta"], failed["error"]["code"]) == ("kept", "store_full")
     assert [event["sequence_number"] for event in events] == [*range(len(events))]
+
+
+def background_on(store, scheduler=None):
+    policy = SimpleNamespace(clients=Keys(ANONYMOUS))
+    return Background(Archive(store, 1), scheduler, policy, 4, lambda *_: None)
+
+
+def test_a_cancel_is_not_undone_by_another_that_has_just_begun(tmp_path):
+    class Contested(SqliteStore):
+        async def append(self, response_id, step):
+            rival = asyncio.create_task(background_on(self).cancel(response_id))
+            await asyncio.sleep(0)  # Its seizure is now on its way.
+            await self.get(response_id)
+            rival.cancel()
+            return await super().append(response_id, step)
+
+    async def cancel():
+        await put_job(store := Contested(tmp_path, Limits()))
+        await asyncio.wait_for(background_on(store).cancel("resp_1"), 5)
+        stored = await store.get("resp_1")
+        await store.close()
+        return json.loads(stored.body)["status"]
+
+    assert asyncio.run(cancel()) == "cancelled"

@@ -6,6 +6,7 @@ So a restart, a failed write and a lost lease all have the same cure.
 
 import asyncio
 import math
+import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
@@ -31,6 +32,8 @@ _POLL_SECONDS = 0.1  # For the events that another coordinator writes.
 _FAILURE_PAUSE_SECONDS = 2
 _RELEASE_SECONDS = 1
 _LAST_READ_SECONDS = 120  # After a stop. A job may wait for days, and readers can resume elsewhere.
+_CANCELLER = "cancel"  # One runner for all, or two cancels could keep taking it from each other.
+_LAST_EVENT = re.compile(rb"event: response\.(completed|incomplete|failed)\n")
 
 
 class Background:
@@ -81,9 +84,9 @@ class Background:
     async def cancel(self, response_id: str) -> None:
         """Whoever runs it can write no more, and stops at its next step or claim."""
         while True:
-            await self._store.seize(response_id, runner := secrets.token_hex(8))
+            await self._store.seize(response_id, _CANCELLER)
             self._interrupt(response_id)
-            if not (run := await self._load(response_id, runner)):
+            if not (run := await self._load(response_id, _CANCELLER)):
                 return
             await run.cancel()
             self._note_end(run, response_id)
@@ -93,9 +96,13 @@ class Background:
         while time.monotonic() < self._readers_leave_at:
             news = self._news.setdefault(response_id, asyncio.Event())
             if (events := await self._store.events(response_id, start)) is None:
+                if not await self._store.get(response_id):
+                    raise StoreError("The response was deleted, or has expired")
                 return
             start += len(events)
             yield events
+            if events and _LAST_EVENT.match(events[-1]):
+                return
             if not events:
                 is_here = response_id in self._runs
                 with suppress(TimeoutError):
