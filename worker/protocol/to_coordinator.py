@@ -148,14 +148,6 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     reasoning_tokens: int = 0  # Of the completion.
 
 
-class CallCounts(Struct, omit_defaults=True):
-    """How many of an answer's calls the model did not write well at once."""
-
-    mended: int = 0
-    retried: int = 0
-    broken: int = 0  # Delivered as they were written.
-
-
 class Timings(Struct, frozen=True):
     """Milliseconds since the request reached the worker."""
 
@@ -177,7 +169,6 @@ class GeneratedText(WorkerFrame, tag="generated_text"):
     stop: str | None = None  # With `job.report_stop`: which of the job's stops ended the answer.
     embeddings: list[bytes] | None = None  # One vector for each input, as little-endian float32.
     scores: list[float] | None = None  # One for each document.
-    calls: CallCounts | None = None
 
 
 class Error(WorkerFrame, tag="error"):

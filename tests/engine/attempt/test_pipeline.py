@@ -5,6 +5,7 @@ import dataclasses
 import gevent
 import pytest
 
+from tests.support import templates
 from tests.support.engine import CUT, DOWN, END, FakeServer, Rig, crash, hang, swap, tiny_model
 from worker.engine import failures
 from worker.engine.attempt.pipeline import JobStats
@@ -13,7 +14,7 @@ from worker.engine.failures import Kind, ServerError
 from worker.engine.servers import pool as pools
 from worker.engine.servers.pool import Claim
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.job import Dispatch, GenerateJob, JobError, Resume, Sampling
+from worker.protocol.job import Dispatch, GenerateJob, JobError, Message, Resume, Sampling
 from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import Progress, Token
 from worker.runtime import golden
@@ -293,3 +294,13 @@ def test_a_server_of_another_model_than_its_sibling_stays_out(model, first, seco
     for server, facts in zip(servers, (first, second), strict=True):
         server.info = ServerInfo(fingerprint=Fingerprint(**facts))
     assert [each.is_healthy for each in Rig(model, *servers).pool.deployments] == healthy
+
+
+def test_a_bad_call_is_counted_though_it_fails_the_job(monkeypatch):
+    model = tiny_model(monkeypatch, {"default": templates.HERMES})
+    rig = Rig(model, FakeServer(["<tool_call>{?", END]))
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    job = GenerateJob([Message("user", "Hi")], tools=tools)
+    with pytest.raises(JobError, match="a call that cannot be read"):
+        list(rig.pipeline.run("id", job, rig.stats))
+    assert rig.stats.broken_calls == 1

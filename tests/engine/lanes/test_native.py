@@ -2,10 +2,12 @@
 
 import copy
 import json
+import re
 
 import pytest
 
 from tests.support import dialects
+from tests.support.engine import tiny_model
 from tests.support.lanes import identified, pool_of, scripted, smol_model, wait_until_idle
 from tests.support.scripted_server import (
     DROP,
@@ -111,7 +113,7 @@ def test_a_strict_call_that_does_not_fit_is_forced_from_the_server(rig):
     rig.peer.chat_script = in_turn(
         *([Invocation("time", arguments), End()] for arguments in ("{}", '{"city":"Oslo"}'))
     )
-    assert rig.answer(tools=[tool]).calls.retried == 1
+    rig.answer(tools=[tool])
     assert joined(rig.frames) == [("time", '{"city":"Oslo"}')] and rig.sent["tool_choice"]
 
 
@@ -145,6 +147,44 @@ def test_an_earlier_calls_broken_arguments_go_to_the_server_as_an_object(rig):
     rig.answer(*turns, Message("tool", "Bad call.", tool_call_id="a"), tools=[TOOL])
     (sent,) = rig.sent["messages"][1]["tool_calls"]
     assert json.loads(sent["function"]["arguments"]) == {"arguments": '{"ci'}
+
+
+@pytest.mark.parametrize(
+    "shown, pattern",
+    [
+        ("<|tool_call_begin|>{{ c.id }}", r"functions\.time:0"),
+        ("{{ raise_exception('id') if c.id | length != 9 }}", r"\w{9}"),
+    ],
+    ids=["kimi", "mistral"],
+)
+def test_earlier_calls_have_the_ids_that_the_template_wants(rig, monkeypatch, shown, pattern):
+    calls = f"{{% for c in m.tool_calls %}}{shown}{{{{ c.function | tojson }}}}{{% endfor %}}"
+    template = f"{{{{ tools }}}}{{% for m in messages %}}{{{{ m.content }}}}{calls}{{% endfor %}}"
+    rig.model = tiny_model(monkeypatch, {"default": template})
+    rig.connect()
+    rig.says("Noon.", End())
+    call = {"id": "call_1", "type": "function", "function": {"name": "time", "arguments": "{}"}}
+    turns = Message("user", "Hi"), Message("assistant", "", tool_calls=[call])
+    rig.answer(*turns, Message("tool", "12:00", tool_call_id="call_1"), tools=[TOOL])
+    _, asked, result = rig.sent["messages"]
+    assert asked["tool_calls"][0]["id"] == result["tool_call_id"]
+    assert re.fullmatch(pattern, result["tool_call_id"])
+
+
+@pytest.mark.parametrize(
+    "again, arguments",
+    [
+        ([Invocation("time", "{}"), End()], "{}"),
+        ([Invocation("time", " "), End("length")], '{"a": b}'),
+        ([Http(400, {"error": {"message": "no grammar for that"}})], '{"a": b}'),
+    ],
+)
+def test_a_broken_call_is_asked_for_again_and_else_delivered_as_written(rig, again, arguments):
+    rig.server.has_chat = True
+    rig.peer.chat_script = in_turn([Invocation("time", '{"a": b}'), End()], again)
+    rig.answer(tools=[TOOL])
+    assert joined(rig.frames) == [("time", arguments)]
+    assert rig.sent["max_tokens"] < 600
 
 
 def test_a_call_that_the_server_passes_on_as_text_is_mended(rig):

@@ -13,6 +13,7 @@ from worker.engine.attempt.safety import Safety
 from worker.engine.failures import Kind, ServerError, SilenceError
 from worker.engine.lanes.choice import Lanes
 from worker.engine.lanes.lane import Generation
+from worker.engine.lanes.native import NativeGeneration
 from worker.engine.lanes.rendered.generation import RenderedGeneration
 from worker.engine.servers.pool import Claim, DeploymentPool, Lease
 from worker.protocol.job import ErrorCode, GenerateJob, Job, invalid, takes_slot
@@ -82,6 +83,10 @@ class PreparedJob:
             raise error.as_job_error(code) from None
         finally:
             stats.completion_tokens += max(0, generation.tokens - earlier_tokens)
+            if isinstance(generation, RenderedGeneration | NativeGeneration):
+                calls = generation.call_counts
+                stats.mended_calls, stats.retried_calls = calls.mended, calls.retried
+                stats.broken_calls = calls.broken
         yield self.result()
 
     def result(self) -> GeneratedText:
@@ -89,9 +94,6 @@ class PreparedJob:
         if result.usage:  # Where the server renders the prompt, only it can count the tokens.
             self.stats.prompt_tokens = result.usage.prompt_tokens
             result.usage = self.hide_others_hits(result.usage)
-        if calls := result.calls:
-            self.stats.mended_calls, self.stats.retried_calls = calls.mended, calls.retried
-            self.stats.broken_calls = calls.broken
         return result
 
     def _judge(self, error: ServerError, lease: Lease | None, has_advanced: bool) -> ErrorCode:

@@ -14,7 +14,7 @@ from time import monotonic
 from typing import Any
 
 import gevent
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from worker.engine.dialects.dialect import Chunk, Dialect
 from worker.engine.failures import Kind, ServerError
@@ -45,12 +45,13 @@ from worker.text.families.family import Family
 from worker.text.families.formats import CALL_FORMATS
 from worker.text.families.written_call import WrittenCall
 from worker.text.output.answer import Answer
-from worker.text.output.calls import Calls, wrong_shape
+from worker.text.output.calls import SPARE_TOKENS, CallCounts, Calls, wrong_shape
 from worker.text.output.constraints import JsonFormat
 from worker.text.output.toolbox import Toolbox
 from worker.text.output.turn import TurnParser, turn_parser
 from worker.text.prompt.budget import TooLongError
 from worker.text.prompt.builder import require_plain_variables
+from worker.text.prompt.chat_template import TemplateFormat
 from worker.text.prompt.markers import Defuser
 from worker.text.prompt.tools import tool_names, with_parsed_arguments
 from worker.text.vocabulary import Vocabulary
@@ -140,7 +141,7 @@ class NativeGeneration:
         self._toolbox = Toolbox.of(job, checker)
         self._format = None if job.json_schema is None else JsonFormat(job.json_schema, checker)
         size = sum(len(message.content) for message in job.messages)
-        defused = in_thread(lambda: _defused(job, model.defuser), size=size)
+        defused = in_thread(lambda: _with_own_ids(_defused(job, model.defuser), model), size=size)
         self._markers = model.defuser.defused_in(defused, job)
         context, server = model.context(lane.pool.limits), self._servers[0]
         self._prompt = ServerPrompt(defused, context, server, model.name_at(server.info))
@@ -175,6 +176,10 @@ class NativeGeneration:
     @property
     def is_done(self) -> bool:
         return self._answer.is_done
+
+    @property
+    def call_counts(self) -> CallCounts:
+        return self._answer.call_counts
 
     def instruct(self, instruction: str) -> None:
         messages = list(self._job.messages)
@@ -240,7 +245,6 @@ class NativeGeneration:
                 prompt_tokens, answer.tokens, counts.cached_tokens, answer.reasoning_tokens
             ),
             stop=answer.stop if self._job.report_stop and answer.stop in self._job.stop else None,
-            calls=answer.call_counts,
         )
 
     def _begin(self) -> None:
@@ -336,12 +340,23 @@ class NativeGeneration:
         if not (is_alone and can_force and bad.name in self._toolbox.names):
             return None
         job = replace(self._job, tool_choice="required", tool_name=bad.name, json_schema=None)
+        # A grammar may allow endless white space.
+        most = min(self._max_tokens, self._answer.tokens + bad.length + SPARE_TOKENS)
+        if most < self._max_tokens:
+            job = replace(job, sampling=replace(job.sampling, max_new_tokens=most, min_tokens=0))
         calls = Calls(Toolbox((), BoundedChecker()))  # It releases nothing.
         reader = ChatReader(Answer(self._id, {}, calls=calls), split_reasoning=True)
-        with contextlib.closing(server.chat(job, name, self._model.has_vision)) as chunks:
-            for chunk in chunks:
-                reader.add(chunk)
-                yield Progress(self._id, chunk.is_reading)
+        try:
+            with contextlib.closing(server.chat(job, name, self._model.has_vision)) as chunks:
+                for chunk in chunks:
+                    if chunk.finish == "length":
+                        return None
+                    reader.add(chunk)
+                    yield Progress(self._id, chunk.is_reading)
+        except ServerError as error:
+            if error.kind is not Kind.REFUSAL:
+                raise
+            return None  # Such as of a schema that its grammars cannot express.
         for call in calls.written:
             call.close()
         return next((call for call in calls.written if call.name == bad.name), None)
@@ -388,6 +403,18 @@ def _least_tokens(messages: list[Message], vocabulary: Vocabulary | None, cap: i
 
 def _with_lacks(server: Server, lacks: dict[str, str]) -> Dialect:
     return dataclasses.replace(server.dialect, lacks=frozenset(lacks))
+
+
+def _with_own_ids(job: GenerateJob, model: Model) -> GenerateJob:
+    """The server's template wants the same form of call ids as the worker's copy of it."""
+    template = model.renderer and model.renderer.format
+    if not (isinstance(template, TemplateFormat) and any(m.tool_calls for m in job.messages)):
+        return job
+    chat = [
+        {key: value for key, value in asdict(message).items() if value is not None}
+        for message in job.messages
+    ]
+    return replace(job, messages=[Message(**entry) for entry in template.with_own_ids(chat)])
 
 
 def _defused(job: GenerateJob, defuser: Defuser) -> GenerateJob:

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Container, Mapping
 
 from worker.protocol.job import FinishReason, Resume
-from worker.protocol.to_coordinator import CallCounts, Logprob, Token, ToolCall
+from worker.protocol.to_coordinator import Logprob, Token, ToolCall
 from worker.text.families.family import Markers
 from worker.text.families.written_call import WrittenCall
-from worker.text.output.calls import Calls
+from worker.text.output.calls import CallCounts, Calls
 from worker.text.output.restorer import Restorer
 from worker.text.output.stop_matcher import StopMatcher
 from worker.text.output.turn import TurnParser
@@ -69,8 +69,8 @@ class Answer:
         return self.finish_reason is not None and not (self.calls and self.calls.bad)
 
     @property
-    def call_counts(self) -> CallCounts | None:
-        return self.calls.counts if self.calls and self.calls.counts != CallCounts() else None
+    def call_counts(self) -> CallCounts:
+        return self.calls.counts if self.calls else CallCounts()
 
     @property
     def open_thought(self) -> Markers | None:

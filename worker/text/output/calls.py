@@ -11,15 +11,26 @@ A call's first moments are held back, so most bad calls fall in the left column.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from worker.protocol.job import DeliveredCall, JobError, fault, invalid
-from worker.protocol.to_coordinator import CallCounts, ToolCall
+from worker.protocol.to_coordinator import ToolCall
 from worker.text.families.written_call import WrittenCall
 from worker.text.output.restorer import Restorer
 from worker.text.output.schemas import is_json
 from worker.text.output.toolbox import Toolbox
 
 HELD_CHARACTERS = 128  # Of a call's arguments: about 30 tokens.
+SPARE_TOKENS = 512  # For a call that is written again, beyond one for each of its characters.
+
+
+@dataclass
+class CallCounts:
+    """How many of an answer's calls the model did not write well at once."""
+
+    mended: int = 0
+    retried: int = 0
+    broken: int = 0  # Delivered as they were written, or the cause of an error.
 
 
 def wrong_shape(problem: str) -> JobError:
@@ -75,6 +86,7 @@ class Calls:
             elif is_partial:
                 self._pass(call)
             elif self.toolbox.is_strict(call.name) and self._is_seen:
+                self.counts.broken += 1
                 raise wrong_shape(problem)
             elif self._is_seen or (self._may_stream(call) and not self._is_checked(call)):
                 self.counts.broken += 1
@@ -89,11 +101,11 @@ class Calls:
         if again and not self._problem(again):
             self.counts.retried += 1
             self._pass(again)
-        elif bad.name and not self._is_checked(bad):
-            self.counts.broken += 1
-            self._pass(bad)
-        else:
+            return
+        self.counts.broken += 1
+        if not bad.name or self._is_checked(bad):
             raise wrong_shape(self._problem(bad) or "a bad call")
+        self._pass(bad)
 
     def require_delivered(self) -> None:
         """For the end of the answer. Raises JobError."""

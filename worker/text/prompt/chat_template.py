@@ -82,6 +82,9 @@ class TemplateFormat:
         """With the fields in the form that the template reads, but unrepaired. Raises anything."""
         return self._apply(self._quirks.adapt(chat), variables, add_generation_prompt)
 
+    def with_own_ids(self, chat: Chat) -> Chat:
+        return self._quirks.with_own_ids(chat)
+
     def effort_variables(self, effort: str) -> Mapping[str, Any]:
         return self._thinking_off if effort == "none" else {"reasoning_effort": effort}
 

@@ -41,12 +41,15 @@ class Quirks:
         self._find_place_of_reasoning(source)
 
     def adapt(self, chat: Chat) -> Chat:
-        if self._numbering:
-            chat = _with_numbered_ids(chat, restarts=self._numbering == "turn")
         return [
             self._adapted(m) if len(m) > 2 or self._roles_with_parts else m  # More than plain text.
-            for m in chat
+            for m in self.with_own_ids(chat)
         ]
+
+    def with_own_ids(self, chat: Chat) -> Chat:
+        if self._numbering:
+            chat = _with_numbered_ids(chat, restarts=self._numbering == "turn")
+        return [_with_shaped_ids(m, *self._id_shape) for m in chat] if self._id_shape else chat
 
     def _adapted(self, original: Mapping[str, Any]) -> dict[str, Any]:
         message = dict(original)
@@ -54,8 +57,6 @@ class Quirks:
             message["content"] = [{"type": "text", "text": message["content"]}]
         if "tool_calls" in message:
             message["tool_calls"] = list(map(self._adapted_call, message["tool_calls"]))
-        if self._id_shape and message["role"] == "tool":
-            message["tool_call_id"] = _shaped_id(message.get("tool_call_id"), *self._id_shape)
         if self._reasoning_field and "reasoning_content" in message:
             message[self._reasoning_field] = message["reasoning_content"]
         if (kind := self._reasoning_part) and message.get("reasoning_content"):
@@ -69,10 +70,7 @@ class Quirks:
             arguments = arguments if self._takes_text_arguments else {"arguments": arguments}
         elif self._needs_text_arguments:
             arguments = json.dumps(arguments, ensure_ascii=False)
-        call = call | {"function": call["function"] | {"arguments": arguments}}
-        return (
-            call | {"id": _shaped_id(call.get("id"), *self._id_shape)} if self._id_shape else call
-        )
+        return call | {"function": call["function"] | {"arguments": arguments}}
 
     def _shows(self, chat: Chat, text: str) -> bool:
         has_calls = any("tool_calls" in message for message in chat)
@@ -192,6 +190,15 @@ def _with_numbered_ids(chat: Chat, restarts: bool) -> Chat:
             message = {**message, "tool_call_id": waiting.pop(0)}
         numbered.append(message)
     return numbered
+
+
+def _with_shaped_ids(message: Mapping[str, Any], prefix: str, length: int) -> Mapping[str, Any]:
+    if message["role"] == "tool":
+        return {**message, "tool_call_id": _shaped_id(message.get("tool_call_id"), prefix, length)}
+    if "tool_calls" not in message:
+        return message
+    calls = [c | {"id": _shaped_id(c.get("id"), prefix, length)} for c in message["tool_calls"]]
+    return {**message, "tool_calls": calls}
 
 
 def _shaped_id(call_id: object, prefix: str, length: int) -> str:

@@ -3,8 +3,9 @@ import pytest
 from tests.support.turns import NOW, SAVE, written_call
 from worker.engine.dialects.dialect import Chunk
 from worker.protocol.job import Dispatch, JobError
-from worker.protocol.to_coordinator import CallCounts, Token
+from worker.protocol.to_coordinator import Token
 from worker.text.families.formats import CALL_FORMATS
+from worker.text.output.calls import CallCounts
 
 TOOLS = [{"type": "function", "function": function} for function in (SAVE, NOW)]
 STRICT = [{"type": "function", "function": SAVE | {"strict": True}}]
@@ -65,7 +66,7 @@ def test_a_strict_call_that_does_not_fit_is_asked_for_again(rig, name):
 
     lane = rig([Chunk(call(name, copies=1), tokens=1)], again(), output_format=name)
     assert lane.run(tools=STRICT) == saved("a")
-    assert lane.result.calls == CallCounts(retried=1)
+    assert lane.counts == CallCounts(retried=1)
     assert "copies" not in lane.requests[1].text.removeprefix(lane.requests[0].text)
 
 
@@ -80,7 +81,7 @@ def test_a_broken_call_is_asked_for_again_and_else_delivered_as_written(rig):
     assert rig([broken], [AGAIN]).run(tools=TOOLS) == saved("a")
     lane = rig([broken])
     assert lane.run(tools=TOOLS) == ("", "", [("save", '{"text": a}}\n')])
-    assert lane.result.calls == CallCounts(broken=1)
+    assert lane.counts == CallCounts(broken=1)
 
 
 @pytest.mark.parametrize(

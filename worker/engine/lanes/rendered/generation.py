@@ -21,7 +21,7 @@ from worker.protocol.to_coordinator import GeneratedText, Logprob, Progress, Sta
 from worker.text.families import Family
 from worker.text.families.formats import CALL_FORMATS
 from worker.text.output.answer import Answer
-from worker.text.output.calls import Calls
+from worker.text.output.calls import CallCounts, Calls
 from worker.text.output.pieces import Redecoder, SpecialTokens
 from worker.text.output.toolbox import Toolbox
 from worker.text.output.turn import turn_parser
@@ -98,6 +98,10 @@ class RenderedGeneration:
     def is_done(self) -> bool:
         return self._answer.is_done
 
+    @property
+    def call_counts(self) -> CallCounts:
+        return self._answer.call_counts
+
     def instruct(self, instruction: str) -> None:
         self._fitted.instruct(instruction, self._opening)
         self._begin()
@@ -142,7 +146,6 @@ class RenderedGeneration:
             usage=Usage(
                 self._prompt_tokens, answer.tokens, self._cached_tokens, answer.reasoning_tokens
             ),
-            calls=answer.call_counts,
             stop=answer.stop if job.report_stop and answer.stop in job.stop else None,
         )
 

@@ -20,12 +20,10 @@ from worker.protocol.to_coordinator import Progress, Token
 from worker.text.families.family import CallFormat, Markers
 from worker.text.families.formats import CALL_FORMATS
 from worker.text.families.written_call import WrittenCall
-from worker.text.output.calls import Calls
+from worker.text.output.calls import SPARE_TOKENS, Calls
 from worker.text.output.schemas import Schema, call_schema
 from worker.text.output.tool_calls import ToolCallParser
 from worker.text.output.toolbox import Toolbox
-
-_SPARE_TOKENS = 512  # For a call that is written again, beyond one for each of its characters.
 
 
 class SteeredGeneration(RenderedGeneration):
@@ -181,7 +179,7 @@ class SteeredGeneration(RenderedGeneration):
         again._prompt = self._continued(self._prompt, before[len(prompt) :])
         if len(before) < len(prompt):
             again._prompt = self._renderer.tokenize(before)
-        most = min(self._max_tokens(), len(bad.source) + _SPARE_TOKENS)
+        most = min(self._max_tokens(), len(bad.source) + SPARE_TOKENS)
         again._sampling = replace(self._sampling, max_new_tokens=most, min_tokens=0)
         again._schema, again._lead = schema, ""
         again._new_answer(None, is_parsed=False)
