@@ -11,12 +11,13 @@ from contextlib import suppress
 from typing import Any
 
 import uvloop
+from aiohttp import web
 from loguru import logger
 
 from worker.coordinator.access.access_policy import AccessPolicy
 from worker.coordinator.http.certificate import Certificate
 from worker.coordinator.http.responses.background import Background
-from worker.coordinator.http.routes import BACKGROUND, build_app
+from worker.coordinator.http.routes import BACKGROUND, BOOKKEEPER, build_app
 from worker.coordinator.http.site import BACKLOG, HttpSite
 from worker.coordinator.redis.mailbox import redis_client
 from worker.coordinator.redis.peers import RedisPeers
@@ -24,7 +25,6 @@ from worker.coordinator.scheduler.peers import Peers
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.settings import CoordinatorSettings
 from worker.coordinator.store.opening import open_store
-from worker.coordinator.store.store import Store
 from worker.coordinator.succession import Predecessor, SuccessionError, start_successor
 from worker.coordinator.workers.links import Links
 from worker.protocol import to_worker
@@ -106,7 +106,9 @@ async def _run(
     async with peers.joined(scheduler):
         if predecessor and peers.outage:
             raise ExitError("Cannot reach REDIS_URL, so this coordinator does not take over.")
-        await _serve(settings, policy, scheduler, store, listener, tls, predecessor)
+        app = build_app(scheduler, settings, policy, store)
+        async with app[BOOKKEEPER].running():
+            await _serve(settings, policy, scheduler, app, listener, tls, predecessor)
     await store.close()
 
 
@@ -114,7 +116,7 @@ async def _serve(
     settings: CoordinatorSettings,
     policy: AccessPolicy,
     scheduler: Scheduler,
-    store: Store,
+    app: web.Application,
     listener: socket.socket,
     tls: Certificate | None,
     predecessor: Predecessor | None,
@@ -125,7 +127,6 @@ async def _serve(
         settings.coordinator_heartbeat_timeout,
         settings.coordinator_stall_timeout,
     )
-    app = build_app(scheduler, settings, policy, store)
     app.router.add_get(to_worker.PATH, links.serve)
 
     async def apply_policy() -> None:

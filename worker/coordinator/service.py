@@ -1,5 +1,6 @@
 """All that the API knows about workers: a job goes in, and events come out."""
 
+import hashlib
 import string
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -66,6 +67,11 @@ def plain_error(code: FailureCode, message: str, worker_name: str | None = None)
 def header_safe(worker_name: str) -> str:
     """The name with all but visible ASCII percent-encoded, as it also goes into a URL."""
     return quote(worker_name, safe=string.punctuation)
+
+
+def process_id(identity: str) -> str:
+    """The identity itself is not shown, as it lets a worker take over a session."""
+    return hashlib.sha256(identity.encode()).hexdigest()[:12]
 
 
 class Begun(Struct, frozen=True):
@@ -150,6 +156,7 @@ IsDrained = Annotated[bool, note("Whether an admin has drained it.")]
 _Delay = Annotated[float | None, note("The latest answers' median, their wait included.")]
 _KeyName = Annotated[str | None, note("Its key's name, unless that was wrong. Only for an admin.")]
 _Address = Annotated[str | None, note("Where it connected from. Only for an admin.")]
+_Process = Annotated[str, note("The same for all models of one worker process.")]
 _Time = Annotated[float, note("When it happened, in Unix time.")]
 
 
@@ -170,6 +177,7 @@ class WorkerStatus(Struct, frozen=True):
     prompt_rate: Annotated[float | None, note("Uncached tokens read per second, alone.")] = None
     answer_rate: Annotated[float | None, note("Tokens/s of an answer that runs alone.")] = None
     can_continue: Annotated[bool, note("It is known to continue interrupted answers.")] = False
+    process: _Process = ""
 
 
 class ModelStatus(Struct, frozen=True):
@@ -177,6 +185,7 @@ class ModelStatus(Struct, frozen=True):
     queued: Annotated[int, note("Jobs that wait for a worker.")]
     first_token_ms: _Delay
     workers: Annotated[list[WorkerStatus], note("Those that are connected.")]
+    task: Annotated[Task | None, note("What it does, while it is served.")] = None
 
 
 class AbsentWorker(Struct, frozen=True):
@@ -189,6 +198,7 @@ class AbsentWorker(Struct, frozen=True):
     reason: Annotated[str, note("Why it is not here.")]
     key_name: _KeyName = None
     address: _Address = None
+    process: _Process = ""
 
 
 class FailedRequest(Struct, frozen=True):

@@ -11,6 +11,8 @@ from worker.coordinator.frontends.frontend import Frontend, ParsedRequest, affin
 from worker.coordinator.http.gate import Gate
 from worker.coordinator.http.handler import RequestHandler
 from worker.coordinator.http.metrics import CoordinatorMetrics
+from worker.coordinator.http.usage.history import History
+from worker.coordinator.http.usage.ledger import Ledger
 from worker.coordinator.service import Begun, Finished, ServiceError
 from worker.coordinator.settings import CoordinatorSettings
 from worker.protocol.job import GenerateJob
@@ -76,7 +78,8 @@ def ask(words, stream, keepalive_interval=60):
         coordinator_keepalive_interval=keepalive_interval
     )
     metrics, policy = CoordinatorMetrics(service := EchoService()), AccessPolicy(settings)
-    gate = Gate(service, metrics, policy, frozenset())
+    ledger = Ledger(None, History(None, service))
+    gate = Gate(service, metrics, ledger, policy, frozenset())
     serve = partial(RequestHandler(service, settings, policy).serve, frontend)
 
     async def post():

@@ -10,10 +10,12 @@ from worker.coordinator.redis.mailbox import redis_client
 from worker.coordinator.store import redis, sqlite
 from worker.coordinator.store.store import (
     EVENTS_PER_READ,
+    TALLY_PERIODS,
     Limits,
     Step,
     StoredResponse,
     StoreFullError,
+    Tally,
     Turn,
     UsageRow,
 )
@@ -174,6 +176,16 @@ def test_usage_adds_up_by_hour_key_and_model(connect):
     doubled = row._replace(requests=2, prompt_tokens=2**41)
     assert store.usage(0, float("inf")) == [doubled, *others]
     assert store.usage(row.hour, row.hour + 3600) == [doubled, others[0]]
+
+
+def test_tallies_add_up_and_old_ones_go(connect):
+    now = int(time.time()) // 3600 * 3600
+    tally = Tally(3600, now, "tokens", 'a "key"', 2**40)
+    earlier, old = (tally._replace(start=now - 3600 * n) for n in (167, TALLY_PERIODS + 1))
+    connect().add_tallies([tally, earlier, old, tally._replace(step=60)])
+    store = connect()
+    store.add_tallies([tally._replace(amount=-1)])
+    assert store.tallies(3600, old.start, now) == [earlier, tally._replace(amount=2**40 - 1)]
 
 
 def test_drains_are_kept(connect):

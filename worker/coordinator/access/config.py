@@ -68,13 +68,16 @@ class _SecretTable(_Table):
 class _KeyTable(_SecretTable):
     priority: Literal["low", "normal", "high"] = "normal"
     max_running: Annotated[int, Field(gt=0, lt=2**31)] | None = None
+    tokens_per_day: Annotated[int, Field(gt=0)] | None = None
     admin: bool = False
     cache_group: _Name | None = None
 
     def rules(self, name: str, hashed: str, aliases: dict[str, str]) -> KeyRules:
         scope = f"group:{self.cache_group}" if self.cache_group else hashed
         models = self.model_ids(aliases)
-        return KeyRules(name, self.priority, self.max_running, models, self.admin, scope)
+        return KeyRules(
+            name, self.priority, self.max_running, models, self.admin, scope, self.tokens_per_day
+        )
 
 
 class _ModelTable(_Table):

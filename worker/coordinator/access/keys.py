@@ -16,6 +16,7 @@ class KeyRules(NamedTuple):
     models: frozenset[str] | None = None  # None allows all.
     is_admin: bool = False
     cache_scope: str = ""  # Keys with the same scope may share the servers' prefix caches.
+    tokens_per_day: int | None = None
 
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models

@@ -25,6 +25,7 @@ class Problem(NamedTuple):
     code: str
     message: str
     param: str | None = None
+    retry_after: int | None = None  # Seconds, where they are known.
 
 
 class ParseOptions(NamedTuple):

@@ -36,9 +36,16 @@ class HangUpError(Exception):
 class RefusalError(Exception):
     """The HTTP server's own refusal. Its message quotes nothing of a conversation."""
 
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        param: str | None = None,
+        retry_after: int | None = None,
+    ) -> None:
         super().__init__(message)
-        self.problem = Problem(status, code, message, param)
+        self.problem = Problem(status, code, message, param, retry_after)
 
 
 def problem_of(error: BaseException) -> Problem:
@@ -78,9 +85,9 @@ def error_response(request: web.Request, problem: Problem) -> web.Response:
     body = next(above, openai_common.error_body)(problem)
     response = web.json_response(body=codec.encode(body), status=problem.status)
     if problem.status in (429, 503):
-        response.headers["Retry-After"] = str(RETRY_AFTER)
+        response.headers["Retry-After"] = str(problem.retry_after or RETRY_AFTER)
     if problem.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
-    if problem.code == "crashes_servers":  # OpenAI's and Anthropic's SDKs retry any other 5xx.
+    if problem.code in ("crashes_servers", "quota_exceeded"):  # SDKs retry any other 5xx or 429.
         response.headers["x-should-retry"] = "false"
     return response

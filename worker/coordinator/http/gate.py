@@ -14,6 +14,7 @@ from worker.coordinator.http import cors
 from worker.coordinator.http.errors import RefusalError, error_response, problem_of
 from worker.coordinator.http.metrics import CoordinatorMetrics
 from worker.coordinator.http.record import RECORD, RequestRecord, request_id_of
+from worker.coordinator.http.usage.ledger import Ledger
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.service import AbsentWorker
 from worker.protocol import to_worker
@@ -30,11 +31,13 @@ class Gate:
         self,
         scheduler: Scheduler,
         metrics: CoordinatorMetrics,
+        ledger: Ledger,
         policy: AccessPolicy,
         origins: frozenset[str],
     ) -> None:
         self._scheduler = scheduler
         self._metrics = metrics
+        self._ledger = ledger
         self._keys = policy.clients
         self._worker_keys = policy.workers
         self._origins = origins
@@ -52,6 +55,7 @@ class Gate:
             record.key = self._admit(request)
             if runs_jobs:
                 record.span = traces.Span("request", traces.context_of(request.headers), "SERVER")
+                self._ledger.admit(record, record.key)
             return await handler(request, record.key)
 
         return guarded
@@ -121,6 +125,7 @@ class Gate:
             log_bug(f"Request {record.id} failed", record.error)
         if failure or not is_routine:
             record.log(subject)
+        self._ledger.settle(record)
         if record.runs_jobs:
             self._metrics.count(record)
             record.end_span(failure.code if failure else None)

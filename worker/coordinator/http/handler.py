@@ -17,7 +17,7 @@ from worker.coordinator.http.bodies import read_body
 from worker.coordinator.http.budget import Share, body_budget, response_budget
 from worker.coordinator.http.errors import HangUpError, RefusalError, problem_of
 from worker.coordinator.http.event_stream import EventStream
-from worker.coordinator.http.record import RECORD, RequestRecord
+from worker.coordinator.http.record import RECORD, RequestRecord, estimate_prompt_tokens
 from worker.coordinator.http.whole_response import send_whole
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.service import Begun, Event, JobOptions, ServiceError, header_safe
@@ -262,7 +262,8 @@ class JobGroup:
         elif isinstance(event, Begun):
             record.workers[event.worker_name] = None
             if self._opens_prompt(index) and not self._only_renders(index):
-                record.prompt_tokens += event.prompt_tokens or 0
+                job = self._parsed.jobs[index]
+                record.prompt_tokens += event.prompt_tokens or estimate_prompt_tokens(job)
         else:
             self._usages[index] = None if self._only_renders(index) else event.usage
             if len(self._usages) == len(self._parsed.jobs):

@@ -10,6 +10,8 @@ from worker.coordinator.frontends.endpoints import ENDPOINTS, Endpoint
 from worker.coordinator.frontends.openai_common import ErrorResponse, ModelCard, ModelCardList
 from worker.coordinator.frontends.responses.items import DeletedResponse, ItemList
 from worker.coordinator.frontends.responses.shapes import ResponseBody, ResponseEvent
+from worker.coordinator.http.usage.history import HistoryView
+from worker.coordinator.http.usage.routes import UsageList
 from worker.coordinator.http.views import DrainState, StatusView
 
 _JSON, _EVENTS, _TEXT = "application/json", "text/event-stream", "text/plain"
@@ -49,6 +51,13 @@ _OPERATIONS = {endpoint.paths[0]: _operation(endpoint) for endpoint in ENDPOINTS
     "/v1/models": _Operation("The models that have a worker now.", {_JSON: ModelCardList}),
     "/v1/models/{model}": _Operation("One of those models.", {_JSON: ModelCard}),
     "/status": _Operation("What the status page shows.", {_JSON: StatusView}),
+    "/usage": _Operation(
+        "Requests and tokens by hour, key and model. Takes `since`, `until` and `format=csv`.",
+        {_JSON: UsageList, "text/csv": str},
+    ),
+    "/history": _Operation(
+        "The status page's charts. `span` is `hour`, `day` or `week`.", {_JSON: HistoryView}
+    ),
     "/admin/workers/{name}/drain": _Operation(
         "Give a worker no new jobs. For admin keys.", {_JSON: DrainState}, method="post"
     ),

@@ -13,6 +13,7 @@ from worker.coordinator.access.keys import KeyRules
 from worker.coordinator.frontends.frontend import RequestStats
 from worker.coordinator.http.errors import HangUpError, cause_of, problem_of
 from worker.coordinator.service import FailedRequest, ServiceError
+from worker.protocol.job import GenerateJob, Job
 from worker.runtime.traces import Span
 
 OUTCOMES = ("ok", "refused", "cancelled", "queue_full", "unavailable", "error")
@@ -23,10 +24,11 @@ _OUTCOME_OF_CODE = {
     "unavailable": "unavailable",
 }
 _SAFE_ID = re.compile(r"[\w.:;,/+=@|{}-]{1,128}", re.ASCII)  # In a header and in a log line.
+_CHARACTERS_PER_TOKEN = 4
 _LONGEST_QUOTE = 200  # Of a path or a model's name, which a client may make up.
 
 
-@dataclass
+@dataclass(eq=False)
 class RequestRecord:
     """Filled in as a request runs. Its log line, metrics and entry in the status come from this."""
 
@@ -99,6 +101,14 @@ class RequestRecord:
 
 
 RECORD = web.RequestKey("record", RequestRecord)
+
+
+def estimate_prompt_tokens(job: Job) -> int:
+    """For a worker without a tokenizer, whose server counts only when the answer is whole."""
+    if not isinstance(job, GenerateJob):
+        return 0
+    characters = len(job.prompt or "") + sum(len(message.content) for message in job.messages)
+    return characters // _CHARACTERS_PER_TOKEN
 
 
 def request_id_of(request: web.Request) -> str:

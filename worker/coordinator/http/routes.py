@@ -12,6 +12,7 @@ from worker.coordinator.access.keys import KeyRules
 from worker.coordinator.frontends.endpoints import ENDPOINTS
 from worker.coordinator.frontends.openai_common import ModelCard, ModelCardList, model_card
 from worker.coordinator.http import openapi
+from worker.coordinator.http.bookkeeper import Bookkeeper
 from worker.coordinator.http.errors import RefusalError
 from worker.coordinator.http.gate import Gate
 from worker.coordinator.http.handler import RequestHandler
@@ -19,7 +20,8 @@ from worker.coordinator.http.metrics import CoordinatorMetrics
 from worker.coordinator.http.responses.archive import Archive
 from worker.coordinator.http.responses.background import Background
 from worker.coordinator.http.responses.routes import ResponseRoutes
-from worker.coordinator.http.views import DrainState, status_for
+from worker.coordinator.http.usage.routes import usage_routes
+from worker.coordinator.http.views import DrainState, json_response, status_for
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.service import ServiceError
 from worker.coordinator.settings import CoordinatorSettings
@@ -27,6 +29,7 @@ from worker.coordinator.store.store import Store
 from worker.protocol import codec
 
 BACKGROUND = web.AppKey("background", Background)  # Whoever serves the app starts and stops it.
+BOOKKEEPER = web.AppKey("bookkeeper", Bookkeeper)  # The same.
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PAGE_PATHS = {"status.html": "/", "docs.html": "/docs"}
@@ -46,8 +49,10 @@ def build_app(
 ) -> web.Application:
     """All that clients and operators call."""
     metrics = CoordinatorMetrics(scheduler)
-    gate = Gate(scheduler, metrics, policy, settings.coordinator_allowed_origins)
+    books = Bookkeeper(store, scheduler, policy, has_peers=bool(settings.redis_url))
+    gate = Gate(scheduler, metrics, books.ledger, policy, settings.coordinator_allowed_origins)
     gate.install(app := web.Application())
+    app[BOOKKEEPER] = books
     handler = RequestHandler(scheduler, settings, policy)
     for endpoint in ENDPOINTS:
         if endpoint.frontend.parse:
@@ -58,14 +63,17 @@ def build_app(
     app[BACKGROUND] = background = Background(archive, scheduler, policy, queue_size, gate.account)
     app.add_routes(ResponseRoutes(handler, scheduler, archive, background, keepalive).routes(gate))
     app.add_routes(_model_routes(scheduler, policy, gate))
-    app.add_routes(_fleet_routes(scheduler, gate))
+    app.add_routes(_fleet_routes(scheduler, policy, books, gate))
+    app.add_routes(usage_routes(books.ledger, books.history, gate))
     app.add_routes(_public_routes(scheduler, metrics, gate))
     return app
 
 
 def _model_routes(scheduler: Scheduler, policy: AccessPolicy, gate: Gate) -> Iterator[web.RouteDef]:
     async def cards_for(key: KeyRules) -> dict[str, ModelCard]:
-        cards = {m.name: model_card(m) for m in await scheduler.models() if key.allows(m.name)}
+        # Many clients chat with the first.
+        served = sorted(await scheduler.models(), key=lambda model: model.task != "generate")
+        cards = {model.name: model_card(model) for model in served if key.allows(model.name)}
         aliases = policy.config.aliases
         return {name: card for name, card in cards.items() if name not in aliases} | {
             alias: replace(cards[name], id=alias)
@@ -74,12 +82,12 @@ def _model_routes(scheduler: Scheduler, policy: AccessPolicy, gate: Gate) -> Ite
         }
 
     async def models(request: web.Request, key: KeyRules) -> web.Response:
-        return _json(ModelCardList(list((await cards_for(key)).values())))
+        return json_response(ModelCardList(list((await cards_for(key)).values())))
 
     async def model(request: web.Request, key: KeyRules) -> web.Response:
         name = request.match_info["model"]
         if card := (await cards_for(key)).get(scheduler.full_name(name)):
-            return _json(card)
+            return json_response(card)
         if (meant := policy.resolve(name)) in policy.config.models and key.allows(meant):
             raise ServiceError("unavailable", f"No worker serves {name!r} now.", "model")
         raise ServiceError("model_not_found", f"No worker serves {name[:200]!r}.", "model")
@@ -88,9 +96,11 @@ def _model_routes(scheduler: Scheduler, policy: AccessPolicy, gate: Gate) -> Ite
     yield web.get("/v1/models/{model:.+}", gate.guard(model))
 
 
-def _fleet_routes(scheduler: Scheduler, gate: Gate) -> Iterator[web.RouteDef]:
+def _fleet_routes(
+    scheduler: Scheduler, policy: AccessPolicy, books: Bookkeeper, gate: Gate
+) -> Iterator[web.RouteDef]:
     async def status(request: web.Request, key: KeyRules) -> web.Response:
-        return _json(status_for(key, await scheduler.status()))
+        return json_response(status_for(key, await scheduler.status(), not policy.workers.is_open))
 
     async def set_drained(is_drained: bool, request: web.Request, key: KeyRules) -> web.Response:
         if not key.is_admin:
@@ -99,7 +109,8 @@ def _fleet_routes(scheduler: Scheduler, gate: Gate) -> Iterator[web.RouteDef]:
         name = request.match_info["name"]
         if not await scheduler.set_drained(name, is_drained):
             raise RefusalError(404, "worker_not_found", f"No worker is named {name[:200]!r}.")
-        return _json(DrainState(name, is_drained))
+        await books.keep_drain(name, is_drained)
+        return json_response(DrainState(name, is_drained))
 
     yield web.get("/status", gate.guard(status))
     yield web.post("/admin/workers/{name:.+}/drain", gate.guard(partial(set_drained, True)))
@@ -135,7 +146,3 @@ def _fixed(path: str, body: bytes, media: str) -> web.RouteDef:
         return web.Response(body=body, content_type=media, charset="utf-8", headers=_PAGE_HEADERS)
 
     return web.get(path, serve)
-
-
-def _json(body: object) -> web.Response:
-    return web.json_response(body=codec.encode(body), headers={"Cache-Control": "no-store"})

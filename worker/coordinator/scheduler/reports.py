@@ -37,7 +37,8 @@ def status(queue: "ModelQueue") -> ModelStatus:
     delay = median_ms([ms / 1000 for ms in delays if ms is not None])
     # A slot that was withdrawn still counts while a job is in it.
     workers = [replace(w, slots=max(w.slots, w.running)) for w in local.workers + remote]
-    return ModelStatus(queue.model, len(list(queue.places())), delay, workers)
+    task = describe(queue).task if queue.is_served else None
+    return ModelStatus(queue.model, len(list(queue.places())), delay, workers, task)
 
 
 def status_of(queue: "ModelQueue", worker: Executor) -> WorkerStatus:

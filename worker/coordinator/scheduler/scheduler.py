@@ -24,6 +24,7 @@ from worker.coordinator.service import (
     ServedModel,
     ServiceError,
     plain_error,
+    process_id,
 )
 from worker.coordinator.settings import CoordinatorSettings
 from worker.coordinator.workers.connected_worker import ConnectedWorker, readable_name
@@ -137,11 +138,10 @@ class Scheduler:
 
     async def status(self) -> FleetStatus:
         models = [reports.status(queue) for queue in self.queues.values()]
-        present = {(worker.name, model.name) for model in models for worker in model.workers}
         absent = [
             each
             for each in newest_first(self.bulletin.absences.values())
-            if each.time > time.time() - ABSENCE_SECONDS and (each.name, each.model) not in present
+            if each.time > time.time() - ABSENCE_SECONDS and not self._is_back(each)
         ]
         failures = newest_first(self.bulletin.failures.values())
         return FleetStatus(await self.is_ready(), models, absent, failures)
@@ -163,6 +163,12 @@ class Scheduler:
         self._publish(Bulletin(drains={worker_name: DrainOrder(now, is_drained)}))
         await self._peers.catch_up()
         return True
+
+    def restore_drain(self, worker_name: str, is_drained: bool) -> None:
+        """From the store. Any order that is still on its way from a peer counts as later."""
+        former = self.bulletin.drains.get(worker_name)
+        order = DrainOrder(former.time + 1e-6 if former else 0, is_drained)
+        self.hear(Bulletin(drains={worker_name: order}))
 
     async def submit(
         self, model: str, job: Job, options: JobOptions, listener: JobListener, is_repeat: bool
@@ -229,6 +235,15 @@ class Scheduler:
     def _publish(self, news: Bulletin) -> None:
         self.hear(news)
         self._peers.announce(news)
+
+    def _is_back(self, absent: AbsentWorker) -> bool:
+        """The same process, or a later one. A namesake that was there all along is neither."""
+        queue = self.queues.get(absent.model or "")
+        return queue is not None and any(
+            worker.joined_at >= absent.time or process_id(worker.identity) == absent.process
+            for worker in queue.workers.values()
+            if worker.name == absent.name
+        )
 
     def _is_unused(self, queue: ModelQueue) -> bool:
         return not (queue.workers or queue.model in self._declared or queue.requests)

@@ -9,6 +9,7 @@ local function response(id) return prefix .. "response:" .. id end
 local function journal(id) return prefix .. "journal:" .. id end
 local function events(id) return prefix .. "events:" .. id end
 local function usage(hour) return prefix .. "usage:" .. hour end
+local function tallies(step, start) return prefix .. "tallies:" .. step .. ":" .. start end
 
 local call = redis.call
 local operations = {}
@@ -177,6 +178,22 @@ function operations.usage(since, before)
     hours[at] = { hour, call("HGETALL", usage(hour)) }
   end
   return hours
+end
+
+function operations.add_tallies(amounts, periods)
+  for _, each in ipairs(cmsgpack.unpack(amounts)) do
+    local step, start, field, amount = unpack(each)
+    call("HINCRBY", tallies(step, start), field, amount)
+    call("EXPIREAT", tallies(step, start), start + periods * step)
+  end
+end
+
+function operations.tallies(step, first, last)
+  local periods = {}
+  for start = tonumber(first), tonumber(last), tonumber(step) do
+    table.insert(periods, { start, call("HGETALL", tallies(step, start)) })
+  end
+  return periods
 end
 
 function operations.set_drained(name, is_drained)

@@ -15,11 +15,13 @@ from worker.coordinator.store.store import (
     EXPIRIES_PER_CALL,
     FORMAT,
     LEASE_SECONDS,
+    TALLY_PERIODS,
     Limits,
     Step,
     StoredResponse,
     StoreError,
     StoreFullError,
+    Tally,
     Turn,
     UsageRow,
     later_format,
@@ -100,6 +102,21 @@ class RedisStore:
         return sorted(
             UsageRow(*group, *(counts[name] for name in _COUNTS)) for group, counts in rows.items()
         )
+
+    async def add_tallies(self, tallies: Sequence[Tally]) -> None:
+        amounts = [
+            (step, start, json.encode((measure, subject)).decode(), str(amount))
+            for step, start, measure, subject, amount in tallies
+        ]
+        await self._call("add_tallies", msgpack.encode(amounts), TALLY_PERIODS)
+
+    async def tallies(self, step: int, first: int, last: int) -> list[Tally]:
+        tallies = []
+        for start, fields in await self._call("tallies", step, first, last):
+            for field, amount in zip(fields[::2], fields[1::2], strict=True):
+                measure, subject = json.decode(field)
+                tallies.append(Tally(step, start, measure, subject, int(amount)))
+        return tallies
 
     async def set_drained(self, worker_name: str, is_drained: bool) -> None:
         await self._call("set_drained", worker_name, int(is_drained))

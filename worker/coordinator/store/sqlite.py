@@ -16,10 +16,12 @@ from worker.coordinator.store.store import (
     EXPIRIES_PER_CALL,
     FORMAT,
     LEASE_SECONDS,
+    TALLY_PERIODS,
     Limits,
     Step,
     StoredResponse,
     StoreError,
+    Tally,
     Turn,
     UsageRow,
     later_format,
@@ -46,6 +48,10 @@ CREATE TABLE IF NOT EXISTS usage (
     hour INTEGER, key TEXT, model TEXT,
     requests INTEGER, prompt_tokens INTEGER, completion_tokens INTEGER,
     PRIMARY KEY (hour, key, model)
+);
+CREATE TABLE IF NOT EXISTS tallies (
+    step INTEGER, start INTEGER, measure TEXT, subject TEXT, amount INTEGER,
+    PRIMARY KEY (step, start, measure, subject)
 );
 CREATE TABLE IF NOT EXISTS drains (worker TEXT PRIMARY KEY);
 PRAGMA user_version = {FORMAT};
@@ -175,6 +181,24 @@ class SqliteStore:
     def usage(self, since: float, until: float) -> list[UsageRow]:
         query = "SELECT * FROM usage WHERE hour >= ? AND hour < ? ORDER BY hour, key, model"
         return [UsageRow(*row) for row in self._db.execute(query, (since, until))]
+
+    @_in_thread
+    def add_tallies(self, tallies: Sequence[Tally]) -> None:
+        with self._transaction("IMMEDIATE"):
+            self._db.executemany(
+                "INSERT INTO tallies VALUES (?, ?, ?, ?, ?) "
+                "ON CONFLICT (step, start, measure, subject) "
+                "DO UPDATE SET amount = amount + excluded.amount",
+                tallies,
+            )
+            steps = {tally.step for tally in tallies}
+            oldest = [(step, time.time() - TALLY_PERIODS * step) for step in steps]
+            self._db.executemany("DELETE FROM tallies WHERE step = ? AND start < ?", oldest)
+
+    @_in_thread
+    def tallies(self, step: int, first: int, last: int) -> list[Tally]:
+        query = "SELECT * FROM tallies WHERE step = ? AND start BETWEEN ? AND ?"
+        return [Tally(*row) for row in self._db.execute(query, (step, first, last))]
 
     @_in_thread
     def set_drained(self, worker_name: str, is_drained: bool) -> None:

@@ -7,6 +7,7 @@ FORMAT = 1  # A later release opens every earlier format. tests/coordinator/stor
 LEASE_SECONDS = 4  # A job whose runner is silent for so long goes to another.
 EVENTS_PER_READ = 256
 EXPIRIES_PER_CALL = 200
+TALLY_PERIODS = 170  # A tally is kept for so many of its periods: a week of hours, and a margin.
 
 
 class StoreError(Exception):
@@ -75,6 +76,16 @@ class UsageRow(NamedTuple):
     completion_tokens: int
 
 
+class Tally(NamedTuple):
+    """An amount in one period, for a chart."""
+
+    step: int  # The period's length in seconds.
+    start: int  # In Unix time, a multiple of the step.
+    measure: str
+    subject: str
+    amount: int
+
+
 class Store(Protocol):
     """Several coordinators may share one. Each method is atomic, and raises StoreError."""
 
@@ -117,6 +128,12 @@ class Store(Protocol):
 
     async def usage(self, since: float, until: float) -> list[UsageRow]:
         """Of the hours with since <= start < until, sorted."""
+
+    async def add_tallies(self, tallies: Sequence[Tally]) -> None:
+        """Add the amounts to those of the same period, measure and subject."""
+
+    async def tallies(self, step: int, first: int, last: int) -> list[Tally]:
+        """Of the periods with first <= start <= last."""
 
     async def set_drained(self, worker_name: str, is_drained: bool) -> None: ...
 

@@ -13,7 +13,7 @@ from typing import Any
 from loguru import logger
 from msgspec.structs import astuple, replace
 
-from worker.coordinator.service import WorkerStatus
+from worker.coordinator.service import WorkerStatus, process_id
 from worker.coordinator.workers import open_assistant
 from worker.coordinator.workers.executor import JobHandle, Trouble, WorkerKind
 from worker.coordinator.workers.pace import Pace, Speed, median_ms
@@ -153,6 +153,7 @@ class ConnectedWorker:
             prompt_rate=_rate(self.speed.reading),
             answer_rate=_rate(self.speed.writing),
             can_continue=not self.kind.is_plain and "continuation" not in self.kind.features.lacks,
+            process=process_id(self.identity),
         )
 
     # Its link

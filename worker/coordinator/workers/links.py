@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from worker import __version__
 from worker.coordinator.access.access_policy import AccessPolicy
-from worker.coordinator.service import AbsentWorker
+from worker.coordinator.service import AbsentWorker, process_id
 from worker.coordinator.workers.connected_worker import (
     MAX_REASON_LENGTH,
     ConnectedWorker,
@@ -207,7 +207,7 @@ class Links:
             log_bug("A link failed", errors.exceptions[0])
         reason = link.dismissal or reason
         logger.info("Worker {} left: {}", worker.name, reason)
-        self._report_absence(link, "left", reason)
+        self._report_absence(link, "left", reason, process_id(worker.identity))
         worker.unlink()
         if may_return:
             link.abort()
@@ -247,8 +247,10 @@ class Links:
             await asyncio.sleep(min(_STALL_CHECK_SECONDS, limit / 4 if limit else float("inf")))
         raise BrokenLinkError("it did not end a cancelled request")
 
-    def _report_absence(self, link: _Link, state: Literal["left", "refused"], reason: str) -> None:
-        who = link.key_name, link.request.remote
+    def _report_absence(
+        self, link: _Link, state: Literal["left", "refused"], reason: str, process: str = ""
+    ) -> None:
+        who = link.key_name, link.request.remote, process
         self._pool.report_absence(
             AbsentWorker(time.time(), link.name, link.model, state, reason, *who)
         )

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from worker.coordinator.access.keys import KeyRules
 from worker.coordinator.http.errors import problem_of
 from worker.coordinator.http.handler import job_options
-from worker.coordinator.http.record import RequestRecord
+from worker.coordinator.http.record import RequestRecord, estimate_prompt_tokens
 from worker.coordinator.http.responses.journal import Journal
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.service import Event, Finished, Opening, ServiceError, plain_error
@@ -140,7 +140,8 @@ class Run:
             record.prompt_tokens = usage.prompt_tokens
             record.completion_tokens = usage.completion_tokens
         elif written:
-            record.prompt_tokens = written.opening.started.prompt_tokens or 0
+            counted = written.opening.started.prompt_tokens
+            record.prompt_tokens = counted or estimate_prompt_tokens(self._journal.parsed.jobs[0])
             record.completion_tokens = sum(token.tokens for token in written.tokens)
         if written:
             record.workers.setdefault(written.opening.worker_name)

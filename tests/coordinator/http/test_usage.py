@@ -1,0 +1,127 @@
+"""Usage, quotas and drains, and how they outlast a coordinator."""
+
+import contextlib
+import time
+
+import pytest
+
+from tests.support.coordinator import CLIENT_KEY, MODEL, coordinator, wait_until
+from tests.support.redis_server import RedisServer
+
+TEAM = """
+keys.ops = { key = "key-ops", admin = true }
+keys."@guest" = { key = "key-guest", tokens_per_day = 100 }
+"""
+
+
+@pytest.fixture
+def start(request, tmp_path):
+    """Each call is another coordinator on the same store."""
+    (config := tmp_path / "team.toml").write_text(TEAM)
+    settings = {"COORDINATOR_CONFIG_FILE": config, "COORDINATOR_DATA_DIR": tmp_path / "data"}
+    with contextlib.ExitStack() as cleanup:
+        if getattr(request, "param", None) == "Redis":
+            settings["REDIS_URL"] = cleanup.enter_context(RedisServer()).url
+        yield lambda: cleanup.enter_context(coordinator(**settings))
+
+
+def call(hub, key, route, body=None):
+    method, headers = "GET" if body is None else "POST", {"Authorization": f"Bearer {key}"}
+    return hub.http.request(method, hub.url + route, json=body, headers=headers, timeout=30)
+
+
+def ask(hub, key, question="Hi"):
+    body = {"model": hub.model, "messages": [{"role": "user", "content": question}]}
+    return hub.later(call, hub, key, "/v1/chat/completions", body)
+
+
+def answer(hub, worker, key, prompt_tokens):
+    pending, usage = ask(hub, key), {"prompt_tokens": prompt_tokens, "completion_tokens": 2}
+    worker.take().start().token("Hello").finish(usage=usage)
+    assert pending.result().status_code == 200
+
+
+def counts(hub, key, query=""):
+    """Requests, prompt tokens and completion tokens, by key. The hour may turn meanwhile."""
+    totals = {}
+    for row in call(hub, key, f"/usage{query}").json()["data"]:
+        more = row["requests"], row["prompt_tokens"], row["completion_tokens"]
+        totals[row["key"]] = tuple(
+            map(sum, zip(totals.get(row["key"], (0, 0, 0)), more, strict=True))
+        )
+    return totals
+
+
+def is_drained(hub):
+    return hub.get("/status").json()["models"][0]["workers"][0]["is_drained"]
+
+
+@pytest.mark.parametrize("start", ["SQLite", "Redis"], indirect=True)
+def test_usage_quotas_and_drains_outlast_a_stop(start):
+    hub = start()
+    worker = hub.worker("gpu")
+    answer(hub, worker, "key-ops", 7)
+    assert call(hub, "key-ops", "/admin/workers/gpu/drain", {}).ok
+    assert call(hub, "key-ops", "/admin/workers/gpu/resume", {}).ok
+    answer(hub, worker, "key-guest", 97)
+    answer(hub, worker, "key-guest", 1)
+    assert ask(hub, "key-guest").result().status_code == 429
+    assert call(hub, "key-ops", "/admin/workers/gpu/drain", {}).ok
+    worker.leave()
+    hub.process.terminate()
+    assert hub.process.wait(30) == 0
+
+    hub = start()
+    refusal = ask(hub, "key-guest").result()
+    assert (refusal.status_code, refusal.json()["error"]["code"]) == (429, "quota_exceeded")
+    assert int(refusal.headers["Retry-After"]) == pytest.approx(-time.time() % 86_400, abs=30)
+    assert counts(hub, "key-ops") == {"ops": (1, 7, 2), "@guest": (2, 98, 4)}
+    assert counts(hub, "key-guest") == {"@guest": (2, 98, 4)}
+    for span, periods in {"hour": 60, "day": 24, "week": 168}.items():
+        [(name, tokens)] = call(hub, "key-guest", f"/history?span={span}").json()["tokens"].items()
+        assert (name, len(tokens), sum(tokens)) == ("@guest", periods, 102)
+    hub.worker("gpu")
+    assert is_drained(hub)
+
+
+def test_a_second_coordinator_sees_running_answers_and_orders_in_the_store(start):
+    """So a kill loses neither, and a successor knows of both."""
+    hub, other = start(), start()
+    other.worker("gpu")
+    worker = hub.worker("gpu")
+    ask(hub, "key-guest")
+    worker.take().start(prompt_tokens=60).token("Many", tokens=50)
+    wait_until(lambda: counts(other, "key-guest") == {"@guest": (1, 60, 50)})
+    assert call(hub, "key-ops", "/admin/workers/gpu/drain", {}).ok
+    wait_until(lambda: is_drained(other))
+    assert call(hub, "key-ops", "/admin/workers/gpu/resume", {}).ok
+    wait_until(lambda: not is_drained(other))
+    assert ask(other, "key-guest").result().status_code == 429
+    assert max(call(hub, "key-ops", "/history").json()["running"]) > 0
+    hub.process.kill()
+
+
+def test_what_counts_and_how_it_is_given(start):
+    hub = start()
+    worker = hub.worker()
+    client = hub.ask_without_reading(stream=True, messages=[{"role": "user", "content": "x" * 400}])
+    work = worker.take().start(prompt_tokens=0).token("Half", tokens=3)  # It has no tokenizer.
+    worker.settle()
+    client.close()
+    worker.receive("cancel")
+    work.fail("cancelled")
+    assert list(counts(hub, CLIENT_KEY).values()) == [(1, 100, 3)]
+
+    refused = ask(hub, "key-guest")
+    worker.take().start(prompt_tokens=5000).fail("context_length_exceeded")
+    assert refused.result().status_code == 400
+    assert counts(hub, "key-guest") == {"@guest": (1, 0, 0)}
+
+    heading, line = call(hub, "key-guest", "/usage?format=csv").text.splitlines()
+    assert heading == "hour,key,model,requests,prompt_tokens,completion_tokens"
+    assert line.endswith(f":00:00Z,'@guest,{MODEL},1,0,0")
+    assert len(counts(hub, "key-ops", "?since=2001-01-01")) == 2
+    assert counts(hub, "key-ops", f"?since={time.time() + 3600}") == {}
+    assert counts(hub, "key-ops", "?until=2001-01-01T08:00Z") == {}
+    for query in ("usage?since=yesterday", "usage?format=xml", "usage?from=0", "history?span=year"):
+        assert call(hub, "key-ops", f"/{query}").status_code == 400

@@ -1,0 +1,97 @@
+"""GET /usage and GET /history."""
+
+import csv
+import io
+import math
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from aiohttp import web
+from msgspec import Struct
+
+from worker.coordinator.access.keys import KeyRules
+from worker.coordinator.http.errors import RefusalError
+from worker.coordinator.http.gate import Gate
+from worker.coordinator.http.usage.history import History, Span
+from worker.coordinator.http.usage.ledger import Ledger
+from worker.coordinator.http.views import PRIVATE, json_response
+from worker.coordinator.service import note
+from worker.coordinator.store.store import UsageRow
+
+QueryT = TypeVar("QueryT")
+
+_FORMULA_STARTS = ("=", "+", "-", "@")  # A spreadsheet would run such a cell.
+
+
+class HourOfUsage(Struct):
+    hour: Annotated[int, note("Its start, in Unix time.")]
+    key: Annotated[str, note("The key's name.")]
+    model: Annotated[str, note("The id of the model that answered.")]
+    requests: Annotated[int, note("Those that reached a worker, however they ended.")]
+    prompt_tokens: Annotated[int, note("Of their prompts.")]
+    completion_tokens: Annotated[int, note("Of their answers, whole or not.")]
+
+
+class UsageList(Struct):
+    data: Annotated[list[HourOfUsage], note("The key's own, or everyone's for an admin.")]
+
+
+class _UsageQuery(Struct, forbid_unknown_fields=True):
+    since: str = ""
+    until: str = ""
+    format: Literal["json", "csv"] | None = None
+
+
+class _HistoryQuery(Struct, forbid_unknown_fields=True):
+    span: Span = "hour"
+
+
+def usage_routes(ledger: Ledger, history: History, gate: Gate) -> Iterator[web.RouteDef]:
+    async def usage(request: web.Request, key: KeyRules) -> web.Response:
+        query = _query(request, _UsageQuery)
+        since, until = _moment("since", query.since, 0), _moment("until", query.until, math.inf)
+        rows = [r for r in await ledger.rows(since, until) if key.is_admin or r.key == key.name]
+        accepted = "csv" if "text/csv" in request.headers.get("Accept", "") else "json"
+        if (query.format or accepted) == "csv":
+            return web.Response(text=_as_csv(rows), content_type="text/csv", headers=PRIVATE)
+        return json_response(UsageList([HourOfUsage(*row) for row in rows]))
+
+    async def charts(request: web.Request, key: KeyRules) -> web.Response:
+        return json_response(await history.view(_query(request, _HistoryQuery).span, key))
+
+    yield web.get("/usage", gate.guard(usage))
+    yield web.get("/history", gate.guard(charts))
+
+
+def _query(request: web.Request, shape: type[QueryT]) -> QueryT:
+    try:
+        return msgspec.convert(dict(request.query), shape)
+    except msgspec.ValidationError as error:
+        message = f"The query is not valid: {str(error)[:200]!r}."
+        raise RefusalError(400, "invalid_request", message) from None
+
+
+def _moment(name: str, text: str, default: float) -> float:
+    if not text:
+        return default
+    try:
+        if text.replace(".", "", 1).isdecimal():
+            return float(text)
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        message = f"`{name}` must be Unix time, or like 2027-01-31 or 2027-01-31T08:00Z."
+        raise RefusalError(400, "invalid_request", message, name) from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _as_csv(rows: list[UsageRow]) -> str:
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(UsageRow._fields)
+    for hour, key, model, *counts in rows:
+        names = [f"'{name}" if name.startswith(_FORMULA_STARTS) else name for name in (key, model)]
+        writer.writerow(
+            [f"{datetime.fromtimestamp(hour, UTC):%Y-%m-%dT%H:%M:%SZ}", *names, *counts]
+        )
+    return text.getvalue()
