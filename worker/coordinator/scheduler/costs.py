@@ -55,9 +55,10 @@ class Costs:
 
     def of_free_slot(self, worker: Executor) -> float:
         """With what it costs the jobs that run there, so that like workers fill evenly."""
-        load = worker.running / worker.slots + _REMOTE_LOAD * worker.is_remote
+        running = worker.running
+        load = running / worker.slots + _REMOTE_LOAD * worker.is_remote
         crowding = _CROWDING * load * (self._work.unwritten + 1) * self._best.writing
-        return self._seconds(worker, self.work_on(worker), worker.running) + crowding
+        return self._seconds(worker, self.work_on(worker), running) + crowding
 
     def patience(
         self, free: Executor, busy: Mapping[Executor, int], usual: Work, ahead: int
@@ -66,6 +67,8 @@ class Costs:
 
         It is no longer than the gain, so a wrong estimate can at most double an answer's time.
         """
+        if not busy:
+            return 0
         at_once = self._seconds(free, self.work_on(free), free.running)
         most = freed = 0.0  # Slots that come free before their gain is used up.
         for worker, slots in busy.items():

@@ -67,7 +67,7 @@ class Router:
         free: list[Executor] = []
         busy: dict[Executor, int] = {}  # With the slots of all that it stands for.
         for group in self._roster.groups_of(candidates.kinds):
-            with_room = (w for w in group.with_room if has_room(w) and candidates.admit(w))
+            with_room = (w for w in group.with_room if w.id not in candidates.avoided and has_room(w))
             if shortlist := list(itertools.islice(with_room, SHORTLIST)):
                 free += shortlist
             elif worker := next(filter(candidates.admit, group.members), None):
@@ -110,13 +110,13 @@ class Router:
         self, free: list[Executor], best: Executor, patience: float, costs: Costs, now: float
     ) -> Executor | None:
         """An idle worker that was slow or was never measured, and so may be better than known."""
-        if self._jobs_since_trial * TRIAL_SHARE < 1:
+        idle = [w for w in free if now > w.progressed_at + STALE_SECONDS and not w.running]
+        if not idle or self._jobs_since_trial * TRIAL_SHARE < 1:
             return None
         affordable = costs.of_free_slot(best) - patience + TRIAL_SHARE * self._seconds_since_trial
         due = [
             worker
-            for worker in free
-            if not worker.running and now > worker.progressed_at + STALE_SECONDS
+            for worker in idle
             if worker.warmth != "evicts" and costs.is_in_doubt(worker)
             if costs.of_free_slot(worker) <= affordable
         ]
