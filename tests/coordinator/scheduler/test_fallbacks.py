@@ -63,6 +63,22 @@ def test_a_fallback_that_cannot_do_the_job_is_passed_over(fleet, workers):
     assert workers["small"].jobs
 
 
+@pytest.mark.parametrize("code", ["context_length_exceeded", "declined"])
+def test_a_job_that_fallbacks_decline_goes_on_and_in_the_end_waits_for_its_own(
+    fleet, workers, code
+):
+    workers["large"].resize(0)
+    client = ask(fleet)
+    for model in ("medium", "small"):
+        workers[model].take().fail(code)
+        fleet.wait(0.1)
+    fleet.wait(1), fleet.wait(1)
+    assert not (client.outcome or workers["medium"].jobs or workers["small"].jobs)
+    workers["large"].resize(1)
+    workers["large"].take().answer()
+    assert (client.outcome, client.events[0].fallback) == ("Done", None)
+
+
 @pytest.mark.parametrize(
     "job",
     [

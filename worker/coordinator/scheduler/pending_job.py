@@ -92,6 +92,7 @@ class PendingJob:
         self.is_over = False
         self.aside_since: float | None = None  # While it lets more urgent jobs go first.
         self.times_aside = 0
+        self.unfit_fallbacks: set[str] = set()  # Models whose workers turned out unable to do it.
         self._strikes: dict[str, Strike] = {}  # By worker id. They count if another does better.
         self._worker_name: str | None = None
         self._tell, self._queue = listener, queue
@@ -149,6 +150,9 @@ class PendingJob:
     def move_to(self, queue: "ModelQueue", model: ResponseModel) -> None:
         """To another model's queue, before it has begun."""
         self._queue, self.restrictions = queue, Restrictions(self.job, model)
+        self._strikes.clear()
+        if self.last_error and self.last_error.code in ("declined", "context_length_exceeded"):
+            self.last_error = None  # It says nothing of this model.
 
     def start_on(self, worker: Executor, may_decline: bool, unread_tokens: int) -> None:
         if (former := self.assignment) and former.trouble and (code := former.trouble.code):

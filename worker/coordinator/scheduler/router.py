@@ -67,7 +67,9 @@ class Router:
         free: list[Executor] = []
         busy: dict[Executor, int] = {}  # With the slots of all that it stands for.
         for group in self._roster.groups_of(candidates.kinds):
-            with_room = (w for w in group.with_room if w.id not in candidates.avoided and has_room(w))
+            with_room = (
+                w for w in group.with_room if w.id not in candidates.avoided and has_room(w)
+            )
             if shortlist := list(itertools.islice(with_room, SHORTLIST)):
                 free += shortlist
             elif worker := next(filter(candidates.admit, group.members), None):

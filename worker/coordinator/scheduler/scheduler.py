@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -216,16 +216,25 @@ class Scheduler:
         begun = (queue for queue in queues if options in queue.requests)
         return next(begun, None) or self._first_to_serve(job, options)
 
-    def _first_to_serve(self, job: Job, options: JobOptions) -> ModelQueue | None:
+    def _first_to_serve(
+        self, job: Job, options: JobOptions, besides: Container[str] = ()
+    ) -> ModelQueue | None:
         """A model that is there refuses what it cannot do. A fallback is passed over instead."""
         for index, queue in enumerate(map(self.queues.get, options.models)):
-            if queue and queue.can_serve(job if index else None):
+            if queue and queue.model not in besides and queue.can_serve(job if index else None):
                 return queue
         return None
 
     def _fall_back(self, queue: ModelQueue, pending: PendingJob) -> None:
-        if not queue.can_serve() and (other := self._first_to_serve(pending.job, pending.options)):
-            self._open.update(dict.fromkeys(queue.hand_over(pending.options, other), other))
+        """With no model left that can do the job, it waits for the one that was asked."""
+        options, asked = pending.options, self.queues.get(pending.options.models[0])
+        if kinds := queue.roster.serving_kinds():
+            if queue is asked or any(map(pending.fits, kinds)):
+                return
+            pending.unfit_fallbacks.add(queue.model)
+        other = self._first_to_serve(pending.job, options, pending.unfit_fallbacks) or asked
+        if other and other is not queue:
+            self._open.update(dict.fromkeys(queue.hand_over(options, other), other))
 
     def _withdraw(self, pending: PendingJob) -> None:
         self._open.pop(pending).withdraw(pending)
