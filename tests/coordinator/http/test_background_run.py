@@ -1,6 +1,7 @@
 """How a run of a background job ends, against a scheduler that follows a script."""
 
 import asyncio
+import gc
 import json
 from types import SimpleNamespace
 
@@ -94,3 +95,30 @@ def test_a_cancel_is_not_undone_by_another_that_has_just_begun(tmp_path):
         return json.loads(stored.body)["status"]
 
     assert asyncio.run(cancel()) == "cancelled"
+
+
+def test_jobs_that_wait_for_their_turn_are_not_in_memory(tmp_path):
+    class BusyScheduler:
+        submitted = asyncio.Event()
+
+        async def submit(self, *_):
+            self.submitted.set()
+            return lambda: None
+
+    async def count_loaded():
+        store, scheduler = SqliteStore(tmp_path, Limits()), BusyScheduler()
+        for number in range(5):
+            await put_job(store, f"resp_waiting{number}", ANONYMOUS.name)
+        await store.release("me")
+        (background := background_on(store, scheduler)).start()
+        await scheduler.submitted.wait()
+        await asyncio.sleep(0.1)
+        gc.collect()
+        orders = [
+            it for it in gc.get_objects() if type(it) is Order and "waiting" in it.response_id
+        ]
+        await background.stop()
+        await store.close()
+        return len(orders)
+
+    assert asyncio.run(count_loaded()) == 1

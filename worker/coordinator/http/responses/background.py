@@ -10,7 +10,7 @@ import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -20,7 +20,7 @@ from worker.coordinator.frontends.responses.request import InputItem
 from worker.coordinator.http.errors import RefusalError
 from worker.coordinator.http.record import RequestRecord
 from worker.coordinator.http.responses.archive import Archive, record_of
-from worker.coordinator.http.responses.journal import Journal, Order
+from worker.coordinator.http.responses.journal import Journal, Order, key_and_model
 from worker.coordinator.http.responses.run import Run
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.store.store import StoredResponse, StoreError
@@ -54,7 +54,7 @@ class Background:
         self._chores: list[asyncio.Task[None]] = []
         self._runs: dict[str, asyncio.Task[None]] = {}  # By response id.
         self._news = WeakValueDictionary[str, asyncio.Event]()  # By response id.
-        self._turns = WeakValueDictionary[tuple[str, str], asyncio.Semaphore]()
+        self._lines = WeakValueDictionary[tuple[str, str], asyncio.Semaphore]()  # By key and model.
 
     def start(self) -> None:
         self._is_on = self._archive.is_on
@@ -134,22 +134,32 @@ class Background:
 
     async def _run(self, response_id: str, is_new: bool) -> None:
         try:
-            if run := await self._load(response_id, self._runner):
-                model, key = run.record.stats.model, self._key_named(run.record.key_name)
-                if key and key.allows(model):
-                    turn = asyncio.Semaphore(self._most_queued)
-                    turn = self._turns.setdefault((key.name, model), turn)
+            if not (line := await self._line_of(response_id)):
+                return
+            async with AsyncExitStack() as turn:
+                await turn.enter_async_context(line)  # Until then, its input stays in the store.
+                if not (run := await self._load(response_id, self._runner)):
+                    return
+                key = self._key_named(run.record.key_name)
+                if key and key.allows(run.record.stats.model):
                     await run.run(self._scheduler, key, turn, is_new)
                 else:
                     message = "The key that asked for this response may no longer use its model."
                     await run.fail(RefusalError(403, "model_not_allowed", message))
-                self._note_end(run, response_id)
+            self._note_end(run, response_id)
         except Exception as error:
             if isinstance(error, StoreError):
                 self._archive.warn(error)
             else:
                 log_bug(f"The background response {response_id} failed", error)
             await asyncio.sleep(_FAILURE_PAUSE_SECONDS)
+
+    async def _line_of(self, response_id: str) -> asyncio.Semaphore | None:
+        """Where it waits for its turn in the queue. None if it has ended."""
+        if not (entries := await self._store.journal(response_id)):
+            return None
+        line = asyncio.Semaphore(self._most_queued)
+        return self._lines.setdefault(key_and_model(entries), line)
 
     async def _load(self, response_id: str, runner: str) -> Run | None:
         if not (entries := await self._store.journal(response_id)):

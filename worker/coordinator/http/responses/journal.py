@@ -35,8 +35,19 @@ class Entry(Struct, omit_defaults=True):
     is_setback: bool = False  # Workers had the job, and the scheduler gave up on it.
 
 
+class _Heading(Struct):
+    key_name: str
+    model: str
+
+
 _read_order = msgspec.json.Decoder(Order).decode
 _read_entry = msgspec.json.Decoder(Entry).decode
+
+
+def key_and_model(entries: list[bytes]) -> tuple[str, str]:
+    """Of the order, without reading its conversation."""
+    heading = msgspec.json.decode(entries[0], type=_Heading)
+    return heading.key_name, heading.model
 
 
 class Journal:
