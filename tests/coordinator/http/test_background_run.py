@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from worker.coordinator.http.responses.archive import Archive, record_of
 from worker.coordinator.http.responses.background import Background
 from worker.coordinator.http.responses.journal import Journal, Order
 from worker.coordinator.http.responses.run import MAX_SETBACKS, Run
-from worker.coordinator.service import Opening, plain_error
+from worker.coordinator.service import Finished, Opening, plain_error
 from worker.coordinator.store.sqlite import SqliteStore
 from worker.coordinator.store.store import Limits
 from worker.protocol.fingerprint import Fingerprint
@@ -36,8 +37,8 @@ class ScriptedScheduler:
         return lambda: None
 
 
-async def put_job(store, response_id="resp_1", key_name="ann"):
-    request = ResponseRequest(model="m", input="Hi", background=True, stream=True)
+async def put_job(store, response_id="resp_1", key_name="ann", stream=True):
+    request = ResponseRequest(model="m", input="Hi", background=True, stream=stream)
     journal = Journal(Order(response_id, 0, "id", key_name, "m", request))
     await store.put(record_of(key_name, journal.queued, []), journal.step("me"))
 
@@ -48,7 +49,7 @@ def events_after(runs, folder, **limits):
         await put_job(store)
         for events in runs:
             run = Run(Journal.read(await store.journal("resp_1")), store, "me", lambda: None)
-            await run.run(ScriptedScheduler(events), ANONYMOUS, asyncio.Semaphore(), is_new=True)
+            await run.run(ScriptedScheduler(events), ANONYMOUS, AsyncExitStack(), is_new=True)
         stored = await store.events("resp_1", 0)
         await store.close()
         return [json.loads(event.partition(b"data:")[2]) for event in stored]
@@ -71,6 +72,25 @@ def test_an_answer_that_outgrows_the_store_fails_after_what_was_kept(tmp_path):
     *_, delta, failed = events = events_after(runs, tmp_path, bytes_per_key=10_000)
     assert (delta["delta"], failed["error"]["code"]) == ("kept", "store_full")
     assert [event["sequence_number"] for event in events] == [*range(len(events))]
+
+
+def test_an_unseen_answer_that_no_worker_can_continue_begins_again(tmp_path):
+    class OtherWeights(ScriptedScheduler):
+        async def submit(self, model, job, options, *rest):
+            if options.written:
+                raise plain_error("invalid_request", "The model now has other weights.")
+            return await super().submit(model, job, options, *rest)
+
+    async def run_both():
+        await put_job(store := SqliteStore(tmp_path, Limits()), stream=False)
+        for events in [token("old"), GAVE_UP], [token("new"), Finished("eos_token", None, None)]:
+            run = Run(Journal.read(await store.journal("resp_1")), store, "me", lambda: None)
+            await run.run(OtherWeights(events), ANONYMOUS, AsyncExitStack(), is_new=True)
+        stored = await store.get("resp_1")
+        await store.close()
+        return json.loads(stored.output)
+
+    assert [item["content"][0]["text"] for item in asyncio.run(run_both())] == ["new"]
 
 
 def background_on(store, scheduler=None):

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import time
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 
 from worker.coordinator.access.keys import KeyRules
 from worker.coordinator.http.errors import problem_of
@@ -39,9 +40,9 @@ class Run:
         self._has_worker = asyncio.Event()
 
     async def run(
-        self, scheduler: Scheduler, key: KeyRules, turn: asyncio.Semaphore, is_new: bool
+        self, scheduler: Scheduler, key: KeyRules, turn: AsyncExitStack, is_new: bool
     ) -> None:
-        """`turn` is held while the job is in the queue. Raises StoreError."""
+        """`turn` is closed when the job leaves the queue. Raises StoreError."""
         withdraw = None
         try:
             async with turn:
@@ -100,7 +101,9 @@ class Run:
             except ServiceError as error:
                 may_pass = error.code in ("unavailable", "queue_full", "model_not_found")
                 if not may_pass and time.monotonic() >= patient_until:
-                    raise
+                    if journal.is_seen or not options.written:
+                        raise
+                    options = dataclasses.replace(options, written=None)  # Nobody can continue it.
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _conclude(self, outcome: Finished | Exception | None) -> None:
