@@ -1,10 +1,12 @@
 """What both stores promise."""
 
 import asyncio
+import contextlib
 import time
 
 import pytest
 
+from tests.support.coordinator import wait_until
 from tests.support.redis_server import RedisServer
 from worker.coordinator.redis.mailbox import redis_client
 from worker.coordinator.store import redis, sqlite
@@ -203,4 +205,23 @@ def test_responses_leave_redis_half_of_its_memory():
             for number in range(80):
                 store.put(response(str(number), size=100_000))
         assert store.get("0")
+        store.close()
+
+
+def test_deleted_text_leaves_the_append_only_file_of_redis(tmp_path, monkeypatch):
+    def on_disk():
+        with contextlib.suppress(FileNotFoundError):  # A rewrite is replacing the files.
+            return b"".join(path.read_bytes() for path in tmp_path.glob("*/*.aof"))
+        return b"private"
+
+    monkeypatch.chdir(tmp_path)  # Where the server writes.
+    with RedisServer() as server, asyncio.Runner() as runner:
+        server.client.config_set("appendonly", "yes")
+        wait_until(lambda: not server.client.info()["aof_rewrite_in_progress"])
+        store = Blocking(redis.RedisStore(redis_client(server.url), Limits()), runner.run)
+        store.put(response("a", output=b"private"))
+        store.delete("a")
+        assert b"private" in on_disk()
+        store.expire(0)
+        wait_until(lambda: b"private" not in on_disk())
         store.close()

@@ -1,8 +1,10 @@
 """The store in Redis, for all coordinators that share it. redis.lua does the work."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import resources
 from typing import Any
 
@@ -28,6 +30,7 @@ from worker.coordinator.store.store import (
 )
 
 _CONNECTIONS = 16
+_REWRITE_SECONDS = 3600  # At least, between rewrites of the append-only file: each forks Redis.
 _COUNTS = ("requests", "prompt_tokens", "completion_tokens")
 
 
@@ -38,6 +41,7 @@ class RedisStore:
         self._connections = asyncio.Semaphore(_CONNECTIONS)
         source = (resources.files(__package__) / "redis.lua").read_text()
         self._script = client.register_script(source)
+        self._has_deleted, self._rewrite_at = False, 0.0
 
     async def put(self, response: StoredResponse, first: Step | None = None) -> None:
         size = response.size + (_size_of(first) if first else 0)
@@ -58,9 +62,14 @@ class RedisStore:
 
     async def delete(self, response_id: str) -> None:
         await self._call("delete", response_id)
+        self._has_deleted = True
 
     async def expire(self, before: float) -> int:
-        return int(await self._call("expire", before, EXPIRIES_PER_CALL))
+        count = int(await self._call("expire", before, EXPIRIES_PER_CALL))
+        self._has_deleted |= count > 0
+        if self._has_deleted and count < EXPIRIES_PER_CALL and time.monotonic() >= self._rewrite_at:
+            await self._rewrite_file()
+        return count
 
     async def claim(self, runner: str) -> list[str]:
         return [each.decode() for each in await self._call("claim", runner, LEASE_SECONDS)]
@@ -136,6 +145,13 @@ class RedisStore:
         if later:
             raise later_format(later)
         return reply[0]
+
+    async def _rewrite_file(self) -> None:
+        """The append-only file keeps deleted text, and Redis rewrites it only once it is large."""
+        self._has_deleted, self._rewrite_at = False, time.monotonic() + _REWRITE_SECONDS
+        with suppress(RedisError, OSError):  # A hosted Redis may not allow it.
+            if (await self._client.info("persistence")).get("aof_enabled"):
+                await self._client.bgrewriteaof()
 
     def _require_room(self, reply: object) -> None:
         if reply == b"memory":
