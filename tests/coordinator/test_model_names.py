@@ -77,6 +77,20 @@ def test_one_model_has_several_names_and_answers_for_another(new_hub, config):
     offer(hub, "tiny", "owl", "c")
 
 
+def test_a_name_in_the_file_also_stands_for_ollamas_latest(new_hub, config):
+    hub = new_hub(COORDINATOR_CONFIG_FILE=config)
+    tiny = offer(hub, "tiny:latest", "tiny:latest", "a")
+    for model in ("tiny", "large"):  # As the key's model, and as a fallback.
+        reply = post(hub, "/v1/chat/completions", "secret-narrow", model=model, messages=HI)
+        tiny.take().answer("Peep")
+        assert "Peep" in reply.result().text
+
+    large = offer(hub, "large:latest", "large", "b")
+    reply = post(hub, "/v1/chat/completions", "secret-narrow", model="large", messages=HI)
+    large.take().answer("Roar")
+    assert "Roar" in reply.result().text
+
+
 def test_a_name_stands_for_one_model(config):
     config.write_text(CONFIG + 'served_as = ["bird"]')
     with pytest.raises(ConfigError, match="'bird' stands for two models"):

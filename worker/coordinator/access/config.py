@@ -116,7 +116,11 @@ def read_config(path: Path, min_key_length: int = 0) -> TeamConfig:
         },
         frozenset(file.models),
         {name: id for name, id in ids.items() if name in file.models[id].aliases},
-        {name: id for name, id in ids.items() if name in file.models[id].served_as},
+        {
+            name: id
+            for name, id in ids.items()
+            if name in file.models[id].served_as or name not in file.models[id].aliases
+        },
         {
             model: tuple(dict.fromkeys(id for id in map(resolve, table.fallbacks) if id != model))
             for model, table in file.models.items()
@@ -179,6 +183,10 @@ def _ids_by_name(models: dict[str, _ModelTable]) -> dict[str, str]:
             if name in models or name in ids:
                 raise ValueError(f"the name {name!r} stands for two models")
             ids[name] = model
+    for model, table in models.items():
+        for name in (model, *table.served_as):  # As in Ollama, NAME also stands for NAME:latest.
+            if (tagged := f"{name}:latest") not in models:
+                ids.setdefault(tagged, model)
     return dict(sorted(ids.items()))
 
 

@@ -19,7 +19,7 @@ class KeyRules(NamedTuple):
     tokens_per_day: int | None = None
 
     def allows(self, model: str) -> bool:
-        return self.models is None or model in self.models
+        return _is_among(model, self.models)
 
     def cache_salt(self, clients_own: str | None) -> str | None:
         """A client's own salt divides its key's cache further, and never reaches another's."""
@@ -74,7 +74,7 @@ class WorkerKeys(Keys[WorkerKey]):
             return "its key is bound to another name, so check WORKER_NAME and API_KEY"
         if owner and not key.is_bound:
             return "its name is bound to another key, so check WORKER_NAME and API_KEY"
-        if key.models is not None and model not in key.models:
+        if not _is_among(model, key.models):
             return f"its key may not offer the model {model}"
         return None
 
@@ -88,6 +88,11 @@ class WorkerKeys(Keys[WorkerKey]):
             and not worker_name.removeprefix(key.name)[:1].isalnum()
         )
         return max(owners, key=len, default=None)
+
+
+def _is_among(model: str, allowed: frozenset[str] | None) -> bool:
+    """As in Ollama, NAME also stands for NAME:latest."""
+    return allowed is None or model in allowed or model.removesuffix(":latest") in allowed
 
 
 def digest(key: str) -> str:

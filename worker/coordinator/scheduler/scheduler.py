@@ -129,7 +129,8 @@ class Scheduler:
         self, model: str, jobs: Iterable[Job], is_allowed: Callable[[str], bool]
     ) -> tuple[str, ...]:
         """For `JobOptions.models`."""
-        fallbacks = tuple(filter(is_allowed, self._fallbacks.get(model, ())))
+        named = map(self.full_name, self._fallbacks.get(model, ()))
+        fallbacks = tuple(filter(is_allowed, named))
         return (model, *fallbacks) if fallbacks and all(map(_may_fall_back, jobs)) else ()
 
     def share(self) -> list[ModelStatus]:
