@@ -71,6 +71,15 @@ def test_without_a_collector_the_server_gets_the_clients_trace_and_no_id_twice(s
     assert "traceparent" not in untraced and "mine" not in untraced["x-request-id"]
 
 
+def test_a_background_response_stays_in_the_clients_trace(start):
+    stack = start()
+    stack.openai.responses.create(
+        model=stack.hub.model, input="Hi", background=True, extra_headers=HEADERS
+    )
+    [call] = wait_until(lambda: stack.server.calls)
+    assert headers_of(call)["traceparent"] == HEADERS["traceparent"]
+
+
 def test_both_processes_export_one_tree_of_spans_without_the_conversation(cleanup, start):
     collector = cleanup.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Collector))
     collector.bodies = []

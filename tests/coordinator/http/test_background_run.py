@@ -6,6 +6,7 @@ import json
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from tests.support.frontends import token
@@ -37,8 +38,9 @@ class ScriptedScheduler:
         return lambda: None
 
 
-async def put_job(store, response_id="resp_1", key_name="ann", stream=True):
-    request = ResponseRequest(model="m", input="Hi", background=True, stream=stream)
+async def put_job(store, response_id="resp_1", key_name="ann", stream=True, **fields):
+    asked = {"model": "m", "input": "Hi", "background": True, "stream": stream} | fields
+    request = msgspec.convert(asked, ResponseRequest)
     journal = Journal(Order(response_id, 0, "id", key_name, "m", request))
     await store.put(record_of(key_name, journal.queued, []), journal.step("me"))
 
@@ -91,6 +93,26 @@ def test_an_unseen_answer_that_no_worker_can_continue_begins_again(tmp_path):
         return json.loads(stored.output)
 
     assert [item["content"][0]["text"] for item in asyncio.run(run_both())] == ["new"]
+
+
+@pytest.mark.parametrize("is_strict", [True, False])
+def test_a_strict_call_that_nobody_watches_is_held_back_for_another_try(tmp_path, is_strict):
+    tools = [{"type": "function", "name": "clock", "strict": is_strict}]
+    streamed = []
+
+    class Noting(ScriptedScheduler):
+        async def submit(self, model, job, options, *rest):
+            streamed.append(options.is_streamed)
+            return await super().submit(model, job, options, *rest)
+
+    async def run_once():
+        await put_job(store := SqliteStore(tmp_path, Limits()), stream=False, tools=tools)
+        run = Run(Journal.read(await store.journal("resp_1")), store, "me", lambda: None)
+        await run.run(Noting([NOBODY_CAME]), ANONYMOUS, AsyncExitStack(), is_new=True)
+        await store.close()
+
+    asyncio.run(run_once())
+    assert streamed == [not is_strict]
 
 
 def background_on(store, scheduler=None):

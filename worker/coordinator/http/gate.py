@@ -126,9 +126,9 @@ class Gate:
         if failure or not is_routine:
             record.log(subject)
         self._ledger.settle(record)
+        record.end_span(failure.code if failure else None)
         if record.runs_jobs:
             self._metrics.count(record)
-            record.end_span(failure.code if failure else None)
             if failure:
                 self._scheduler.report_failure(failure)
         if record.error:  # Its frames hold the body, in a cycle that would outlast the request.

@@ -25,7 +25,6 @@ from worker.coordinator.settings import CoordinatorSettings
 from worker.coordinator.token_log import HeldToken
 from worker.protocol.job import GenerateJob
 from worker.protocol.to_coordinator import Token, Usage
-from worker.runtime.traces import Span
 
 # A stream with this request header is told where its job is. Others are not, as the first byte
 # ends the time in which an error can be an HTTP status.
@@ -131,7 +130,7 @@ class RequestHandler:
 
 
 def job_options(parsed: ParsedRequest, record: RequestRecord, key: KeyRules) -> JobOptions:
-    record.span = record.span or Span("request", {})  # A background job is a trace of its own.
+    assert record.span
     record.span.describe_call(parsed.jobs[0], record.stats.model)
     return JobOptions(
         parsed.affinity,

@@ -24,6 +24,7 @@ class Order(Struct):
     key_name: str
     model: str
     request: ResponseRequest  # Its input is the whole conversation.
+    trace_context: dict[str, str] = {}
 
 
 class Entry(Struct, omit_defaults=True):

@@ -96,7 +96,8 @@ class ResponseRoutes:
             handler.admit(request, parsed, key)
             await self._require_model(record.stats.model)
             asked.truncate = asked.truncates(handler.parse_options)
-            order = Order(*identity, record.id, key.name, record.stats.model, asked)
+            trace = record.span.context if record.span else {}
+            order = Order(*identity, record.id, key.name, record.stats.model, asked, trace)
             stored = await self._background.accept(order, given)
             record.runs_jobs = False  # Whoever ends the job counts it.
         is_streamed, response_id, body = parsed.stream, stored.id, whole(stored)

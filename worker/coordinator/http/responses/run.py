@@ -17,6 +17,7 @@ from worker.coordinator.store.store import Store, StoreFullError
 from worker.coordinator.token_log import HeldToken
 from worker.protocol.job import GenerateJob
 from worker.protocol.to_coordinator import Token
+from worker.runtime.traces import Span
 
 MAX_SETBACKS = 3  # Without getting further. Each is as many tries as another request has in all.
 RETURN_SECONDS = 10  # After a restart, the workers that can do a job may not be the first back.
@@ -33,6 +34,7 @@ class Run:
         self.record = RequestRecord(journal.order.request_id, runs_jobs=True)
         self.record.stats.model = journal.order.model
         self.record.key = KeyRules(journal.order.key_name)
+        self.record.span = Span("request", journal.order.trace_context)
         self.has_ended = False  # The response has, and that is stored.
         self._journal, self._store, self._runner, self._on_step = journal, store, runner, on_step
         self._outcome: Finished | Exception | None = None
@@ -85,8 +87,7 @@ class Run:
             written = None  # Nobody has seen it, so it can begin again.
         options = dataclasses.replace(
             job_options(journal.parsed, self.record, key),
-            # Only a fresh start has the grammar, so such an answer is held back if nobody looks.
-            is_streamed=journal.parsed.stream or not job.is_constrained,
+            is_streamed=journal.parsed.stream or not _has_a_promised_shape(job),
             on_placed=self._note_placement,
             on_opening=self._note_opening,
             written=written,
@@ -170,3 +171,8 @@ class Run:
             self._outcome = event
         self._has_news.set()
         self._has_worker.set()
+
+
+def _has_a_promised_shape(job: GenerateJob) -> bool:
+    """Such an answer is best held back: a wrong one can be written again only while unseen."""
+    return job.is_constrained or any(tool["function"].get("strict") for tool in job.tools)
