@@ -160,35 +160,32 @@ def test_the_older_functions(stack, chat):
 
 
 @pytest.mark.parametrize("arguments", ['{"city": ', '{"city": NaN}'])
-def test_a_malformed_call_is_text(stack, chat, arguments):
+def test_a_malformed_call_is_delivered_as_written(stack, chat, arguments):
     stack.server.script = always(tagged(arguments), End())
     [choice] = chat(tools=TOOLS).choices
-    assert (choice.message.content, choice.finish_reason) == (tagged(arguments), "stop")
+    [(name, written)] = calls_of(choice.message)
+    assert (name, choice.finish_reason) == ("weather", "tool_calls")
+    assert written.startswith(arguments.strip())
+    assert not choice.message.content
 
 
-def test_a_strict_tool_is_only_called_with_arguments_that_fit(stack, chat):
-    rome = tagged('{"city": "Rome"}')
-    stack.server.script = always(rome + tagged(OSLO), End())
-    message = (
-        chat(tools=[{"type": "function", "function": WEATHER | {"strict": True}}])
-        .choices[0]
-        .message
-    )
-    assert (message.content, calls_of(message)) == (rome, [("weather", OSLO)])
-
-
-def test_a_strict_tool_may_have_a_pattern(stack):
-    stack.server.script = always(tagged(PARIS) + tagged(OSLO), End())
-    parameters = {"properties": {"city": {"pattern": "^O"}}}
+@pytest.mark.parametrize(
+    "parameters", [WEATHER["parameters"], {"properties": {"city": {"pattern": "^O"}}}]
+)
+def test_a_strict_call_that_never_fits_is_an_error(stack, chat, parameters):
     tools = [{"type": "function", "function": WEATHER | {"strict": True, "parameters": parameters}}]
-    assert calls_of(stack.whole(tools=tools).choices[0].message) == [("weather", OSLO)]
+    stack.server.script = always(tagged(OSLO), End())
+    assert calls_of(chat(tools=tools).choices[0].message) == [("weather", OSLO)]
+    stack.server.script = always(tagged('{"city": "Rome"}'), End())
+    with pytest.raises(openai.APIError, match="schema"):
+        chat(tools=tools)
 
 
-def test_a_required_calls_arguments_are_enforced_by_the_server(stack, chat):
-    stack.server.script = always(OSLO, End())
+def test_a_required_call_is_first_written_without_a_grammar(stack, chat):
+    stack.server.script = always(f"{OSLO}}}\n</tool_call>", End())
     [choice] = chat(tools=TOOLS[:1], tool_choice="required").choices
     assert calls_of(choice.message) == [("weather", OSLO)]
-    assert stack.server.calls[0].body["json_schema"] == WEATHER["parameters"]
+    assert "json_schema" not in stack.server.calls[0].body
 
 
 def test_an_image_is_refused_by_name(stack):
