@@ -1,19 +1,27 @@
 """The status page and the API's documentation, in headless Chromium."""
 
 import json
+import re
 import subprocess
 import sys
+import uuid
+from datetime import datetime, timedelta
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.coordinator import CLIENT_KEY, PATIENCE, clean_environment, coordinator
 from tests.support.programs import require
+from worker import __version__
 
 pytestmark = pytest.mark.xdist_group("coordinator_pages")
 
 ADMIN_KEY = "50%off"
 MARKUP = "<b>bold</b>"
+TEAM = f"""
+keys.ops = {{ key = "{ADMIN_KEY}", admin = true }}
+keys.guest = {{ key = "key-guest", models = ["rare"] }}
+"""
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
@@ -27,7 +35,7 @@ def browser():
 
 @pytest.fixture
 def hub(tmp_path):
-    (config := tmp_path / "team.toml").write_text(f'[keys.ops]\nkey = "{ADMIN_KEY}"\nadmin = true')
+    (config := tmp_path / "team.toml").write_text(TEAM)
     with coordinator(COORDINATOR_CONFIG_FILE=config) as hub:
         yield hub
 
@@ -79,7 +87,7 @@ def test_a_key_is_not_called_wrong_while_nobody_can_judge_it(hub, page):
 def test_it_stays_live(hub, page):
     page.goto(f"{hub.url}/#key={CLIENT_KEY}")
     expect(page.locator("#no-workers")).to_be_visible()
-    expect(page.locator("#no-workers")).to_contain_text(f"BACKEND_URL={hub.backend_url} API_KEY=")
+    expect(page.get_by_text(f"BACKEND_URL={hub.backend_url} API_KEY=")).to_be_visible()
     assert CLIENT_KEY not in page.url
     worker = hub.worker()
     clients = [hub.ask_without_reading() for _ in range(3)]
@@ -124,7 +132,7 @@ def test_its_chat_streams_remembers_stops_and_keeps_text_as_text(hub, page):
     assert work.job["messages"][2:] == [{"role": "user", "content": "More\n\nAgain"}]
     work.start().token("Half").fail("failed", MARKUP)
     expect(page.locator(".message .error")).to_have_text(MARKUP)
-    expect(page.locator("#workers td").first).to_have_text(MARKUP)
+    expect(page.locator("#workers td").first).to_contain_text(MARKUP)
     assert page.locator("b").count() == 0
 
 
@@ -159,13 +167,17 @@ def test_an_answer_outlasts_a_double_click_and_says_where_it_is(hub, page):
 
 
 def test_an_admin_drains_and_resumes_while_text_stays_selected(hub, page):
-    hub.worker("größe/1")
+    worker = hub.worker("größe/1")
+    hub.ask_later()
+    work = worker.take()
     page.goto(f"{hub.url}/#key={CLIENT_KEY}")
     expect(page.locator("#workers")).to_contain_text("größe/1")
     assert page.locator("#workers button").count() == 0
     page.goto(f"{hub.url}/#key={ADMIN_KEY}")
     page.get_by_role("button", name="Drain größe/1").click()
-    expect(page.locator("#workers")).to_contain_text("draining")
+    expect(page.locator("#workers .badge")).to_have_text("draining")
+    work.answer("Done")
+    expect(page.locator("#workers .badge")).to_have_text("drained")
     expect(page.get_by_role("button", name="Resume größe/1")).to_be_focused()
     page.keyboard.press("Enter")
     expect(page.locator("#workers")).to_contain_text("serving")
@@ -201,6 +213,98 @@ def test_it_explains_trouble_even_on_a_phone(hub, page):
     page.goto(f"{hub.url}/docs")
     expect(page.locator("#ChatRequest")).to_be_attached()
     assert not overflowing(page)
+
+
+def test_each_key_gets_a_chat_and_a_view_of_its_own(hub, page):
+    hub.model = "an-embedder"
+    hub.worker(task="embed")
+    hub.model = "the-chat-model"
+    worker = hub.worker()
+    assert hub.models() == ["the-chat-model", "an-embedder"]
+    page.goto(f"{hub.url}/#key={CLIENT_KEY}")
+    expect(page.locator("#model option")).to_have_text(["the-chat-model"])
+    ask(page, "A secret")
+    worker.take().answer("Kept")
+    expect(page.get_by_role("log")).to_contain_text("Kept")
+    page.get_by_label("Message").fill("A draft")
+
+    page.get_by_title("Use another key").click()
+    page.get_by_label("Client key").fill(ADMIN_KEY)
+    page.get_by_role("button", name="Connect").click()
+    expect(page.get_by_label("Message")).to_be_focused()
+    expect(page.get_by_label("Message")).to_be_empty()
+    expect(page.get_by_role("log")).to_be_empty()
+    ask(page, "Mine")
+    assert worker.take().job["messages"] == [{"role": "user", "content": "Mine"}]
+
+    page.goto(f"{hub.url}/#key=key-guest")
+    expect(page.locator("#no-workers")).to_have_text("No worker for your models.")
+    expect(page.get_by_role("log")).to_be_empty()
+    expect(page.locator("#model option")).to_have_count(0)
+
+
+def test_it_says_what_each_machine_runs_and_how_to_add_one(hub, page):
+    identity = uuid.uuid4().hex
+    for hub.model, warmth in {"big": "cold", "small": "loaded"}.items():
+        offer = {"identity": identity, "offer": hub.model, "warmth": warmth}
+        hub.link().register(hub.info("desk") | offer)
+    hub.link().register(hub.info("old") | {"version": "0.1.9"})
+    hub.worker("sick").send(response_type="capacity", slots=0, reason="its server is down")
+    twins = [hub.worker("twin") for _ in range(2)]
+    page.goto(f"{hub.url}/#key={ADMIN_KEY}")
+    expect(page.locator("#total-workers")).to_have_text("5")
+    names = ["sick", "old0.1.9, but", f"desk{__version__}", "twin", "twin"]
+    expect(page.locator("#workers .name")).to_contain_text(names)
+    page.get_by_label("Filter").fill("DESK")
+    expect(page.locator("#workers .model")).to_have_text(["smallloaded", "bignot loaded"])
+    expect(page.locator("#workers button")).to_have_count(1)
+    page.get_by_label("Filter").fill("desk paused")
+    expect(page.get_by_text("No machine matches")).to_be_visible()
+
+    twins[0].vanish()
+    expect(page.locator("#absent")).to_contain_text("twin")
+    hub.worker("twin")
+    expect(page.locator("#absent-card")).to_be_hidden()
+
+    page.get_by_text("Add a machine").click()
+    expect(page.get_by_text("pip install")).to_be_visible()
+    expect(page.get_by_text("Other machines cannot reach")).to_be_visible()
+
+
+def test_a_failed_drain_is_named_until_the_coordinator_returns(hub, page):
+    hub.worker("gpu")
+    page.goto(f"{hub.url}/#key={ADMIN_KEY}")
+    expect(button := page.get_by_role("button", name="Drain gpu")).to_be_visible()
+    page.context.set_offline(True)
+    expect(page.get_by_role("status")).to_have_text("unreachable")
+    button.click()
+    error = page.locator("#admin-error")
+    expect(error).to_have_text("Could not drain gpu. The coordinator does not answer.")
+    expect(error).to_be_visible()
+    page.context.set_offline(False)
+    expect(error).to_be_hidden()
+
+
+def test_it_charts_usage_and_dates_an_old_failure(hub, page):
+    worker = hub.worker()
+    pending = hub.ask_later()
+    worker.take().start().token("Hi").finish(usage={"prompt_tokens": 1500, "completion_tokens": 1})
+    pending.result()
+    assert hub.ask_later(model="unknown").exception()
+    page.clock.set_fixed_time(datetime.now() + timedelta(days=1))
+    page.goto(f"{hub.url}/#key={ADMIN_KEY}")
+    expect(page.locator("#failures .time")).to_contain_text(str(datetime.now().year))
+    chart = page.locator("#tokens-chart")
+    for span, label in {"hour": ":[0-5]0$", "day": ":00$", "week": "^Mon$"}.items():
+        with page.expect_response(f"**/history?span={span}"):
+            page.get_by_label("Time span").select_option(span)
+        expect(chart.locator("text", has_text=re.compile(label)).first).to_be_visible()
+        expect(chart.locator("text")).to_contain_text(["0", "1K", "2K"])
+        expect(chart.locator("rect")).to_have_count(1)
+        expect(page.locator("#users .number")).to_have_text(["1", "1,501", "100%"])
+    with page.expect_download() as download:
+        page.get_by_role("button", name="CSV").click()
+    assert download.value.path().read_text().endswith(f",{hub.model},1,1500,1\n")
 
 
 def test_the_docs_examples_work_as_they_are_shown(hub, page):

@@ -17,6 +17,19 @@ export function offerModels(names) {
   if (offered.join("\n") !== [...select.options].map((option) => option.value).join("\n")) {
     select.replaceChildren(...offered.map((name) => new Option(name, name, false, name === chosen)));
   }
+  box.placeholder = offered.length ? "Ask something" : "No model that chats has a worker";
+}
+
+function clear() {
+  answering?.abort();
+  messages = [];
+  transcript.replaceChildren();
+}
+
+export function forgetChat() {
+  clear();
+  box.value = "";
+  byId("model").replaceChildren();
 }
 
 function followingTheEnd(change) {
@@ -117,7 +130,7 @@ function setAnswering(controller) {
 byId("chat-form").addEventListener("submit", (event) => {
   event.preventDefault();
   const question = box.value.trim();
-  if (question && !answering) {
+  if (question && !answering && byId("model").value) {
     box.value = "";
     ask(question);
   }
@@ -134,8 +147,6 @@ byId("stop").addEventListener("click", () => {
   box.focus();
 });
 byId("clear").addEventListener("click", () => {
-  answering?.abort();
-  messages = [];
-  transcript.replaceChildren();
+  clear();
   box.focus();
 });

@@ -8,6 +8,8 @@ export class ApiError extends Error {
   }
 }
 
+export const TIMEOUT_MS = 5000;
+
 // Where the coordinator is, with the path of any proxy in front of it.
 export const baseUrl = new URL(".", location.href).href.replace(/\/$/, "");
 
@@ -16,15 +18,17 @@ export const hasKey = () => Boolean(sessionStorage.getItem("key"));
 export const setKey = (key) => sessionStorage.setItem("key", key.replace(/\p{Cc}/gu, "").trim());
 
 // A fragment never reaches a server or its logs. This also takes it out of the address bar.
+// Returns whether there was a key.
 export function takeKeyFromAddress() {
   const key = /^#key=(.+)/.exec(location.hash)?.[1];
-  if (!key) return;
+  if (!key) return false;
   history.replaceState(null, "", location.pathname);
   try {
     setKey(decodeURIComponent(key));
   } catch {
     setKey(key); // It was typed as it is, like "50%off".
   }
+  return true;
 }
 
 export async function call(route, options = {}) {

@@ -79,7 +79,7 @@ async function firstModel() {
     const response = await call("v1/models", { signal: AbortSignal.timeout(MODELS_TIMEOUT_MS) });
     const { data } = await response.json();
     // Workers choose these names, and the examples go into a shell.
-    return data.find(({ id, task }) => task !== "embed" && /^[\w./:@-]+$/.test(id))?.id;
+    return data.find(({ id, task }) => task === "generate" && /^[\w./:@-]+$/.test(id))?.id;
   } catch {
     return undefined;
   }

@@ -1,34 +1,16 @@
-import { offerModels } from "./chat.js";
-import { baseUrl, call, hasKey, setKey, takeKeyFromAddress } from "./client.js";
-import { byId, element, patch, patchRows, withData } from "./dom.js";
+import { badge, byName, clock, delay, note, number, origin, row, slots, sum, whole } from "./cells.js";
+import { forgetCharts, refreshCharts } from "./charts.js";
+import { forgetChat, offerModels } from "./chat.js";
+import { call, hasKey, setKey, takeKeyFromAddress, TIMEOUT_MS } from "./client.js";
+import { byId, element, patch, patchRows } from "./dom.js";
+import { machinesOf, showMachines } from "./machines.js";
 
 const REFRESH_MS = 1000;
-const TIMEOUT_MS = 5000;
 const HISTORY_POINTS = 60;
 
 const speeds = [];
 let isLocked = false; // The page then waits for a key, rather than fill the log with refusals.
 let refreshes = 0;
-
-const sum = (items, field) => items.reduce((total, item) => total + item[field], 0);
-const whole = (value) => Math.round(value).toLocaleString("en");
-const number = (value) => element("td", "number", whole(value));
-const row = (key, ...cells) => withData(element("tr", "", ...cells), { key });
-const badge = (state) => element("span", `badge ${state}`, state);
-const note = (text) => element("small", "quiet", text ?? "");
-const origin = (key_name, address) => (address ? note(key_name ? `${address}, key: ${key_name}` : address) : "");
-const clock = (time) => element("td", "time", new Date(1000 * time).toLocaleTimeString("en-GB"));
-
-function delay(ms) {
-  if (ms === null) return element("td", "number quiet", "–");
-  return element("td", "number", ms < 1000 ? `${whole(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
-}
-
-function slots(workers) {
-  const [running, total] = [sum(workers, "running"), sum(workers, "slots")];
-  const bar = Object.assign(element("progress"), { max: Math.max(total, 1), value: running });
-  return element("td", "slots", bar, `${running} / ${total}`);
-}
 
 function modelRow({ name, workers, queued, first_token_ms }) {
   return row(
@@ -42,36 +24,19 @@ function modelRow({ name, workers, queued, first_token_ms }) {
   );
 }
 
-function drainButton({ name, is_drained }) {
-  const label = is_drained ? "Resume" : "Drain";
-  const button = withData(element("button", "plain small", label), { name, action: label.toLowerCase() });
-  return Object.assign(button, { ariaLabel: `${label} ${name}` });
+// A machine leaves once for each of its models.
+function departuresOf(absent) {
+  const groups = Map.groupBy(absent, ({ state, name, address, process }) => `${state} ${name} ${address} ${process}`);
+  return [...groups].map(([key, own]) => ({ ...own[0], key, models: own.map(({ model }) => model ?? "–") }));
 }
 
-const rate = (value) => (value === null ? element("td", "number quiet", "–") : number(value));
-
-function workerRow(worker, model, isAdmin) {
-  const state = element("div", "row", badge(worker.state), isAdmin ? drainButton(worker) : "");
+function absentRow(absent) {
   return row(
-    `${model.name} ${worker.name}`,
-    element("td", "name", worker.name, note(worker.hardware), origin(worker.key_name, worker.address)),
-    element("td", "model", model.name, note(worker.can_continue ? "" : "not known to continue answers")),
-    element("td", "state", state, note(worker.reason ?? (worker.is_drained ? "by an admin" : ""))),
-    slots([worker]),
-    number(worker.tokens_per_second),
-    rate(worker.prompt_rate),
-    rate(worker.answer_rate),
-    delay(worker.first_token_ms),
-  );
-}
-
-function absentRow({ time, name, model, state, reason, key_name, address }) {
-  return row(
-    `${state} ${name} ${address}`,
-    element("td", "name", name, origin(key_name, address)),
-    clock(time),
-    element("td", "model", model ?? "–"),
-    element("td", "cause", badge(state), " ", reason),
+    absent.key,
+    element("td", "name", absent.name, origin(absent)),
+    clock(absent.time),
+    element("td", "model", absent.models.join(", ")),
+    element("td", "cause", badge(absent.state), " ", absent.reason),
   );
 }
 
@@ -94,11 +59,13 @@ function drawHistory(speed) {
   byId("history").setAttribute("points", points.join(" "));
 }
 
-function showTotals(models, workers, absent) {
+function showTotals(models, machines, absent) {
+  const workers = machines.flatMap((machine) => machine.offers);
   const count = (items, state) => items.filter((item) => item.state === state).length;
-  const [speed, paused] = [sum(workers, "tokens_per_second"), count(workers, "paused")];
+  const speed = sum(workers, "tokens_per_second");
+  const paused = machines.filter((machine) => count(machine.offers, "paused")).length;
   const gone = ["left", "refused"].filter((state) => count(absent, state));
-  patch(byId("total-workers"), whole(workers.length));
+  patch(byId("total-workers"), whole(machines.length));
   patch(byId("total-unhealthy"), whole(paused));
   byId("total-unhealthy").classList.toggle("error", paused > 0);
   patch(byId("total-absent"), ["paused", ...gone.map((state) => `${count(absent, state)} ${state}`)].join(", "));
@@ -108,22 +75,20 @@ function showTotals(models, workers, absent) {
   drawHistory(speed);
 }
 
-function show({ models, absent_workers, failures, key_name, is_admin }) {
-  const byName = (one, other) => one.name.localeCompare(other.name, "en", { numeric: true });
-  const workers = models.sort(byName).flatMap((model) => model.workers.sort(byName));
-  showTotals(models, workers, absent_workers);
-  patch(byId("change-key"), `Key: ${key_name}`);
+function show(status) {
+  const { models, failures } = status;
+  const departures = departuresOf(status.absent_workers);
+  models.sort(byName);
+  showTotals(models, machinesOf(status), departures);
+  showMachines(status);
+  patch(byId("change-key"), `Key: ${status.key_name}`);
   patchRows(byId("models"), models.map(modelRow));
-  patchRows(
-    byId("workers"),
-    models.flatMap((model) => model.workers.map((worker) => workerRow(worker, model, is_admin))),
-  );
-  patchRows(byId("absent"), absent_workers.map(absentRow));
+  patchRows(byId("absent"), departures.map(absentRow));
   patchRows(byId("failures"), failures.map(failureRow));
-  byId("no-workers").hidden = workers.length > 0;
-  byId("absent-card").hidden = absent_workers.length === 0;
+  byId("models-card").hidden = models.length === 0;
+  byId("absent-card").hidden = departures.length === 0;
   byId("failures-card").hidden = failures.length === 0;
-  offerModels(models.filter((model) => model.workers.length).map((model) => model.name));
+  offerModels(status.chat_models);
 }
 
 function keyHint(state) {
@@ -154,9 +119,18 @@ async function refresh() {
     if (turn !== refreshes) return;
     show(status);
     showConnection(status.ready ? "live" : "unready");
+    refreshCharts();
   } catch (error) {
     if (turn === refreshes) showConnection(error.status === 401 ? "locked" : "unreachable");
   }
+}
+
+// The next person must see nothing of the last, even while the coordinator does not answer.
+function startWithNewKey() {
+  byId("fleet").hidden = true;
+  forgetChat();
+  forgetCharts();
+  refresh();
 }
 
 byId("key-form").addEventListener("submit", (event) => {
@@ -164,31 +138,18 @@ byId("key-form").addEventListener("submit", (event) => {
   setKey(byId("key").value);
   byId("key").value = "";
   byId("key").focus();
-  refresh();
+  startWithNewKey();
 });
 byId("change-key").addEventListener("click", () => {
   setKey("");
-  refresh();
-});
-byId("workers").addEventListener("click", async ({ target, detail }) => {
-  const { name, action } = target.dataset;
-  if (!action || detail > 1) return; // The second half of a double click would undo the first.
-  try {
-    await call(`admin/workers/${encodeURIComponent(name)}/${action}`, { method: "POST" });
-    byId("admin-error").hidden = true;
-  } catch (error) {
-    Object.assign(byId("admin-error"), { hidden: false, textContent: error.message });
-  }
-  refresh();
+  showConnection("locked");
+  startWithNewKey();
 });
 addEventListener("hashchange", () => {
-  takeKeyFromAddress();
-  refresh();
+  if (takeKeyFromAddress()) startWithNewKey();
 });
+addEventListener("fleetchange", refresh);
 
-byId("worker-command").textContent =
-  `BACKEND_URL=${baseUrl.replace("http", "ws")} API_KEY=KEY \\\n` +
-  "INFERENCE_SERVER_URL=http://127.0.0.1:8080 MODEL_ID=ORG/MODEL python -m worker";
 takeKeyFromAddress();
 while (true) {
   if (!document.hidden && !isLocked) await refresh();
