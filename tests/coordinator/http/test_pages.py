@@ -337,6 +337,6 @@ def test_the_docs_show_the_routes_and_their_fields(hub, page):
         for method, operation in methods.items():
             anonymous = {"headers": {"Authorization": None}, "timeout": PATIENCE}
             response = hub.http.request(
-                method, hub.url + path.format(model="m", name="w"), **anonymous
+                method, hub.url + path.format(model="m", name="w", id="r"), **anonymous
             )
             assert response.status_code == (401 if "security" in operation else 200), path

@@ -93,9 +93,9 @@ function showTable() {
 const forShell = (text) => (/^[\w:/.@+-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
 
 function showCommands({ version, source, needs_worker_key }) {
-  const copy = `pip install .  # In a copy of the repository, at release ${version}.`;
   const key = needs_worker_key ? " API_KEY=KEY" : "";
-  patch(byId("install-command"), source ? `pip install ${forShell(source)}` : copy);
+  patch(byId("install-place"), source ? "" : ` from a copy of the repository at release ${version}`);
+  patch(byId("install-command"), `pip install ${forShell(source ?? ".")}`);
   patch(
     byId("worker-command"),
     `BACKEND_URL=${forShell(baseUrl.replace("http", "ws"))}${key} \\\n` +
