@@ -51,6 +51,15 @@ def test_models_are_offered_cold_and_follow_the_servers_list(fleet):
     assert set(fleet.hub.models()) == {"owl:1b", "fox:latest", "embedder:1b"}
     with pytest.raises(openai.BadRequestError, match="only makes embeddings"):
         fleet.say("embedder:1b")
+    for route, fields in {
+        "/tokenize": {"prompt": "Hi"},
+        "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": "Hi"}]},
+        "/v1/rerank": {"query": "Hi", "documents": ["Hello"]},
+    }.items():
+        with pytest.raises(openai.BadRequestError, match=r"tokenize|not possible|only generates"):
+            fleet.hub.openai.post(
+                fleet.hub.url + route, body={"model": "fox"} | fields, cast_to=object
+            )
     assert server.loads == []
 
     assert fleet.say("fox") == answer_of("fox:latest")

@@ -38,8 +38,8 @@ from worker.engine.servers.server import Server, ServerOptions
 from worker.engine.servers.shared import SharedServer
 from worker.engine.servers.stream import Expired, Timeouts
 from worker.engine.threads import in_thread
-from worker.protocol.features import Features, wrong_task
-from worker.protocol.job import EmbedJob, GenerateJob, Job, takes_slot
+from worker.protocol.features import Features, needs_of, wrong_task
+from worker.protocol.job import EmbedJob, GenerateJob, Job, RerankJob, takes_slot
 from worker.protocol.to_coordinator import Warmth, WorkerConfig, WorkerInfo
 from worker.protocol.to_worker import PROTOCOL
 from worker.runtime import golden
@@ -116,13 +116,22 @@ class Worker:
             self._wake_for(job)
             yield
             return
-        info = self.seat.deployment.server.info
-        if self.is_unproven and info.embeds is False and isinstance(job, EmbedJob):
-            raise wrong_task("generate")  # That is not worth a load.
-        if self.is_unproven and info.embeds and isinstance(job, GenerateJob):
-            raise wrong_task("embed")
+        if self.is_unproven and job:
+            self._refuse_unless_worth_a_load(job, self.seat.deployment.server)
         with self.seat.turn(job is None or takes_slot(job), self._prove, on_wait):
             yield
+
+    def _refuse_unless_worth_a_load(self, job: Job, server: Server) -> None:
+        """A load may push another model out, and some refusals are certain without it."""
+        if server.info.embeds is False and isinstance(job, EmbedJob):
+            raise wrong_task("generate")
+        if server.info.embeds and isinstance(job, GenerateJob):
+            raise wrong_task("embed")
+        cannot_count = not (takes_slot(job) or server.dialect.tokenizer or self.model.tokenizer)
+        cannot_rank = isinstance(job, RerankJob) and not server.dialect.rerank
+        objection = self.lanes.features().objection(needs_of(job))
+        if objection and (cannot_count or cannot_rank):
+            raise objection
 
     def _wake_for(self, job: Job | None) -> None:
         """A count by the worker's own tokenizer leaves a resting server alone."""
