@@ -6,9 +6,16 @@ import pytest
 
 from tests.real.fleet import fleet_of
 from tests.support.real_servers import TOOL_MODEL_ID, llama_server
-from tests.support.stack import TOOLS, calls_of
+from tests.support.stack import calls_of
 
-WITH_TOOLS = {"tools": TOOLS, "max_tokens": 48}
+# The tests share their tools, which are most of a prompt, so that the server reads them only once.
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER = {
+    "type": "function",
+    "function": {"name": "weather", "description": "The weather in a city", "parameters": CITY},
+}
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+WITH_TOOLS = {"tools": [CLOCK, WEATHER], "max_tokens": 48}
 QUESTION = [{"role": "user", "content": "What is the weather in Oslo?"}]
 
 
@@ -56,70 +63,45 @@ def test_the_model_calls_a_tool_and_answers_from_its_result(lane, request):
 )
 def test_a_forced_call_ends_by_itself_where_the_model_would_rather_talk(rendered, forced):
     greeting = [{"role": "user", "content": "Greetings from Paris!"}]
-    fields = WITH_TOOLS | {"tools": TOOLS[:1], "tool_choice": forced}
+    fields = WITH_TOOLS | {"tools": [WEATHER], "tool_choice": forced}
     [choice] = rendered.chat(greeting, **fields).choices
     assert parsed_calls(choice) == [("weather", {"city": "Paris"})]
 
 
 def test_a_required_call_leaves_the_choice_of_tool_to_the_model(rendered):
-    fields = WITH_TOOLS | {"tools": TOOLS[::-1], "tool_choice": "required"}
-    [choice] = rendered.chat(QUESTION, **fields).choices
+    [choice] = rendered.chat(QUESTION, tool_choice="required", **WITH_TOOLS).choices
     assert parsed_calls(choice) == [("weather", {"city": "Oslo"})]
 
 
-def tool(name, description, **types):
-    properties = {key: {"type": type_} for key, type_ in types.items()}
-    parameters = {"type": "object", "properties": properties, "required": list(types)}
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function}
+# Twenty prompts. Most are forced, as that is where the fleet and the server differ most.
+CITIES = {
+    "forced": "Oslo, Paris, Rome, Lima, Cairo, Tokyo, Madrid, Berlin, Dublin, Paris and in Rome",
+    "free": "Vienna, Nairobi, Quito, London, Oslo and in Lima",
+    "strict": "Athens, Boston, Delhi, Sydney, Lisbon",
+}
 
 
-WEATHER = tool("weather", "The weather in a city", city="string")
-ADD = tool("add", "Add two numbers", a="integer", b="integer")
-CITIES = [
-    "Oslo",
-    "Paris",
-    "Rome",
-    "Lima",
-    "Cairo",
-    "Tokyo",
-    "Madrid",
-    "Berlin",
-    "Dublin",
-    "Vienna",
-    "Nairobi",
-    "Quito",
-]
-SUMS = [(2, 3), (17, 25), (140, 9), (8, 801), (33, 44), (1000, 1)]
-CASES = [
-    *((WEATHER, f"Weather in {city}?", [{"city": city}]) for city in CITIES),
-    *(
-        (WEATHER, f"Weather in {one} and in {other}?", [{"city": one}, {"city": other}])
-        for one, other in [("Paris", "Rome"), ("Oslo", "Lima")]
-    ),
-    *((ADD, f"Add {a} and {b}.", [{"a": a, "b": b}]) for a, b in SUMS),
-]
-
-
-def is_right(chat, kind, offered, question, wanted):
-    function = offered["function"] | {"strict": kind == "strict"}
+def is_right(chat, kind, cities):
+    function = WEATHER["function"] | ({"strict": True} if kind == "strict" else {})
     [choice] = chat(
-        [{"role": "user", "content": question}],
-        tools=[offered | {"function": function}],
+        [{"role": "user", "content": f"Weather in {cities}?"}],
+        tools=[WEATHER | {"function": function}],
         tool_choice="required" if kind == "forced" else "auto",
         parallel_tool_calls=True,
-        max_tokens=60,
+        max_tokens=48,
     ).choices
-    made = calls_of(choice.message)
-    if choice.finish_reason != "tool_calls" or {name for name, _ in made} != {function["name"]}:
+    wanted = [("weather", {"city": city}) for city in cities.split(" and in ")]
+    if choice.finish_reason != "tool_calls":
         return False
-    return [json.loads(arguments) for _, arguments in made] == wanted
+    return [(name, json.loads(text)) for name, text in calls_of(choice.message)] == wanted
 
 
-@pytest.mark.parametrize("kind", ["forced", "strict", "free"])
+@pytest.mark.parametrize("kind", CITIES)
 def test_calls_are_right_at_least_as_often_as_the_servers_own(rendered, kind):
-    chats = rendered.chat, rendered.chat_directly
-    verdicts = [[is_right(chat, kind, *case) for chat in chats] for case in CASES]
-    ours, direct = map(sum, zip(*verdicts, strict=True))
-    print(f"{kind}: {ours} of {len(CASES)} right through the fleet, and {direct} directly")
-    assert ours >= direct > len(CASES) / 2
+    cases = CITIES[kind].split(", ")
+    ours, direct = (
+        sum(is_right(chat, kind, cities) for cities in cases)
+        for chat in (rendered.chat, rendered.chat_directly)
+    )
+    print(f"{kind}: {ours} of {len(cases)} right through the fleet, and {direct} directly")
+    assert ours >= direct > len(cases) / 2
