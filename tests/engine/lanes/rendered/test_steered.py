@@ -70,6 +70,12 @@ def test_a_strict_call_that_does_not_fit_is_asked_for_again(rig, name):
     assert "copies" not in lane.requests[1].text.removeprefix(lane.requests[0].text)
 
 
+def test_the_grammar_allows_a_line_break_after_the_call(rig):
+    lane = rig([call(text=1)], [f"[{AGAIN}\n]"])
+    assert lane.run(tools=STRICT) == saved("a")
+    assert lane.requests[1].json_schema["type"] == "array"
+
+
 def test_a_call_is_written_again_in_its_place_among_the_others(rig):
     lane = rig([call(text="0") + call(text=1) + call(text="2")], [AGAIN])
     assert lane.run(tools=STRICT) == saved("0", "a", "2")

@@ -171,9 +171,13 @@ class SteeredGeneration(RenderedGeneration):
         if is_known and is_named_first and at >= 0:
             schema = toolbox.parameters(bad.name)
             opening = f'{{"name": {json.dumps(bad.name)}, "arguments": '
-        elif before.rstrip().endswith("[") and not server.dialect.schema_problem(_listed(schema)):
-            # The model may want to end a value, the call and the list with one token.
-            before, schema = before.rstrip()[:-1], _listed(schema)
+        elif not server.dialect.schema_problem(listed := _listed(schema)):
+            # A model ends a value and its call with one token, such as `"}}\n` or `"}}]`. Most
+            # grammars allow nothing after their last bracket, so the call is put in a list.
+            if before.rstrip().endswith("["):
+                before, schema = before.rstrip()[:-1], listed
+            else:
+                schema = listed | {"maxItems": 1}
 
         again = copy.copy(self)
         again._prompt = self._continued(self._prompt, before[len(prompt) :])
