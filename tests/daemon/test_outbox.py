@@ -6,6 +6,7 @@ from websocket import ABNF
 from websockets.protocol import Protocol, Side
 
 from worker.daemon.outbox import Outbox
+from worker.engine.servers.rush import RUSH
 from worker.protocol.job import JobError
 from worker.protocol.to_coordinator import GeneratedText, Logprob, Progress, Token, ToolCall
 from worker.protocol.to_worker import MAX_FRAME_BYTES
@@ -49,12 +50,23 @@ def busy_outbox():
     return outbox
 
 
-def test_merging_never_moves_reasoning_ahead_of_text():
+def test_merging_keeps_reasoning_and_text_apart_so_each_has_its_own_tokens():
     outbox = busy_outbox()
     for reasoning, text in [("a", ""), ("", "b"), ("c", ""), ("d", ""), ("", "e")]:
         outbox.put_token(Token("x", text, -1, None, reasoning))
-    frames = taken(outbox)
-    assert [(frame["reasoning"], frame["text"]) for frame in frames] == [("a", "b"), ("cd", "e")]
+    frames = [(f.get("reasoning", ""), f["text"], f.get("tokens", 1)) for f in taken(outbox)]
+    assert frames == [("a", "", 1), ("", "b", 1), ("cd", "", 2), ("", "e", 1)]
+
+
+def test_a_rush_merges_tokens_in_order_but_not_for_open_assistant(monkeypatch):
+    ours, theirs = linked_outbox(may_resume=True), linked_outbox()
+    for text, is_on in zip("abcde", [True, True, False, True, True], strict=True):
+        monkeypatch.setattr(RUSH, "is_on", is_on)
+        for outbox in (ours, theirs):
+            outbox.put_token(Token("x", text, 7, -1.0))
+    [batch] = taken(ours)
+    assert [(f["text"], f.get("tokens", 1)) for f in batch] == [("ab", 2), ("c", 1), ("de", 2)]
+    assert [(f["text"], f["token_id"]) for f in taken(theirs)] == [(text, 7) for text in "abcde"]
 
 
 @pytest.mark.parametrize(

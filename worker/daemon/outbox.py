@@ -6,6 +6,7 @@ from gevent.event import Event
 from msgspec import Raw
 from websocket import ABNF
 
+from worker.engine.servers.rush import RUSH
 from worker.protocol import codec, replay
 from worker.protocol.job import JobError
 from worker.protocol.to_coordinator import GeneratedText, Token, WorkerFrame, WorkerInfo
@@ -20,7 +21,8 @@ Frame = WorkerFrame | Raw
 
 
 class Outbox:
-    """One writer takes all that waits at once. While it is behind, a request's text is merged.
+    """One writer takes all that waits at once. A request's text is merged while the writer is
+    behind, and in a rush, except for Open-Assistant, which gets each token's id and probability.
 
     It outlives a link. Frames flow only from `start` or `resume` until that link ends.
     """
@@ -82,7 +84,10 @@ class Outbox:
         else:
             self._bytes += len(token.text) + len(token.reasoning) + len(token.raw or "")
             is_behind = self._is_writing or not self._is_flowing
-            if not (is_behind and self._merge(token)):
+            may_merge = is_behind or (self._sender and RUSH.is_on)
+            if not (may_merge and self._merge(token)):
+                if not may_merge:  # No later token may overtake this one.
+                    self._mergeable.pop(token.request_id, None)
                 if not self._frames:
                     self._has_frames.set()
                 self._frames.append(token)
@@ -151,7 +156,8 @@ class Outbox:
         waiting = self._mergeable.setdefault(token.request_id, token)
         if waiting is token:
             return False
-        if token.reasoning and waiting.text:  # A frame's reasoning counts as before its text.
+        # A frame's reasoning comes before its text, and all its tokens count as reasoning.
+        if bool(token.reasoning) != bool(waiting.reasoning) or (token.reasoning and waiting.text):
             self._mergeable[token.request_id] = token
             return False
         if waiting.raw is not None or token.raw is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import socket
 from collections.abc import Callable, Generator, Iterator
 from time import monotonic
@@ -13,6 +14,7 @@ import urllib3
 
 from worker.engine import failures
 from worker.engine.dialects.dialect import Chunk, CompletionRequest, Dialect
+from worker.engine.servers.rush import RUSH
 from worker.protocol.job import decline
 from worker.protocol.to_coordinator import Logprob
 
@@ -20,6 +22,8 @@ Chunks = Generator[Chunk, None, None]
 
 _MAX_EVENT_BYTES = 32 * 2**20
 _READS_PER_TURN = 64  # A stream that never blocks would otherwise starve the others.
+_SMALL_READ_BYTES = 4096
+_CHUNK_HEAD = re.compile(rb"([0-9a-fA-F]{1,4})\r\n")
 _WIND_DOWN_SECONDS = 0.2
 _UNSEEN_TOKENS = 8  # An answer may hold a few that have no text, such as its end.
 
@@ -104,6 +108,7 @@ def read(
                 if chunk.tokens or chunk.text or chunk.finish or _has_more(chunk):
                     total += chunk.tokens
                     has_finished = has_finished or chunk.finish is not None
+                    body.tokens = 0 if has_finished else total
                     deadline.at = math.inf  # A slow reader is not a slow server.
                     yield chunk
                     deadline.at = monotonic() + timeouts.token
@@ -199,16 +204,20 @@ def last_counts(chunks: Chunks) -> Chunk:
 
 
 class _Body:
-    """A response's bytes, as soon as they arrive."""
+    """A response's bytes, as soon as they arrive, or in a rush as they have gathered."""
 
     def __init__(self, raw: Any) -> None:
         self._raw = raw
         self.event_bytes = 0
+        self.tokens = 0  # So far, while more are to come.
 
     def __iter__(self) -> Iterator[bytes]:
-        raw = self._raw
-        if raw.chunked:
-            reads = raw.read_chunked(2**16, decode_content="content-encoding" in raw.headers)
+        raw, counted, began_at = self._raw, 0, 0.0
+        may_pause = raw.chunked and "content-encoding" not in raw.headers
+        if may_pause:
+            reads = _waiting_chunks(raw)
+        elif raw.chunked:
+            reads = raw.read_chunked(2**16, decode_content=True)
         else:
             reads = iter(lambda: raw.read1(2**16, decode_content=True), b"")
         for count, data in enumerate(reads, 1):
@@ -216,5 +225,37 @@ class _Body:
             if self.event_bytes > _MAX_EVENT_BYTES:
                 raise failures.broken("an endless event")
             yield data
-            if count % _READS_PER_TURN == 0 or len(data) > 4096:
-                gevent.sleep(0)
+            pause, is_behind = 0.0, len(data) > _SMALL_READ_BYTES
+            if self.tokens > counted:
+                now = monotonic()
+                RUSH.count(self.tokens - counted, now)
+                counted, began_at = self.tokens, began_at or now
+                pause = RUSH.pause(counted, began_at, now) if may_pause and not is_behind else 0
+            if pause or is_behind or count % _READS_PER_TURN == 0:
+                gevent.sleep(pause)
+
+
+def _waiting_chunks(raw: Any) -> Iterator[bytes]:
+    """Joins the HTTP chunks that have come whole, which urllib3 would give one at a time.
+
+    All else is left to urllib3: a part of a chunk, the last one, and any that is malformed.
+    """
+    singles, buffer = raw.read_chunked(2**16, decode_content=False), raw._fp.fp
+    while True:
+        waiting, pieces, taken = buffer.peek(), [], 0
+        while head := _CHUNK_HEAD.match(waiting, taken):
+            start = head.end()
+            end = start + int(head[1], 16)
+            if end == start or not waiting.startswith(b"\r\n", end):
+                break
+            pieces.append(waiting[start:end])
+            taken = end + 2
+        if taken:
+            buffer.read(taken)
+            yield b"".join(pieces)
+        elif single := next(singles, None):
+            yield single
+            while raw.chunk_left:  # Of one that is larger than a read.
+                yield next(singles)
+        else:
+            return
