@@ -21,6 +21,7 @@ from benchmarks.bench import (
     prompt,
     relay,
     routing,
+    rush,
     scale_out,
     storing,
     worker_memory,
@@ -32,6 +33,7 @@ BENCHMARKS = {
     "relay": relay,
     "prompt": prompt,
     "api": api,
+    "rush": rush,
     "storing": storing,
     "growing": growing_chat,
     "routing": routing,
@@ -72,7 +74,7 @@ def parse_options():
     size(
         "--streams",
         "128",
-        "relay, api, storing, capacity: streams at once, or a list of them",
+        "relay, api, rush, storing, capacity: streams at once, or a list of them",
         _numbers,
     )
     size("--seconds", 10, "how long each stream or load lasts")
