@@ -2,6 +2,7 @@
 
 import pytest
 
+from worker.protocol.job import GenerateJob, Message
 from worker.protocol.replay import GRACE_SECONDS
 from worker.protocol.to_coordinator import Error, Token
 
@@ -161,3 +162,13 @@ def test_a_queue_timeout_that_is_set_also_limits_the_wait_for_a_link(new_fleet):
     worker.drop()
     fleet.wait(6)
     assert client.outcome == "unavailable" and "link" in client.error.cause
+
+
+def test_counts_that_lost_two_links_together_are_all_sent_on(fleet):
+    workers = [fleet.worker()]
+    for _ in range(3):
+        fleet.ask(job=GenerateJob([Message("user", "Hi")], render_only=True))
+    for _ in range(2):
+        workers[-1].drop()
+        workers.append(fleet.worker())
+    assert [work.job.dispatch.deaths for work in workers[-1].jobs] == [2, 2, 2]

@@ -211,11 +211,11 @@ class ConnectedWorker:
     def start(self, handle: JobHandle) -> None:
         attempt = Attempt(str(uuid.uuid4()), handle, self._now(), self.warmth != "loaded")
         self._attempts[attempt.id] = attempt
-        if not takes_slot(handle.job):
+        if not takes_slot(handle.job):  # It comes whatever the room, so it cannot wait to be alone.
             self._slotless.add(attempt)
-        if deaths := handle.job.dispatch.deaths:
+        elif deaths := handle.job.dispatch.deaths:
             self._suspects[attempt] = deaths
-        if deaths >= MAX_DEATHS - 1:
+        if self._suspects.get(attempt, 0) >= MAX_DEATHS - 1:
             self._unsent = attempt
             self._send_if_alone()
         else:
