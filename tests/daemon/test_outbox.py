@@ -1,4 +1,6 @@
 import json
+from contextlib import nullcontext
+from unittest.mock import MagicMock
 
 import gevent
 import pytest
@@ -6,10 +8,18 @@ from websocket import ABNF
 from websockets.protocol import Protocol, Side
 
 from worker.daemon.outbox import Outbox
+from worker.daemon.request import Request
 from worker.engine.servers.rush import RUSH
-from worker.protocol.job import JobError
-from worker.protocol.to_coordinator import GeneratedText, Logprob, Progress, Token, ToolCall
-from worker.protocol.to_worker import MAX_FRAME_BYTES
+from worker.protocol.job import GenerateJob, JobError
+from worker.protocol.to_coordinator import (
+    GeneratedText,
+    Logprob,
+    Progress,
+    Started,
+    Token,
+    ToolCall,
+)
+from worker.protocol.to_worker import MAX_FRAME_BYTES, JobFrame
 
 
 def linked_outbox(try_write=len, may_resume=False):
@@ -103,6 +113,15 @@ def test_vectors_wait_for_room_and_a_killed_request_has_sent_none():
     killed.kill()
     assert [frame["request_id"] for frame in taken(outbox)] == ["a"]
     assert [frame["request_id"] for frame in taken(outbox)] == ["c"]
+
+
+def test_a_prompt_too_long_to_describe_fails_only_its_request():
+    worker, outbox = MagicMock(), linked_outbox()
+    worker.turn.return_value, worker.hardware.load.return_value = nullcontext(), None
+    described = Started("x", 1, debug={"input_prompt": "a" * MAX_FRAME_BYTES})
+    worker.pipeline.run.return_value = (frame for frame in [described])
+    Request(JobFrame("x", GenerateJob()), worker, outbox).run()
+    assert [frame["code"] for frame in taken(outbox)] == ["invalid_request"]
 
 
 def test_a_frame_that_would_end_the_link_fails_only_its_request():

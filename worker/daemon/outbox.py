@@ -9,7 +9,7 @@ from websocket import ABNF
 from worker.engine.servers.rush import RUSH
 from worker.protocol import codec, replay
 from worker.protocol.job import JobError
-from worker.protocol.to_coordinator import GeneratedText, Token, WorkerFrame, WorkerInfo
+from worker.protocol.to_coordinator import GeneratedText, Started, Token, WorkerFrame, WorkerInfo
 from worker.protocol.to_worker import MAX_FRAME_BYTES
 
 _MAX_WAITING_BYTES = 2**20
@@ -97,7 +97,7 @@ class Outbox:
         if self._bytes > _MAX_WAITING_BYTES:
             self._wait_for_room()
 
-    def put_result(self, result: GeneratedText) -> None:
+    def put_result(self, result: GeneratedText | Started) -> None:
         """Raises JobError. It waits first, so a request that is killed meanwhile has sent none."""
         self._wait_for_room()
         self._put_encoded(result)

@@ -19,6 +19,7 @@ from worker.protocol.to_coordinator import (
     GeneratedText,
     Progress,
     SafePrompt,
+    Started,
     Timings,
     Token,
 )
@@ -113,6 +114,8 @@ class Request:
                         outbox.flush()
                 elif isinstance(frame, GeneratedText):
                     self._finish(frame)
+                elif isinstance(frame, Started) and frame.debug:  # It holds a whole prompt.
+                    outbox.put_result(frame)
                 elif isinstance(frame, SafePrompt):
                     if not self._has_sent_safe_prompt:
                         frame.safe_prompt = storable(frame.safe_prompt)
