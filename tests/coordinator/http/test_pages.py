@@ -253,6 +253,7 @@ def test_it_says_what_each_machine_runs_and_how_to_add_one(hub, page):
     twins = [hub.worker("twin") for _ in range(2)]
     page.goto(f"{hub.url}/#key={ADMIN_KEY}")
     expect(page.locator("#total-workers")).to_have_text("5")
+    expect(page.locator("#total-slots")).to_have_text("0 / 4")  # The cold model adds none.
     names = ["sick", "old0.1.9, but", f"desk{__version__}", "twin", "twin"]
     expect(page.locator("#workers .name")).to_contain_text(names)
     page.get_by_label("Filter").fill("DESK")

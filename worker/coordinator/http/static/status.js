@@ -59,6 +59,12 @@ function drawHistory(speed) {
   byId("history").setAttribute("points", points.join(" "));
 }
 
+// A machine offers slots for each of its models, but may have room for only one.
+function slotsOf({ offers }) {
+  const loaded = offers.filter(({ warmth, running }) => warmth === "loaded" || running);
+  return Math.max(sum(loaded, "slots"), ...offers.map((offer) => offer.slots));
+}
+
 function showTotals(models, machines, absent) {
   const workers = machines.flatMap((machine) => machine.offers);
   const count = (items, state) => items.filter((item) => item.state === state).length;
@@ -69,7 +75,8 @@ function showTotals(models, machines, absent) {
   patch(byId("total-unhealthy"), whole(paused));
   byId("total-unhealthy").classList.toggle("error", paused > 0);
   patch(byId("total-absent"), ["paused", ...gone.map((state) => `${count(absent, state)} ${state}`)].join(", "));
-  patch(byId("total-slots"), `${sum(workers, "running")} / ${sum(workers, "slots")}`);
+  const allSlots = machines.reduce((total, machine) => total + slotsOf(machine), 0);
+  patch(byId("total-slots"), `${sum(workers, "running")} / ${allSlots}`);
   patch(byId("total-queued"), whole(sum(models, "queued")));
   patch(byId("total-speed"), whole(speed));
   drawHistory(speed);
