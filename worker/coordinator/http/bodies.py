@@ -1,13 +1,17 @@
-"""Reads request bodies, within their limits and their share of the budget."""
+"""Reads queries, and bodies within their limits and their share of the budget."""
 
 import asyncio
 import zlib
 from collections.abc import AsyncIterator
+from typing import TypeVar
 
+import msgspec
 from aiohttp import web
 
 from worker.coordinator.http.budget import Share
 from worker.coordinator.http.errors import RefusalError
+
+QueryT = TypeVar("QueryT")
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_VALUES = 1_000_000  # And strings. A prompt of token ids has a value for each token.
@@ -21,6 +25,15 @@ _ALL_BUT_MARKS = bytes(byte for byte in range(256) if byte not in b",[{")
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _BARE = -zlib.MAX_WBITS
 _GZIP_FIRST_BYTE = 0x1F
+
+
+def read_query(request: web.Request, shape: type[QueryT]) -> QueryT:
+    """Raises RefusalError."""
+    try:
+        return msgspec.convert(dict(request.query), shape, strict=False)
+    except msgspec.ValidationError as error:
+        message = f"The query is not valid: {str(error)[:200]!r}."
+        raise RefusalError(400, "invalid_request", message) from None
 
 
 async def read_body(request: web.Request, share: Share) -> bytes:

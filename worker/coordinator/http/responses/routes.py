@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from aiohttp import web
@@ -22,7 +22,7 @@ from worker.coordinator.frontends.responses.request import (
     build_count,
     read,
 )
-from worker.coordinator.http.bodies import read_body
+from worker.coordinator.http.bodies import read_body, read_query
 from worker.coordinator.http.budget import Share
 from worker.coordinator.http.errors import HangUpError, RefusalError
 from worker.coordinator.http.event_stream import HEADERS, WRITE_TIMEOUT
@@ -32,15 +32,12 @@ from worker.coordinator.http.record import RECORD
 from worker.coordinator.http.responses.archive import Archive, whole
 from worker.coordinator.http.responses.background import Background
 from worker.coordinator.http.responses.journal import Order
+from worker.coordinator.http.views import PRIVATE
 from worker.coordinator.http.whole_response import send_whole
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.service import ServiceError
 from worker.coordinator.store.store import StoredResponse, StoreError
 from worker.protocol.job import invalid
-
-S = TypeVar("S", bound=Struct)
-
-_PRIVATE = {"Cache-Control": "no-store"}
 
 
 class RetrieveQuery(Struct):
@@ -104,7 +101,7 @@ class ResponseRoutes:
         del asked, given, order, parsed, stored  # A stream may last for days, outside the budget.
         if is_streamed:
             return await self._stream(request, response_id, 0)
-        return await send_whole(request, body, _PRIVATE)
+        return await send_whole(request, body, PRIVATE)
 
     async def _count(self, request: web.Request, key: KeyRules) -> web.StreamResponse:
         with Share(self._handler.bodies, key.name) as share:
@@ -112,9 +109,9 @@ class ResponseRoutes:
             return await self._handler.respond(RESPONSES, request, parsed, key, share)
 
     async def _retrieve(self, request: web.Request, key: KeyRules) -> web.StreamResponse:
-        query, stored = _query(request, RetrieveQuery), await self._find(request, key)
+        query, stored = read_query(request, RetrieveQuery), await self._find(request, key)
         if not query.stream:
-            return await send_whole(request, whole(stored), _PRIVATE)
+            return await send_whole(request, whole(stored), PRIVATE)
         if not await self._archive.store.events(stored.id, 0):
             raise invalid("stream", "needs a response that was made with background and stream")
         return await self._stream(request, stored.id, query.starting_after + 1)
@@ -124,7 +121,7 @@ class ResponseRoutes:
         if not stored.output:
             await self._background.cancel(stored.id)
         await self._archive.store.delete(stored.id)
-        return await send_whole(request, items.DeletedResponse(stored.id), _PRIVATE)
+        return await send_whole(request, items.DeletedResponse(stored.id), PRIVATE)
 
     async def _cancel(self, request: web.Request, key: KeyRules) -> web.StreamResponse:
         stored = await self._find(request, key)
@@ -132,10 +129,10 @@ class ResponseRoutes:
             message = "Only a response that was made with background can be cancelled."
             raise RefusalError(400, "invalid_request", message)
         await self._background.cancel(stored.id)
-        return await send_whole(request, whole(await self._find(request, key)), _PRIVATE)
+        return await send_whole(request, whole(await self._find(request, key)), PRIVATE)
 
     async def _list_items(self, request: web.Request, key: KeyRules) -> web.StreamResponse:
-        query, stored = _query(request, ItemsQuery), await self._find(request, key)
+        query, stored = read_query(request, ItemsQuery), await self._find(request, key)
         turns = stored.previous_id and await self._archive.turns(key.name, stored.previous_id)
         lists = [data for turn in turns or () for data in (turn.input, turn.output)]
         listed = [item for data in [*lists, stored.input] for item in items.read_objects(data)]
@@ -148,7 +145,7 @@ class ResponseRoutes:
         page = rest[: query.limit]
         first, last = (page[0]["id"], page[-1]["id"]) if page else (None, None)
         body = items.ItemList(page, first, last, has_more=len(rest) > len(page))
-        return await send_whole(request, body, _PRIVATE)
+        return await send_whole(request, body, PRIVATE)
 
     async def _read(
         self, request: web.Request, key: KeyRules, share: Share
@@ -193,10 +190,3 @@ class ResponseRoutes:
             if request.transport:
                 request.transport.abort()
         return response
-
-
-def _query(request: web.Request, shape: type[S]) -> S:
-    try:
-        return msgspec.convert(dict(request.query), shape, strict=False)
-    except msgspec.ValidationError as error:
-        raise RefusalError(400, "invalid_request", f"The query is not valid: {error}") from None

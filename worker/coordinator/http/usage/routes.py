@@ -5,13 +5,13 @@ import io
 import math
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
-import msgspec
 from aiohttp import web
 from msgspec import Struct
 
 from worker.coordinator.access.keys import KeyRules
+from worker.coordinator.http.bodies import read_query
 from worker.coordinator.http.errors import RefusalError
 from worker.coordinator.http.gate import Gate
 from worker.coordinator.http.usage.history import History, Span
@@ -19,8 +19,6 @@ from worker.coordinator.http.usage.ledger import Ledger
 from worker.coordinator.http.views import PRIVATE, json_response
 from worker.coordinator.service import note
 from worker.coordinator.store.store import UsageRow
-
-QueryT = TypeVar("QueryT")
 
 _FORMULA_STARTS = ("=", "+", "-", "@")  # A spreadsheet would run such a cell.
 
@@ -50,7 +48,7 @@ class _HistoryQuery(Struct, forbid_unknown_fields=True):
 
 def usage_routes(ledger: Ledger, history: History, gate: Gate) -> Iterator[web.RouteDef]:
     async def usage(request: web.Request, key: KeyRules) -> web.Response:
-        query = _query(request, _UsageQuery)
+        query = read_query(request, _UsageQuery)
         since, until = _moment("since", query.since, 0), _moment("until", query.until, math.inf)
         rows = [r for r in await ledger.rows(since, until) if key.is_admin or r.key == key.name]
         accepted = "csv" if "text/csv" in request.headers.get("Accept", "") else "json"
@@ -59,18 +57,10 @@ def usage_routes(ledger: Ledger, history: History, gate: Gate) -> Iterator[web.R
         return json_response(UsageList([HourOfUsage(*row) for row in rows]))
 
     async def charts(request: web.Request, key: KeyRules) -> web.Response:
-        return json_response(await history.view(_query(request, _HistoryQuery).span, key))
+        return json_response(await history.view(read_query(request, _HistoryQuery).span, key))
 
     yield web.get("/usage", gate.guard(usage))
     yield web.get("/history", gate.guard(charts))
-
-
-def _query(request: web.Request, shape: type[QueryT]) -> QueryT:
-    try:
-        return msgspec.convert(dict(request.query), shape)
-    except msgspec.ValidationError as error:
-        message = f"The query is not valid: {str(error)[:200]!r}."
-        raise RefusalError(400, "invalid_request", message) from None
 
 
 def _moment(name: str, text: str, default: float) -> float:
