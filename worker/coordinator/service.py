@@ -178,6 +178,7 @@ class WorkerStatus(Struct, frozen=True):
     answer_rate: Annotated[float | None, note("Tokens/s of an answer that runs alone.")] = None
     can_continue: Annotated[bool, note("It is known to continue interrupted answers.")] = False
     process: _Process = ""
+    connected_at: Annotated[float, note("When its session began, in Unix time.")] = 0
 
 
 class ModelStatus(Struct, frozen=True):

@@ -24,7 +24,6 @@ from worker.coordinator.service import (
     ServedModel,
     ServiceError,
     plain_error,
-    process_id,
 )
 from worker.coordinator.settings import CoordinatorSettings
 from worker.coordinator.workers.connected_worker import ConnectedWorker, readable_name
@@ -142,7 +141,7 @@ class Scheduler:
         absent = [
             each
             for each in newest_first(self.bulletin.absences.values())
-            if each.time > time.time() - ABSENCE_SECONDS and not self._is_back(each)
+            if each.time > time.time() - ABSENCE_SECONDS and not _is_back(each, models)
         ]
         failures = newest_first(self.bulletin.failures.values())
         return FleetStatus(await self.is_ready(), models, absent, failures)
@@ -246,15 +245,6 @@ class Scheduler:
         self.hear(news)
         self._peers.announce(news)
 
-    def _is_back(self, absent: AbsentWorker) -> bool:
-        """The same process, or a later one. A namesake that was there all along is neither."""
-        queue = self.queues.get(absent.model or "")
-        return queue is not None and any(
-            worker.joined_at >= absent.time or process_id(worker.identity) == absent.process
-            for worker in queue.workers.values()
-            if worker.name == absent.name
-        )
-
     def _is_unused(self, queue: ModelQueue) -> bool:
         return not (queue.workers or queue.model in self._declared or queue.requests)
 
@@ -305,6 +295,16 @@ class Scheduler:
     def _wake_early_arrivals(self) -> None:
         for news in self._early_arrivals:
             news.set()
+
+
+def _is_back(absent: AbsentWorker, models: list[ModelStatus]) -> bool:
+    """As the same process, or a later one. A namesake that was there all along is neither."""
+    workers = (worker for model in models if model.name == absent.model for worker in model.workers)
+    return any(
+        worker.process == absent.process or worker.connected_at >= absent.time
+        for worker in workers
+        if worker.name == absent.name
+    )
 
 
 def _may_fall_back(job: Job) -> bool:

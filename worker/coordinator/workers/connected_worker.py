@@ -93,7 +93,7 @@ class ConnectedWorker:
         self.pace = Pace()
         self.slots = 0
         self.warmth = info.warmth
-        self.joined_at = time.time()
+        self.joined_at = self._connected_at = time.time()
         self.progressed_at = -math.inf
         self.is_linked = False
         self.offered = info.config.model_config
@@ -154,6 +154,7 @@ class ConnectedWorker:
             answer_rate=_rate(self.speed.writing),
             can_continue=not self.kind.is_plain and "continuation" not in self.kind.features.lacks,
             process=process_id(self.identity),
+            connected_at=self._connected_at,
         )
 
     # Its link
