@@ -37,7 +37,8 @@ def test_a_conversation_stays_with_its_worker_until_that_is_crowded(hub, chat_id
     familiar, other = hub.worker(slots=10), hub.worker(slots=10)
     held = []
     for turn, expected in enumerate([familiar, familiar, familiar, other]):
-        opening = f"Topic {turn}" if chat_id else "One topic"
+        # To read it again costs more than two other jobs on a worker do, and less than three.
+        opening = f"Topic {turn if chat_id else 0}" * 1800
         history = [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": "More"}]
         messages = [{"role": "user", "content": opening}, *history * turn]
         hub.ask_later(messages=messages, extra_body={"chat_id": chat_id})
