@@ -160,7 +160,7 @@ def test_an_answer_outlasts_a_double_click_and_says_where_it_is(hub, page):
     first.take().start().token("Hel")
     expect(page.locator(".assistant .text")).to_have_text("Hel")
     first.leave()
-    expect(footer).to_contain_text("waiting for another worker")
+    expect(footer).to_contain_text("waiting for a worker")
     hub.worker("second").take().answer("lo")
     expect(page.locator(".assistant .text")).to_have_text("Hello")
     expect(footer).to_have_text("second · moved from first")

@@ -49,7 +49,7 @@ class Answer {
 
   place(worker) {
     if (worker !== null && worker !== this.workers.at(-1)) this.workers.push(worker);
-    const waiting = this.workers.length ? "interrupted, waiting for another worker" : "queued";
+    const waiting = this.workers.length ? "interrupted, waiting for a worker" : "queued";
     this.describe(worker === null && waiting);
   }
 
