@@ -43,8 +43,9 @@ def parsed_calls(choice):
 
 
 @pytest.mark.parametrize("lane", ["rendered", "native"])
-def test_the_model_calls_a_tool_and_answers_from_its_result(lane, request):
-    fleet = request.getfixturevalue(lane)
+def test_the_model_calls_a_tool_and_answers_from_its_result(lane, rendered, native):
+    # Both start first, as a worker's trials would push the tools out of the server's cache.
+    fleet = rendered if lane == "rendered" else native
     [asking] = fleet.chat(QUESTION, tool_choice="auto", **WITH_TOOLS).choices
     assert parsed_calls(asking) == [("weather", {"city": "Oslo"})]
 
