@@ -58,5 +58,5 @@ def test_keys_share_a_cache_only_within_a_group(tmp_path, dialect, settings):
 def test_routing_follows_another_keys_prefix_only_into_a_shared_cache(fleet, salts_cache, loads):
     workers = [fleet.worker(slots=10, salts_cache=salts_cache) for _ in range(2)]
     for salt in ("ann", "bob", "ann"):
-        fleet.ask(job=GenerateJob([Message("user", "long " * 2000)]), cache_salt=salt)
+        fleet.ask(job=GenerateJob([Message("user", "long " * 8000)]), cache_salt=salt)
     assert [len(worker.jobs) for worker in workers] == loads

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import json
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from types import SimpleNamespace
 
 import msgspec
@@ -118,6 +118,27 @@ def test_a_strict_call_that_nobody_watches_is_held_back_for_another_try(tmp_path
 def background_on(store, scheduler=None):
     policy = SimpleNamespace(clients=Keys(ANONYMOUS))
     return Background(Archive(store, 1), scheduler, policy, 4, lambda *_: None)
+
+
+def test_stopping_outlasts_a_store_that_swallows_a_cancellation(tmp_path):
+    async def main():
+        store, claims = SqliteStore(tmp_path, Limits()), asyncio.Queue()
+
+        async def claim(runner):
+            claims.put_nowait(runner)
+            with suppress(asyncio.CancelledError):
+                await asyncio.Future()
+            return []
+
+        store.claim = claim
+        background = background_on(store)
+        background.start()
+        await claims.get()
+        await asyncio.wait_for(background.stop(), 10)
+        assert claims.empty()
+        await store.close()
+
+    asyncio.run(main())
 
 
 def test_a_cancel_is_not_undone_by_another_that_has_just_begun(tmp_path):

@@ -18,6 +18,7 @@ from worker.coordinator.scheduler.model_queue import Backlog, ModelQueue
 from worker.coordinator.scheduler.peers import Peers
 from worker.coordinator.scheduler.router import Placement
 from worker.coordinator.scheduler.scheduler import Scheduler
+from worker.coordinator.tasks import cancel_all
 from worker.coordinator.workers.connected_worker import ConnectedWorker
 from worker.runtime.backoff import backoff
 from worker.runtime.logs import log_bug
@@ -151,9 +152,7 @@ class RedisPeers(Peers):
         try:
             await next(asyncio.as_completed(tasks))
         finally:
-            # Under Python 3.11, redis-py can swallow a cancellation.
-            while running := [task for task in tasks if task.cancel()]:
-                await asyncio.wait(running, timeout=0.1)
+            await cancel_all(tasks)
 
     async def _read(self) -> None:
         async for batch in self._mailbox.receive():

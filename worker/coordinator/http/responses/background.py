@@ -24,6 +24,7 @@ from worker.coordinator.http.responses.journal import Journal, Order, key_and_mo
 from worker.coordinator.http.responses.run import Run
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.store.store import StoredResponse, StoreError
+from worker.coordinator.tasks import cancel_all
 from worker.runtime.logs import log_bug
 
 MAX_QUEUED = 16  # Of one key's jobs for one model, so that the queue keeps room for its chats.
@@ -66,10 +67,7 @@ class Background:
         """Leave the jobs to the next coordinator. Their events can still be read here."""
         self._is_on = False
         self._readers_leave_at = time.monotonic() + _LAST_READ_SECONDS
-        tasks = [*self._chores, *self._runs.values()]
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+        await cancel_all([*self._chores, *self._runs.values()])
         with suppress(StoreError, TimeoutError):  # The leases then run out.
             await asyncio.wait_for(self._store.release(self._runner), _RELEASE_SECONDS)
 
