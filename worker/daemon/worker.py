@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any
 
 import gevent
+from gevent.lock import Semaphore
 from loguru import logger
 from msgspec.structs import replace
 
@@ -51,6 +52,7 @@ Report = Callable[[str], None]
 _POLL_SECONDS = 0.5
 _QUICK_TRIAL_SECONDS = 20
 _AFTER_PROBE_SECONDS = 10
+_LOADING = Semaphore()  # transformers imports its parts on first use, which is not thread-safe.
 
 _hardware = functools.cache(Hardware)
 _load_files_once = functools.lru_cache(4)(files.load)  # Adapters share their base's.
@@ -346,7 +348,8 @@ def load_listed_model(settings: Settings, seat: Seat) -> Model:
     if seat.deployment.is_on_demand and (seat.shared.catalog.swaps or not source):
         # Such names say little of where a tokenizer is, and each would cost its memory.
         source, load = None, lambda source, revision: None
-    model = in_thread(lambda: Model(_model_options(settings, model_id=source), seat.name, load))
+    with _LOADING:
+        model = in_thread(lambda: Model(_model_options(settings, model_id=source), seat.name, load))
 
     def objection(server: Server) -> str | None:
         if seat.name not in names_in(server.info):
