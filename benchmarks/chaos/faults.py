@@ -6,7 +6,6 @@ interrupt an answer, and `mend` then brings the target back. `severity` is from 
 
 import asyncio
 import contextlib
-import functools
 import itertools
 import math
 import random
@@ -22,6 +21,7 @@ from benchmarks.orders import Order
 from benchmarks.process import PATIENCE, until
 from worker.coordinator.redis.mailbox import LEASE_SECONDS, REDIS_TIMEOUT
 from worker.protocol.job import MAX_DEATHS
+from worker.runtime import tether
 
 # A wire that is silent hides a restart until a check is overdue. Real models take longer to load.
 _LOADING_SECONDS = 4
@@ -242,9 +242,15 @@ class SupervisorFault(Fault):
         await self.target.link.carries_answers()
 
     async def _family(self):
-        """The server comes last. Poison may just have killed it."""
-        children = functools.partial(self.target.process.stats.children, recursive=True)
-        return await until(lambda: len(family := children()) > 1 and family, "its server")
+        """The tether, then the server. The worker's other children check schemas."""
+
+        def found():
+            with contextlib.suppress(psutil.Error):
+                for child in self.target.process.stats.children():
+                    if tether.__file__ in child.cmdline() and child.children():
+                        return [child, *child.children()]
+
+        return await until(found, "its server")
 
     async def _signal_server(self, number):
         worker, (*_, server) = self.target.process, await self._family()

@@ -35,9 +35,15 @@ def server(cleanup):
     server = ScriptedServer("llamacpp")
     cleanup.callback(server.stop)
     server.go_on = threading.Event()
-    server.script = lambda call: (
-        ["Hello there,", server.go_on if "Wait" in call.prompt else 0.02, " friend.", End()]
-    )
+
+    def script(call):
+        """An answer that is handed over goes on where it was."""
+        written = call.prompt.rpartition("assistant\n")[2]
+        if written and GREETING.startswith(written):
+            return [GREETING.removeprefix(written), End()]
+        return ["Hello there,", server.go_on if "Wait" in call.prompt else 0.02, " friend.", End()]
+
+    server.script = script
     return server
 
 

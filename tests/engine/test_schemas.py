@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 
 import gevent
 import psutil
@@ -25,10 +26,12 @@ def patterns(count):
 
 
 def children():
-    found = psutil.Process().children(recursive=True)
-    return [
-        each for each in found if each.status() != "zombie" and child.__name__ in each.cmdline()
-    ]
+    found = []
+    for each in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if each.status() != "zombie" and child.__name__ in each.cmdline():
+                found.append(each)
+    return found
 
 
 def fits(schema, value):
@@ -77,7 +80,8 @@ def test_a_job_has_one_allowance_for_all_of_its_checks(monkeypatch):
 def test_compiled_schemas_do_not_pile_up():
     for n in range(200):
         assert fits({"pattern": f"^[a-z]{{1,{2000 + n}}}x$"}, "ax")
-        assert max(each.memory_info().rss for each in children()) < 2**26
+        with suppress(psutil.NoSuchProcess):  # One that has grown is being replaced.
+            assert max(each.memory_info().rss for each in children()) < 2**26
 
 
 @pytest.mark.parametrize("is_fork", [False, True])

@@ -65,7 +65,9 @@ def test_a_streamed_json_answer_stays_valid_when_its_server_is_killed(llama):
     ]
     with (
         llama_server("--ctx-size", "2048") as doomed,
-        fleet_of(doomed, INFERENCE_SERVER_URL=f"{doomed.url},{llama.url}") as fleet,
+        fleet_of(
+            doomed, MODEL_ID=MODEL_ID, INFERENCE_SERVER_URL=f"{doomed.url},{llama.url}"
+        ) as fleet,
     ):
         wait_until(lambda: fleet.worker.log.count("is healthy") == 2)
         stream = fleet.chat(messages, response_format=response_format, max_tokens=64, stream=True)

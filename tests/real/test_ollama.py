@@ -70,7 +70,12 @@ def test_what_ollama_would_drop_in_silence_is_refused(lane, request):
 def test_an_answer_goes_on_when_ollamas_runner_is_killed(rendered):
     numbers = ", ".join(map(str, range(1, 60)))
     stream = rendered.client.completions.create(
-        model=rendered.hub.model, prompt=numbers[:34], temperature=0, max_tokens=100, stream=True
+        model=rendered.hub.model,
+        prompt=numbers[:34],
+        temperature=0,
+        max_tokens=100,
+        stream=True,
+        extra_body={"repetition_penalty": 1},  # Ollama's default would end the count at 20.
     )
     text = ""
     while len(text) < 10:
