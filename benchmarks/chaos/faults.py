@@ -249,6 +249,7 @@ class SupervisorFault(Fault):
                 for child in self.target.process.stats.children():
                     if tether.__file__ in child.cmdline() and child.children():
                         return [child, *child.children()]
+            return None
 
         return await until(found, "its server")
 
