@@ -138,7 +138,8 @@ class KillMachine(Fault):
 
     @staticmethod
     def targets(fleet):
-        return fleet.machines
+        """One is spared, or a request that waits for its turn could see three workers die."""
+        return fleet.machines[1:]
 
     async def ready(self):
         """At any moment: the other machine may have all the work."""
