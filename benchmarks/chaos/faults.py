@@ -138,15 +138,18 @@ class KillMachine(Fault):
 
     @staticmethod
     def targets(fleet):
-        """One is spared, or a request that waits for its turn could see three workers die."""
-        return fleet.machines[1:]
+        return fleet.machines[1:]  # As among the other workers, one is spared.
 
     async def ready(self):
         """At any moment: the other machine may have all the work."""
 
     async def strike(self):
         self.target.kill()
+
+    async def mend(self):
         await self.target.start()
+        # It is back in seconds, so one request that waits for its turn could see it die thrice.
+        await asyncio.sleep(20)
 
 
 class StallServer(ServerFault):
