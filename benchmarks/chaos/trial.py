@@ -25,7 +25,7 @@ _BACKGROUND_CLIENTS = 8
 class Plan:
     seed: int = 1
     requests: int = 20_000
-    faults: int = 500
+    faults: int = 500  # With no more than there are kinds, each kind strikes once.
     workers: int = 4
     time_limit: int = 1800
     redis: bool = False
@@ -130,7 +130,8 @@ class Trial:
                 names = [victim.name for victim in fault.victims]
                 earlier = [latest[n] for n in names if n in latest and not latest[n].done()]
                 last = last_of_kind.get(type(fault))
-                if earlier and last and (fault.may_be_skipped or not last.done()):
+                is_held_up = earlier and last and (fault.may_be_skipped or not last.done())
+                if is_held_up or (last and plan.faults <= len(faults.kinds_for(fleet))):
                     await asyncio.sleep(0.02)
                     continue
                 last_of_kind[type(fault)] = task = tasks.create_task(self._strike(fault, earlier))
