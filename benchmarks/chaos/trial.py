@@ -18,6 +18,7 @@ from tests.support.swapping_server import answer_of
 from tests.support.vocabularies import smol_tokenizer
 
 _SECONDS_BETWEEN_FAULTS = 0.85
+_TOUR_GAP_SECONDS = 2
 _BACKGROUND_CLIENTS = 8
 
 
@@ -25,7 +26,7 @@ _BACKGROUND_CLIENTS = 8
 class Plan:
     seed: int = 1
     requests: int = 20_000
-    faults: int = 500  # With no more than there are kinds, each kind strikes once.
+    faults: int = 500  # With no more than there are kinds, it is a tour: each once, and apart.
     workers: int = 4
     time_limit: int = 1800
     redis: bool = False
@@ -54,6 +55,8 @@ class Trial:
         self._numbers = itertools.count()
         self._struck = []
         self._is_over = False
+        self._is_tour = plan.faults <= len(faults.REDIS_KINDS if plan.redis else faults.KINDS)
+        self._turn = asyncio.Lock()
 
     async def run(self):
         async with Rig(self._folder) as rig, LoadClient() as client:
@@ -131,7 +134,7 @@ class Trial:
                 earlier = [latest[n] for n in names if n in latest and not latest[n].done()]
                 last = last_of_kind.get(type(fault))
                 is_held_up = earlier and last and (fault.may_be_skipped or not last.done())
-                if is_held_up or (last and plan.faults <= len(faults.kinds_for(fleet))):
+                if is_held_up or (last and self._is_tour):
                     await asyncio.sleep(0.02)
                     continue
                 last_of_kind[type(fault)] = task = tasks.create_task(self._strike(fault, earlier))
@@ -144,6 +147,9 @@ class Trial:
         # Real faults do not wait for a request. Struck at once, a target that has just come back
         # would always die under the very request that is being tried again.
         await asyncio.sleep(random.random())
+        if self._is_tour:  # Three faults at once may stop a request, by design.
+            async with self._turn:
+                await asyncio.sleep(_TOUR_GAP_SECONDS)
         self._record(fault)
         await fault.strike()
         if fault.problem:
