@@ -180,4 +180,5 @@ class Trial:
                 outcome.failures.append(f"{path.name} holds an error")
         outcome.resources = growth.rows()
         grown = (row["resource"] for row in outcome.resources if row["trend"] == "grew")
-        outcome.failures += [f"{resource} grew" for resource in grown]
+        if not self._is_tour:  # There, pools still fill, and workers gather at one coordinator.
+            outcome.failures += [f"{resource} grew" for resource in grown]
