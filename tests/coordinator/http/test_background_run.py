@@ -16,6 +16,7 @@ from worker.coordinator.http.responses.archive import Archive, record_of
 from worker.coordinator.http.responses.background import Background
 from worker.coordinator.http.responses.journal import Journal, Order
 from worker.coordinator.http.responses.run import MAX_SETBACKS, Run
+from worker.coordinator.http.usage.ledger import Ledger
 from worker.coordinator.service import Finished, Opening, plain_error
 from worker.coordinator.store.sqlite import SqliteStore
 from worker.coordinator.store.store import Limits
@@ -45,13 +46,17 @@ async def put_job(store, response_id="resp_1", key_name="ann", stream=True, **fi
     await store.put(record_of(key_name, journal.queued, []), journal.step("me"))
 
 
+async def run_job(store, scheduler):
+    run = Run(Journal.read(await store.journal("resp_1")), store, "me", lambda: None)
+    await run.run(scheduler, ANONYMOUS, AsyncExitStack(), is_new=True, require_quota=lambda: None)
+
+
 def events_after(runs, folder, **limits):
     async def run_all():
         store = SqliteStore(folder, Limits(**limits))
         await put_job(store)
         for events in runs:
-            run = Run(Journal.read(await store.journal("resp_1")), store, "me", lambda: None)
-            await run.run(ScriptedScheduler(events), ANONYMOUS, AsyncExitStack(), is_new=True)
+            await run_job(store, ScriptedScheduler(events))
         stored = await store.events("resp_1", 0)
         await store.close()
         return [json.loads(event.partition(b"data:")[2]) for event in stored]
@@ -86,8 +91,7 @@ def test_an_unseen_answer_that_no_worker_can_continue_begins_again(tmp_path):
     async def run_both():
         await put_job(store := SqliteStore(tmp_path, Limits()), stream=False)
         for events in [token("old"), GAVE_UP], [token("new"), Finished("eos_token", None, None)]:
-            run = Run(Journal.read(await store.journal("resp_1")), store, "me", lambda: None)
-            await run.run(OtherWeights(events), ANONYMOUS, AsyncExitStack(), is_new=True)
+            await run_job(store, OtherWeights(events))
         stored = await store.get("resp_1")
         await store.close()
         return json.loads(stored.output)
@@ -107,8 +111,7 @@ def test_a_strict_call_that_nobody_watches_is_held_back_for_another_try(tmp_path
 
     async def run_once():
         await put_job(store := SqliteStore(tmp_path, Limits()), stream=False, tools=tools)
-        run = Run(Journal.read(await store.journal("resp_1")), store, "me", lambda: None)
-        await run.run(Noting([NOBODY_CAME]), ANONYMOUS, AsyncExitStack(), is_new=True)
+        await run_job(store, Noting([NOBODY_CAME]))
         await store.close()
 
     asyncio.run(run_once())
@@ -117,7 +120,7 @@ def test_a_strict_call_that_nobody_watches_is_held_back_for_another_try(tmp_path
 
 def background_on(store, scheduler=None):
     policy = SimpleNamespace(clients=Keys(ANONYMOUS))
-    return Background(Archive(store, 1), scheduler, policy, 4, lambda *_: None)
+    return Background(Archive(store, 1), scheduler, policy, Ledger(store, None), 4, lambda *_: None)
 
 
 def test_stopping_outlasts_a_store_that_swallows_a_cancellation(tmp_path):

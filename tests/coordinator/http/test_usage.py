@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.coordinator import CLIENT_KEY, MODEL, coordinator, wait_until
 from tests.support.redis_server import RedisServer
+from worker.coordinator.http.responses.background import MAX_QUEUED
 
 TEAM = """
 keys.ops = { key = "key-ops", admin = true }
@@ -99,6 +100,34 @@ def test_a_second_coordinator_sees_running_answers_and_orders_in_the_store(start
     assert ask(other, "key-guest").result().status_code == 429
     assert max(call(hub, "key-ops", "/history").json()["running"]) > 0
     hub.process.kill()
+
+
+def test_a_used_up_quota_ends_the_background_responses_that_have_not_begun(start):
+    def ask_in_background():
+        body = {"model": hub.model, "input": "Hi", "background": True}
+        return call(hub, "key-guest", "/v1/responses", body).json()["id"]
+
+    def stored(response_id):
+        return call(hub, "key-guest", f"/v1/responses/{response_id}").json()
+
+    hub = start()
+    worker, begun = hub.worker(slots=2), ask_in_background()
+    worker.take().start().token("one")
+    ask_in_background()
+    costly = worker.take().start().token("Many")
+    waiting = [ask_in_background() for _ in range(MAX_QUEUED + 2)]  # In the queue, and before it.
+    worker.send(response_type="capacity", slots=1)
+    costly.finish(usage={"prompt_tokens": 1, "completion_tokens": 99})
+    wait_until(lambda: {stored(each)["status"] for each in waiting} == {"failed"})
+    assert "has used its 100 tokens" in stored(waiting[0])["error"]["message"]
+    wait_until(lambda: hub.log.count("code=quota_exceeded") == len(waiting))
+    assert counts(hub, "key-guest") == {"@guest": (1, 1, 99)}
+    hub.process.terminate()
+    assert hub.process.wait(30) == 0
+
+    hub = start()
+    hub.worker().take().start().token(" two").finish()
+    wait_until(lambda: stored(begun)["status"] == "completed")
 
 
 def test_what_counts_and_how_it_is_given(start):

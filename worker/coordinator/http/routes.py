@@ -60,7 +60,8 @@ def build_app(
             app.add_routes(web.post(path, serve) for path in endpoint.paths)
     archive = Archive(store, settings.coordinator_store_days)
     queue_size, keepalive = settings.coordinator_queue_size, settings.coordinator_keepalive_interval
-    app[BACKGROUND] = background = Background(archive, scheduler, policy, queue_size, gate.account)
+    background = Background(archive, scheduler, policy, books.ledger, queue_size, gate.account)
+    app[BACKGROUND] = background
     app.add_routes(ResponseRoutes(handler, scheduler, archive, background, keepalive).routes(gate))
     app.add_routes(_model_routes(scheduler, policy, gate))
     app.add_routes(_fleet_routes(scheduler, policy, books, gate))

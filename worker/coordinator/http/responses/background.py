@@ -22,6 +22,7 @@ from worker.coordinator.http.record import RequestRecord
 from worker.coordinator.http.responses.archive import Archive, record_of
 from worker.coordinator.http.responses.journal import Journal, Order, key_and_model
 from worker.coordinator.http.responses.run import Run
+from worker.coordinator.http.usage.ledger import Ledger
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.store.store import StoredResponse, StoreError
 from worker.coordinator.tasks import cancel_all
@@ -43,11 +44,13 @@ class Background:
         archive: Archive,
         scheduler: Scheduler,
         policy: AccessPolicy,
+        ledger: Ledger,
         queue_size: int,
         account: Callable[[RequestRecord, str], None],
     ) -> None:
         self._archive, self._store = archive, archive.store
         self._scheduler, self._keys, self._account = scheduler, policy.clients, account
+        self._ledger = ledger
         self._most_queued = max(1, min(MAX_QUEUED, queue_size // 4))
         self._runner = secrets.token_hex(8)
         self._is_on = False
@@ -140,7 +143,8 @@ class Background:
                     return
                 key = self._key_named(run.record.key_name)
                 if key and key.allows(run.record.stats.model):
-                    await run.run(self._scheduler, key, turn, is_new)
+                    require_quota = partial(self._require_quota, run)
+                    await run.run(self._scheduler, key, turn, is_new, require_quota)
                 else:
                     message = "The key that asked for this response may no longer use its model."
                     await run.fail(RefusalError(403, "model_not_allowed", message))
@@ -164,6 +168,11 @@ class Background:
             return None
         journal = await asyncio.to_thread(Journal.read, entries)  # It may be a long answer.
         return Run(journal, self._store, runner, partial(self._tell_readers, response_id))
+
+    def _require_quota(self, run: Run) -> None:
+        """Jobs are accepted far faster than they use up a quota. Raises RefusalError."""
+        if not run.has_begun and (key := self._key_named(run.record.key_name)):
+            self._ledger.require_quota(key)
 
     def _note_end(self, run: Run, response_id: str) -> None:
         if run.has_ended:

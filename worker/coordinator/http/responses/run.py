@@ -4,10 +4,10 @@ import asyncio
 import dataclasses
 import time
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 from worker.coordinator.access.keys import KeyRules
-from worker.coordinator.http.errors import problem_of
+from worker.coordinator.http.errors import RefusalError, problem_of
 from worker.coordinator.http.handler import job_options
 from worker.coordinator.http.record import RequestRecord, estimate_prompt_tokens
 from worker.coordinator.http.responses.journal import Journal
@@ -42,26 +42,39 @@ class Run:
         self._has_worker = asyncio.Event()
 
     async def run(
-        self, scheduler: Scheduler, key: KeyRules, turn: AsyncExitStack, is_new: bool
+        self,
+        scheduler: Scheduler,
+        key: KeyRules,
+        turn: AsyncExitStack,
+        is_new: bool,
+        require_quota: Callable[[], None],
     ) -> None:
         """`turn` is closed when the job leaves the queue. Raises StoreError."""
         withdraw = None
         try:
             async with turn:
-                withdraw = await self._submit(scheduler, key, is_new)
-                await self._has_worker.wait()
+                withdraw = await self._submit(scheduler, key, is_new, require_quota)
+                while not self._has_worker.is_set():
+                    require_quota()
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_RETRY_SECONDS):
+                            await self._has_worker.wait()
             while not self._outcome:
                 await self._has_news.wait()
                 if not (self._outcome or await self._keep()):
                     return
                 await asyncio.sleep(0 if self._outcome else _WRITE_PAUSE_SECONDS)
-        except ServiceError as error:
+        except (ServiceError, RefusalError) as error:
             self._outcome = error
         finally:
             outcome = self._outcome
             if withdraw:
                 withdraw()
         await self._conclude(outcome)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._journal.written is not None
 
     async def fail(self, error: Exception) -> None:
         self.record.error = error
@@ -74,7 +87,7 @@ class Run:
         await self._keep()
 
     async def _submit(
-        self, scheduler: Scheduler, key: KeyRules, is_new: bool
+        self, scheduler: Scheduler, key: KeyRules, is_new: bool, require_quota: Callable[[], None]
     ) -> Callable[[], None]:
         journal, written = self._journal, self._journal.written
         [job] = journal.parsed.jobs
@@ -95,6 +108,7 @@ class Run:
         )
         patient_until = time.monotonic() + (0 if is_new else RETURN_SECONDS)
         while True:
+            require_quota()
             try:
                 self._outcome = None
                 self._has_worker.clear()

@@ -27,6 +27,11 @@ class Ledger:
 
     def admit(self, record: RequestRecord, key: KeyRules) -> None:
         """The caller owes a `settle`. Raises RefusalError."""
+        self.require_quota(key)
+        self._running[record] = None
+
+    def require_quota(self, key: KeyRules) -> None:
+        """Raises RefusalError."""
         now = time.time()
         today = start_of(DAY, now)
         if key.tokens_per_day and self._daily_tokens[today, key.name] >= key.tokens_per_day:
@@ -37,7 +42,6 @@ class Ledger:
                 f"They reset at 00:00 UTC, in {hours} h {minutes} min."
             )
             raise RefusalError(429, "quota_exceeded", message, retry_after=seconds)
-        self._running[record] = None
 
     def settle(self, record: RequestRecord) -> None:
         """Of a request that has ended. It counts if a worker had it."""
