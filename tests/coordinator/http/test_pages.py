@@ -253,7 +253,7 @@ def test_it_says_what_each_machine_runs_and_how_to_add_one(hub, page):
     twins = [hub.worker("twin") for _ in range(2)]
     page.goto(f"{hub.url}/#key={ADMIN_KEY}")
     expect(page.locator("#total-workers")).to_have_text("5")
-    expect(page.locator("#total-slots")).to_have_text("0 / 4")  # The cold model adds none.
+    expect(page.locator("#total-slots")).to_have_text("0 / 4")  # A second model adds none.
     names = ["sick", "old0.1.9, but", f"desk{__version__}", "twin", "twin"]
     expect(page.locator("#workers .name")).to_contain_text(names)
     page.get_by_label("Filter").fill("DESK")
@@ -270,6 +270,15 @@ def test_it_says_what_each_machine_runs_and_how_to_add_one(hub, page):
     page.get_by_text("Add a machine").click()
     expect(page.get_by_text("pip install")).to_be_visible()
     expect(page.get_by_text("Other machines cannot reach")).to_be_visible()
+
+
+def test_the_models_of_one_machine_share_its_slots(hub, page):
+    identity = uuid.uuid4().hex
+    for hub.model in "abc":
+        hub.link().register(hub.info("desk", slots=4) | {"identity": identity, "offer": hub.model})
+    hub.worker("other", slots=2)
+    page.goto(f"{hub.url}/#key={CLIENT_KEY}")
+    expect(page.locator("#total-slots")).to_have_text("0 / 6")
 
 
 def test_a_failed_drain_is_named_until_the_coordinator_returns(hub, page):

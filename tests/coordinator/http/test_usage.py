@@ -1,13 +1,17 @@
 """Usage, quotas and drains, and how they outlast a coordinator."""
 
+import asyncio
 import contextlib
 import time
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.coordinator import CLIENT_KEY, MODEL, coordinator, wait_until
 from tests.support.redis_server import RedisServer
 from worker.coordinator.http.responses.background import MAX_QUEUED
+from worker.coordinator.http.usage.history import MINUTE, History
 
 TEAM = """
 keys.ops = { key = "key-ops", admin = true }
@@ -128,6 +132,32 @@ def test_a_used_up_quota_ends_the_background_responses_that_have_not_begun(start
     hub = start()
     hub.worker().take().start().token(" two").finish()
     wait_until(lambda: stored(begun)["status"] == "completed")
+
+
+def test_the_charts_count_the_slots_of_a_machine_once(monkeypatch):
+    def queue(*offers):
+        workers = [
+            SimpleNamespace(identity=machine, slots=slots, running=running, warmth=warmth)
+            for machine, slots, running, warmth in offers
+        ]
+        return SimpleNamespace(waiting=[], local_workers=dict(enumerate(workers)))
+
+    async def add_tallies(tallies):
+        for tally in tallies:
+            if (tally.step, tally.measure) == (MINUTE, "slots"):
+                slots[tally.subject] += tally.amount / 1000
+
+    queues = {
+        "busy": queue(("desk", 4, 2, "loaded"), ("rack", 8, 0, "loaded")),
+        "idle": queue(("desk", 2, 0, "loaded")),
+        "cold": queue(("desk", 2, 0, "cold")),
+    }
+    clock, slots = SimpleNamespace(time=time.time, monotonic=iter([0, 1]).__next__), Counter()
+    monkeypatch.setattr("worker.coordinator.http.usage.history.time", clock)
+    history = History(SimpleNamespace(add_tallies=add_tallies), SimpleNamespace(queues=queues))
+    history.sample_load()
+    asyncio.run(history.save())
+    assert slots == {"busy": 3 + 8, "idle": 1}
 
 
 def test_what_counts_and_how_it_is_given(start):

@@ -59,10 +59,9 @@ function drawHistory(speed) {
   byId("history").setAttribute("points", points.join(" "));
 }
 
-// A machine offers slots for each of its models, but may have room for only one.
+// A machine offers the same slots to each of its models.
 function slotsOf({ offers }) {
-  const loaded = offers.filter(({ warmth, running }) => warmth === "loaded" || running);
-  return Math.max(sum(loaded, "slots"), ...offers.map((offer) => offer.slots));
+  return Math.max(sum(offers, "running"), ...offers.map((offer) => offer.slots));
 }
 
 function showTotals(models, machines, absent) {

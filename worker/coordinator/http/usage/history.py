@@ -11,6 +11,7 @@ from worker.coordinator.access.keys import KeyRules
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.service import note
 from worker.coordinator.store.store import Store, Tally, UsageRow
+from worker.coordinator.workers.connected_worker import ConnectedWorker
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 
@@ -54,14 +55,19 @@ class History:
     def sample_load(self) -> None:
         now = time.monotonic()
         elapsed_ms, self._sampled_at = round(1000 * (now - self._sampled_at)), now
+        machines: dict[str, list[tuple[str, ConnectedWorker]]] = defaultdict(list)
         for model, queue in self._scheduler.queues.items():
-            workers = queue.local_workers.values()
-            running = sum(worker.running for worker in workers)
-            # A machine offers slots for each of its models, but may have room for only one.
-            loaded = (worker for worker in workers if worker.warmth == "loaded" or worker.running)
-            slots = sum(max(worker.slots, worker.running) for worker in loaded)
-            for measure, count in zip(_LOADS, (running, len(queue.waiting), slots), strict=True):
-                self._add(measure, model, count * elapsed_ms)
+            self._add("queued", model, len(queue.waiting) * elapsed_ms)
+            for worker in queue.local_workers.values():
+                if worker.warmth == "loaded" or worker.running:
+                    machines[worker.identity].append((model, worker))
+        for offers in machines.values():
+            # A machine's models share its slots, so each gets an even part of the free ones.
+            running = sum(worker.running for _, worker in offers)
+            free = max(0, max(worker.slots for _, worker in offers) - running) / len(offers)
+            for model, worker in offers:
+                self._add("running", model, worker.running * elapsed_ms)
+                self._add("slots", model, round((worker.running + free) * elapsed_ms))
 
     async def save(self) -> None:
         """What the store refuses is dropped, and leaves a gap in a chart."""
