@@ -74,6 +74,7 @@ def test_it_is_read_however_it_was_saved(tmp_path, encoding, newline):
         ('[keys.a]\nkey = "KEY\u200b"', "an invisible character"),
         ('[workers.a]\nkey = "KEY"\nmodels = ["m\u200b"]', "a.models.0 has an invisible"),
         ('[keys.a]\nkey = "KEY"\ncache_group = "\u200bg"', "a.cache_group has an invisible"),
+        ('[models."m\u200b"]', "has an invisible character"),
         ('[models.""]', "needs an id"),
         ('[workers.a]\nkey =\u00a0"KEY"', "column 6), where it has a no-break space"),
         ("[workers.a]\nkey = \u201cKEY\u201d", "a left double quotation mark"),

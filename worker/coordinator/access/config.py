@@ -179,6 +179,8 @@ def _ids_by_name(models: dict[str, _ModelTable]) -> dict[str, str]:
     for model, table in models.items():
         if not model or model != model.strip():
             raise ValueError(f"the model {model!r} needs an id, without space around it")
+        if not model.isprintable():
+            raise ValueError(f"the model {model!r} has an invisible character")
         for name in {*table.aliases, *table.served_as} - {model}:
             if name in models or name in ids:
                 raise ValueError(f"the name {name!r} stands for two models")
