@@ -338,6 +338,7 @@ def test_the_docs_show_the_routes_and_their_fields(hub, page):
     page.goto(f"{hub.url}/docs")
     expect(page.get_by_role("heading", name="POST /v1/chat/completions")).to_be_visible()
     expect(page.locator("#ChatRequest")).to_contain_text("max_thinking_tokens")
+    expect(page.get_by_text(f"curl -X DELETE {hub.url}/v1/responses/ID")).to_be_visible()
     assert "undefined" not in page.inner_text("main")
     assert page.locator("tr:has(td[data-label=Meaning]:empty)").all_inner_texts() == []
     targets = page.eval_on_selector_all("a[href^='#']", "links => links.map((link) => link.hash)")

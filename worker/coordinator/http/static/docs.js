@@ -38,7 +38,7 @@ function curl(path, method, { requestBody, security }) {
   const body = requestBody?.content["application/json"].example;
   const address = baseUrl + path.replace(/\{(\w+)\}/, (_, name) => name.toUpperCase());
   return [
-    `curl ${method === "post" && !body ? "-X POST " : ""}${address}`,
+    `curl ${method === "get" || body ? "" : `-X ${method.toUpperCase()} `}${address}`,
     security && '-H "Authorization: Bearer $CLIENT_API_KEY"',
     body && '-H "Content-Type: application/json"',
     body && `-d '${JSON.stringify(body).replaceAll("'", "\\u0027")}'`,
