@@ -1,5 +1,6 @@
 """The request fields that several APIs share, and the part of a job that they make."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -7,11 +8,13 @@ from msgspec import Meta
 from worker.coordinator.frontends.fields import Checked, NonNegative, Object, note
 from worker.coordinator.frontends.frontend import (
     SAFETY_LEVEL,
+    OneEventWriter,
     ParsedRequest,
     ParseOptions,
     ResponseWriter,
     affinity_key,
 )
+from worker.coordinator.service import Begun, plain_error
 from worker.coordinator.tool_images import has_tool_images, with_notes
 from worker.protocol.job import MAX_LOGIT_BIASES, MAX_STOPS, GenerateJob, Sampling
 
@@ -127,6 +130,17 @@ class GenerationFields(RequestFields, kw_only=True):
             self.is_low_priority,
             self.cache_salt,
         )
+
+    def count(self, job: GenerateJob, shape: Callable[[int], object]) -> ParsedRequest:
+        """The response is the length of the job's prompt, in that shape. Raises JobError."""
+
+        def describe(begun: Begun) -> object:
+            if begun.prompt_tokens is None:
+                raise plain_error("invalid_request", "This model's worker cannot count tokens.")
+            return shape(begun.prompt_tokens)
+
+        writer = OneEventWriter(Begun, describe)
+        return self.parsed([job], writer).render_only(writer)
 
 
 def _opening(job: GenerateJob) -> tuple[object, bool]:

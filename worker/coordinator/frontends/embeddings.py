@@ -17,6 +17,7 @@ from worker.coordinator.frontends.frontend import (
 from worker.coordinator.frontends.openai_common import error_body
 from worker.coordinator.service import Event, Finished
 from worker.protocol.job import EmbedJob, invalid
+from worker.protocol.to_coordinator import Usage
 
 MAX_INPUTS = 2048  # As at OpenAI.
 JOB_INPUTS = 64  # Their vectors fit in one frame, at far more dimensions than any model has.
@@ -48,8 +49,8 @@ class EmbeddingUsage(Struct):
     total_tokens: int
 
     @classmethod
-    def of(cls, stats: RequestStats) -> "EmbeddingUsage | None":
-        return cls(stats.usage.prompt_tokens, stats.usage.prompt_tokens) if stats.usage else None
+    def of(cls, usage: Usage | None) -> "EmbeddingUsage | None":
+        return cls(usage.prompt_tokens, usage.prompt_tokens) if usage else None
 
 
 class EmbeddingList(Struct):
@@ -75,7 +76,7 @@ class EmbeddingWriter:
             EmbeddingRow(place, vector)
             for place, vector in enumerate(event.embeddings or [], index * JOB_INPUTS)
         ]
-        return [EmbeddingList(self._model, rows, EmbeddingUsage.of(stats))]
+        return [EmbeddingList(self._model, rows, EmbeddingUsage.of(stats.usage))]
 
     def fold(self, chunks: list[EmbeddingList]) -> EmbeddingList:
         rows = sorted((row for chunk in chunks for row in chunk.data), key=lambda row: row.index)

@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from msgspec import structs
 
@@ -16,6 +16,7 @@ from worker.protocol.to_coordinator import Usage
 SAFETY_LEVEL = 1  # Of every client's jobs.
 
 ChunkT = TypeVar("ChunkT")
+EventT = TypeVar("EventT", bound=Event)
 
 
 class Problem(NamedTuple):
@@ -64,6 +65,23 @@ class ResponseWriter(Protocol[ChunkT]):
 
         Its tokens were written as TokenLog replays them. It may hold arrays of lazy_json.py.
         """
+
+
+@dataclass(frozen=True)
+class OneEventWriter(Generic[EventT]):
+    """The ResponseWriter of one job, whose whole response is made from one of its events."""
+
+    kind: type[EventT]
+    make: Callable[[EventT], object]
+
+    def write(self, index: int, event: Event, stats: RequestStats) -> list[object]:
+        return [self.make(event)] if isinstance(event, self.kind) else []
+
+    def fail(self, problem: Problem) -> object:
+        raise NotImplementedError("Such a response is never streamed")
+
+    def fold(self, chunks: list[object]) -> object:
+        return chunks[0]
 
 
 @dataclass(frozen=True)

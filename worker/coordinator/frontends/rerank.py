@@ -1,5 +1,6 @@
 """Reranking, in the shape that vLLM, llama.cpp, Jina and Cohere share."""
 
+from functools import partial
 from typing import Annotated
 
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -10,13 +11,12 @@ from worker.coordinator.frontends.common_fields import RequestFields
 from worker.coordinator.frontends.embeddings import MAX_INPUTS, EmbeddingUsage, Truncate
 from worker.coordinator.frontends.fields import Checked, NonNegative, note
 from worker.coordinator.frontends.frontend import (
+    OneEventWriter,
     ParsedRequest,
     ParseOptions,
-    RequestStats,
     affinity_key,
 )
-from worker.coordinator.frontends.openai_common import error_body
-from worker.coordinator.service import Event, Finished
+from worker.coordinator.service import Finished
 from worker.protocol.job import RerankJob
 
 
@@ -47,30 +47,6 @@ class Ranking(Struct):
     usage: EmbeddingUsage | None
 
 
-class RerankWriter:
-    """The ResponseWriter of /v1/rerank. Its one job gives one chunk."""
-
-    fail = staticmethod(error_body)
-
-    def __init__(self, request: RerankRequest, texts: list[str]) -> None:
-        self._request, self._texts = request, texts
-
-    def write(self, index: int, event: Event, stats: RequestStats) -> list[Ranking]:
-        if not isinstance(event, Finished):
-            return []
-        request = self._request
-        results = [RerankResult(*scored) for scored in enumerate(event.scores or [])]
-        results.sort(key=lambda result: -result.relevance_score)
-        results = results[: request.top_n or None]
-        if request.return_documents:
-            for result in results:
-                result.document = Document(self._texts[result.index])
-        return [Ranking(new_id("rerank"), request.model, results, EmbeddingUsage.of(stats))]
-
-    def fold(self, chunks: list[Ranking]) -> Ranking:
-        return chunks[0]
-
-
 def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
     """Raises JobError."""
     request = fields.read(fields.decode(body), RerankRequest, options.ignored_fields)
@@ -81,6 +57,16 @@ def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
         request.model,
         [job],
         affinity_key(request.query, is_under_way=False),
-        RerankWriter(request, texts),
+        OneEventWriter(Finished, partial(_ranking, request, texts)),
         is_low_priority=request.is_low_priority,
     )
+
+
+def _ranking(request: RerankRequest, texts: list[str], finished: Finished) -> Ranking:
+    results = [RerankResult(*scored) for scored in enumerate(finished.scores or [])]
+    results.sort(key=lambda result: -result.relevance_score)
+    results = results[: request.top_n or None]
+    if request.return_documents:
+        for result in results:
+            result.document = Document(texts[result.index])
+    return Ranking(new_id("rerank"), request.model, results, EmbeddingUsage.of(finished.usage))

@@ -1,7 +1,7 @@
 """/tokenize and /detokenize, in vLLM's shapes. llama.cpp's `content` works too."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,17 +11,15 @@ from worker.coordinator.frontends.common_fields import TemplateVariables
 from worker.coordinator.frontends.completions import chat_request
 from worker.coordinator.frontends.fields import Checked, Object, TokenId, note
 from worker.coordinator.frontends.frontend import (
+    OneEventWriter,
     ParsedRequest,
     ParseOptions,
-    RequestStats,
     affinity_key,
 )
-from worker.coordinator.frontends.openai_common import error_body
-from worker.coordinator.service import Begun, Event
+from worker.coordinator.service import Begun
 from worker.protocol import codec
 from worker.protocol.job import GenerateJob, Job, TokenizeJob, invalid
 
-BodyT = TypeVar("BodyT")
 Model = Annotated[str, note("A name from /v1/models.")]
 
 
@@ -54,21 +52,6 @@ class Detokenized(Struct):
     content: Annotated[str, note("llama.cpp's name for `prompt`.")]
 
 
-class _Writer(Generic[BodyT]):
-    """The response is a part of the worker's description of a prompt."""
-
-    fail = staticmethod(error_body)
-
-    def __init__(self, read: Callable[[Object], BodyT]) -> None:
-        self._read = read
-
-    def write(self, index: int, event: Event, stats: RequestStats) -> list[BodyT]:
-        return [self._read(event.debug or {})] if isinstance(event, Begun) else []
-
-    def fold(self, chunks: list[BodyT]) -> BodyT:
-        return chunks[0]
-
-
 def parse_tokenize(body: bytes, options: ParseOptions) -> ParsedRequest:
     """Raises JobError."""
     request = fields.read(fields.decode(body), TokenizeRequest, options.ignored_fields)
@@ -96,9 +79,11 @@ def _chat_job(request: TokenizeRequest, options: ParseOptions) -> Job:
     return replace(job, truncate=False, best_effort=True, debug=True)  # Even over the context.
 
 
-def _parsed(model: str, job: Job, read: Callable[[Object], Any]) -> ParsedRequest:
+def _parsed(model: str, job: Job, read: Callable[[Object], object]) -> ParsedRequest:
+    """`read` makes the response from the worker's description of a prompt."""
     job.validate()
-    return ParsedRequest(model, [job], affinity_key("", is_under_way=False), _Writer(read))
+    writer = OneEventWriter(Begun, lambda begun: read(begun.debug or {}))
+    return ParsedRequest(model, [job], affinity_key("", is_under_way=False), writer)
 
 
 def _tokens(description: Object) -> Tokens:

@@ -17,7 +17,8 @@ from worker.coordinator.frontends.completions.text_request import (
 from worker.coordinator.frontends.completions.writer import CallStyle
 from worker.coordinator.frontends.conversation import MAX_MESSAGES, Part
 from worker.coordinator.frontends.fields import Checked, NonNegative, Object, Positive, note
-from worker.coordinator.frontends.frontend import ParsedRequest, ParseOptions
+from worker.coordinator.frontends.frontend import OneEventWriter, ParsedRequest, ParseOptions
+from worker.coordinator.service import Begun
 from worker.protocol.job import MAX_TOOLS, GenerateJob, Image, Message, Role, invalid
 
 MAX_COPIED_TOOLS = 4 * MAX_TOOLS  # Each choice's worker renders and compiles them all.
@@ -203,7 +204,11 @@ def parse(body: bytes, options: ParseOptions) -> ParsedRequest:
 
 def parse_render(body: bytes, options: ParseOptions) -> ParsedRequest:
     """The same body, as one job that ends when its prompt is built. Raises JobError."""
-    return parse(body, options).render_only(writer.RenderWriter())
+    return parse(body, options).render_only(OneEventWriter(Begun, _description))
+
+
+def _description(begun: Begun) -> Object:
+    return (begun.debug or {}) | {"truncated": begun.truncated}
 
 
 def _max_tokens(request: ChatRequest) -> int:

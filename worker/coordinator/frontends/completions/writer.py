@@ -295,20 +295,6 @@ class CompletionWriter:
         return []
 
 
-class RenderWriter:
-    """The ResponseWriter of /v1/chat/render, whose one chunk describes the prompt."""
-
-    fail = staticmethod(error_body)
-
-    def write(self, index: int, event: Event, stats: RequestStats) -> list[dict[str, Any]]:
-        if isinstance(event, Begun):
-            return [(event.debug or {}) | {"truncated": event.truncated}]
-        return []
-
-    def fold(self, chunks: list[dict[str, Any]]) -> dict[str, Any]:
-        return chunks[0]
-
-
 def _joined(pieces: list[ChatToolCall]) -> ChatToolCall:
     arguments = "".join(piece.function.arguments for piece in pieces)
     return replace(pieces[0], function=replace(pieces[0].function, arguments=arguments), index=None)

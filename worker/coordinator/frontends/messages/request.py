@@ -17,10 +17,10 @@ from worker.coordinator.frontends.conversation import MAX_MESSAGES, Part
 from worker.coordinator.frontends.fields import Checked, NonNegative, Object, Positive, note
 from worker.coordinator.frontends.frontend import ParsedRequest, ParseOptions
 from worker.coordinator.frontends.messages.writer import (
-    CountWriter,
     MessageWriter,
     TextBlock,
     ThinkingBlock,
+    TokenCount,
     ToolUseBlock,
 )
 from worker.coordinator.tool_images import IMAGE_NOTE
@@ -190,8 +190,7 @@ def parse_count(body: bytes, options: ParseOptions) -> ParsedRequest:
     job = _job(request, options)
     # Clients also count what could not be answered: a whole transcript, or one over the context.
     job = replace(job, partial=_has_plain_prefill(job), truncate=False, best_effort=True)
-    writer = CountWriter()
-    return request.parsed([job], writer).render_only(writer)
+    return request.count(job, TokenCount)
 
 
 def _job(request: CountRequest, options: ParseOptions) -> GenerateJob:

@@ -260,22 +260,6 @@ class MessageWriter(BlockWriter[MessageEvent]):
         return [MessageDelta(stop, counts), MessageStop()]
 
 
-class CountWriter:
-    """The ResponseWriter of /v1/messages/count_tokens."""
-
-    fail = staticmethod(error_body)
-
-    def write(self, index: int, event: Event, stats: RequestStats) -> list[TokenCount]:
-        if not isinstance(event, Begun):
-            return []
-        if event.prompt_tokens is None:
-            raise plain_error("invalid_request", "This model's worker cannot count tokens.")
-        return [TokenCount(event.prompt_tokens)]
-
-    def fold(self, chunks: list[TokenCount]) -> TokenCount:
-        return chunks[0]
-
-
 def _filled(block: AnswerBlock, text: str, is_cut: bool) -> AnswerBlock:
     if isinstance(block, ToolUseBlock):
         return replace(block, input=_input(text, is_cut))

@@ -16,8 +16,13 @@ from worker.coordinator.frontends.common_fields import (
 from worker.coordinator.frontends.conversation import MAX_MESSAGES, Part
 from worker.coordinator.frontends.fields import Checked, Object, Positive, note
 from worker.coordinator.frontends.frontend import ParsedRequest, ParseOptions
-from worker.coordinator.frontends.responses.shapes import OutputText, ReasoningText, ResponseBody
-from worker.coordinator.frontends.responses.writer import CountWriter, OutputWriter, OwnName
+from worker.coordinator.frontends.responses.shapes import (
+    InputTokens,
+    OutputText,
+    ReasoningText,
+    ResponseBody,
+)
+from worker.coordinator.frontends.responses.writer import OutputWriter, OwnName
 from worker.protocol.job import MAX_TOOLS, GenerateJob, Image, Message, Role, invalid
 
 
@@ -167,8 +172,7 @@ def build(
 
 def build_count(request: ResponseRequest) -> ParsedRequest:
     """The same as one job that ends when its prompt is built, even one over the context."""
-    job, writer = replace(_job(request, ParseOptions()), best_effort=True), CountWriter()
-    return request.parsed([job], writer).render_only(writer)
+    return request.count(replace(_job(request, ParseOptions()), best_effort=True), InputTokens)
 
 
 def _job(request: ResponseRequest, options: ParseOptions) -> GenerateJob:

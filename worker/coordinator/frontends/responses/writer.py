@@ -11,7 +11,7 @@ from worker.coordinator.frontends.frontend import Problem, RequestStats
 from worker.coordinator.frontends.openai_common import error_body
 from worker.coordinator.frontends.responses import shapes
 from worker.coordinator.frontends.responses.shapes import ItemStatus, ResponseBody, ResponseEvent
-from worker.coordinator.service import Begun, Event, Finished, plain_error
+from worker.coordinator.service import Begun, Event, Finished
 from worker.protocol.to_coordinator import Usage
 
 OwnName = tuple[str | None, str]  # A function's namespace and name, as its client knows them.
@@ -141,22 +141,6 @@ class OutputWriter(BlockWriter[ResponseEvent]):
     def _item(self, kind: BlockKind, status: ItemStatus, parts: list[Any]) -> shapes.OutputItem:
         shape = shapes.OutputMessage if kind == "text" else shapes.OutputReasoning
         return shape(self._item_id, status, parts)
-
-
-class CountWriter:
-    """The ResponseWriter of /v1/responses/input_tokens."""
-
-    fail = staticmethod(error_body)
-
-    def write(self, index: int, event: Event, stats: RequestStats) -> list[shapes.InputTokens]:
-        if not isinstance(event, Begun):
-            return []
-        if event.prompt_tokens is None:
-            raise plain_error("invalid_request", "This model's worker cannot count tokens.")
-        return [shapes.InputTokens(event.prompt_tokens)]
-
-    def fold(self, chunks: list[shapes.InputTokens]) -> shapes.InputTokens:
-        return chunks[0]
 
 
 def item_id(prefix: str, response_id: str, place: int | str) -> str:
