@@ -225,7 +225,7 @@ def _part(part: ContentPart, role: Role, path: str) -> Part:
 def _with_tools(job: GenerateJob, request: ResponseRequest) -> GenerateJob:
     tools = [
         conversation.function_tool(tool.name, tool.description, tool.parameters, tool.strict)
-        for tool in _functions(request.tools)
+        for _, tool in _functions(request.tools)
     ]
     choice = request.tool_choice
     if isinstance(choice, AllowedFunctions):
@@ -236,29 +236,24 @@ def _with_tools(job: GenerateJob, request: ResponseRequest) -> GenerateJob:
     return conversation.with_tools(job, tools, choice)
 
 
-def _functions(tools: list[FunctionTool | NamespaceTool]) -> Iterator[FunctionTool]:
+def _functions(tools: list[FunctionTool | NamespaceTool]) -> Iterator[tuple[OwnName, FunctionTool]]:
     """Chat templates know no namespaces, so each function stands alone."""
     for tool in tools:
         if isinstance(tool, FunctionTool):
-            yield tool
+            yield (None, tool.name), tool
             continue
         for index, member in enumerate(tool.tools):
             texts = (tool.description if index == 0 else "", member.description)
-            name = _full_name(tool.name, member.name)
-            yield replace(member, name=name, description="\n".join(filter(None, texts)))
+            own, description = (tool.name, member.name), "\n".join(filter(None, texts))
+            yield own, replace(member, name=_full_name(*own), description=description)
 
 
 def _own_names(tools: list[FunctionTool | NamespaceTool]) -> dict[str, OwnName]:
     """By the name that the model sees. Raises JobError if a call could mean two functions."""
     names: dict[str, OwnName] = {}
-    for tool in tools:
-        namespace, members = (
-            (tool.name, tool.tools) if isinstance(tool, NamespaceTool) else (None, [tool])
-        )
-        for member in members:
-            own, full_name = (namespace, member.name), _full_name(namespace, member.name)
-            if names.setdefault(full_name, own) != own:
-                raise invalid("tools", f"has two functions that are both {full_name[:100]!r}")
+    for own, function in _functions(tools):
+        if names.setdefault(function.name, own) != own:
+            raise invalid("tools", f"has two functions that are both {function.name[:100]!r}")
     return names
 
 
