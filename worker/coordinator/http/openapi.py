@@ -23,59 +23,57 @@ class _Operation(NamedTuple):
     takes: Any = None
     error: Any = ErrorResponse
     needs_key: bool = True
-    method: str = "get"
     example: dict[str, Any] | None = None
 
 
 def _operation(endpoint: Endpoint) -> _Operation:
     returns = {_JSON: endpoint.returns} | ({_EVENTS: endpoint.streams} if endpoint.streams else {})
-    error, example = endpoint.frontend.error_type, endpoint.example
-    return _Operation(
-        endpoint.summary, returns, endpoint.takes, error, method="post", example=example
-    )
+    error = endpoint.frontend.error_type
+    return _Operation(endpoint.summary, returns, endpoint.takes, error, example=endpoint.example)
 
 
-_OPERATIONS = {endpoint.paths[0]: _operation(endpoint) for endpoint in ENDPOINTS} | {
-    "/v1/responses/{id}": _Operation(
+_OPERATIONS = {f"POST {endpoint.paths[0]}": _operation(endpoint) for endpoint in ENDPOINTS} | {
+    "GET /v1/responses/{id}": _Operation(
         "A stored response. `stream=true` gives a background one's events, or with "
         "`starting_after` those after that number.",
         {_JSON: ResponseBody, _EVENTS: ResponseEvent},
     ),
-    "/v1/responses/{id}/cancel": _Operation(
-        "Stop a background response.", {_JSON: ResponseBody}, method="post"
+    "DELETE /v1/responses/{id}": _Operation("Delete a stored response.", {_JSON: DeletedResponse}),
+    "POST /v1/responses/{id}/cancel": _Operation(
+        "Stop a background response.", {_JSON: ResponseBody}
     ),
-    "/v1/responses/{id}/input_items": _Operation(
+    "GET /v1/responses/{id}/input_items": _Operation(
         "The conversation that a stored response answers. Takes `limit`, `order` and `after`.",
         {_JSON: ItemList},
     ),
-    "/v1/models": _Operation("The models that have a worker now.", {_JSON: ModelCardList}),
-    "/v1/models/{model}": _Operation("One of those models.", {_JSON: ModelCard}),
-    "/status": _Operation("What the status page shows.", {_JSON: StatusView}),
-    "/usage": _Operation(
+    "GET /v1/models": _Operation("The models that have a worker now.", {_JSON: ModelCardList}),
+    "GET /v1/models/{model}": _Operation("One of those models.", {_JSON: ModelCard}),
+    "GET /status": _Operation("What the status page shows.", {_JSON: StatusView}),
+    "GET /usage": _Operation(
         "Requests and tokens by hour, key and model. Takes `since`, `until` and `format=csv`.",
         {_JSON: UsageList, "text/csv": str},
     ),
-    "/history": _Operation(
+    "GET /history": _Operation(
         "The status page's charts. `span` is `hour`, `day` or `week`.", {_JSON: HistoryView}
     ),
-    "/admin/workers/{name}/drain": _Operation(
-        "Give a worker no new jobs. For admin keys.", {_JSON: DrainState}, method="post"
+    "POST /admin/workers/{name}/drain": _Operation(
+        "Give a worker no new jobs. For admin keys.", {_JSON: DrainState}
     ),
-    "/admin/workers/{name}/resume": _Operation(
-        "Give a drained worker jobs again. For admin keys.", {_JSON: DrainState}, method="post"
+    "POST /admin/workers/{name}/resume": _Operation(
+        "Give a drained worker jobs again. For admin keys.", {_JSON: DrainState}
     ),
-    "/health": _Operation("200 while the process runs.", {_JSON: dict[str, str]}, needs_key=False),
-    "/healthz": _Operation("The same, as text.", {_TEXT: str}, needs_key=False),
-    "/readyz": _Operation("200, or 503 while draining.", {_TEXT: str}, needs_key=False),
-    "/metrics": _Operation("Prometheus metrics.", {_TEXT: str}, needs_key=False),
+    "GET /health": _Operation(
+        "200 while the process runs.", {_JSON: dict[str, str]}, needs_key=False
+    ),
+    "GET /healthz": _Operation("The same, as text.", {_TEXT: str}, needs_key=False),
+    "GET /readyz": _Operation("200, or 503 while draining.", {_TEXT: str}, needs_key=False),
+    "GET /metrics": _Operation("Prometheus metrics.", {_TEXT: str}, needs_key=False),
 }
-_DELETE = _Operation("Delete a stored response.", {_JSON: DeletedResponse}, method="delete")
 
 
 def document() -> dict[str, Any]:
-    operations = [*_OPERATIONS.items(), ("/v1/responses/{id}", _DELETE)]
     types: list[Any] = []
-    for _, operation in operations:
+    for operation in _OPERATIONS.values():
         types += filter(None, [operation.error, operation.takes, *operation.returns.values()])
     references, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
@@ -83,8 +81,9 @@ def document() -> dict[str, Any]:
     glossary.describe(components)
     schemas = dict(zip(types, references, strict=True))
     paths: dict[str, dict[str, Any]] = {}
-    for path, operation in operations:
-        paths.setdefault(path, {}).update(_path(path, operation, schemas))
+    for route, operation in _OPERATIONS.items():
+        method, path = route.split()
+        paths.setdefault(path, {})[method.lower()] = _details(path, operation, schemas)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Inference Worker coordinator", "version": "1"},
@@ -99,7 +98,7 @@ def document() -> dict[str, Any]:
     }
 
 
-def _path(path: str, operation: _Operation, schemas: dict[Any, Any]) -> dict[str, Any]:
+def _details(path: str, operation: _Operation, schemas: dict[Any, Any]) -> dict[str, Any]:
     def content(types: dict[str, Any]) -> dict[str, Any]:
         return {"content": {media: {"schema": schemas[shape]} for media, shape in types.items()}}
 
@@ -114,4 +113,4 @@ def _path(path: str, operation: _Operation, schemas: dict[Any, Any]) -> dict[str
     if operation.takes:
         body = {"schema": schemas[operation.takes], "example": operation.example}
         details["requestBody"] = {"required": True, "content": {_JSON: body}}
-    return {operation.method: details}
+    return details
