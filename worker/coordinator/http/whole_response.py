@@ -1,7 +1,7 @@
 """Sends a response that is not streamed. A large one leaves in pieces, as its client reads them."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
 from aiohttp import web
 
@@ -18,16 +18,29 @@ async def send_whole(
     data = next(writes)
     if len(data) < WRITE_BYTES:
         return web.json_response(body=data, headers=headers)
+
+    async def all_writes() -> AsyncIterator[bytes]:
+        yield data
+        for more in filter(None, writes):
+            await asyncio.sleep(0)  # Or a fast client would hold up all other streams.
+            yield more
+
+    return await send_gradually(
+        request, all_writes(), headers | {"Content-Type": "application/json"}
+    )
+
+
+async def send_gradually(
+    request: web.Request, writes: AsyncIterator[bytes], headers: dict[str, str]
+) -> web.StreamResponse:
+    """Each write is made only when the client has taken the last."""
     response = web.StreamResponse(headers=headers)
-    response.content_type = "application/json"
     try:
         await response.prepare(request)
-        while data:
+        async for data in writes:
             async with asyncio.timeout(WRITE_TIMEOUT):
                 await response.write(data)
                 await request.writer.drain()
-            await asyncio.sleep(0)  # Or a fast client would hold up all other streams.
-            data = next(writes, b"")
         await response.write_eof()
     except Exception as error:
         # The status has left, so only a broken connection can say that the body is not whole.

@@ -1,8 +1,7 @@
 """The routes under /v1/responses."""
 
-import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -24,8 +23,8 @@ from worker.coordinator.frontends.responses.request import (
 )
 from worker.coordinator.http.bodies import read_body, read_query
 from worker.coordinator.http.budget import Share
-from worker.coordinator.http.errors import HangUpError, RefusalError
-from worker.coordinator.http.event_stream import HEADERS, WRITE_TIMEOUT
+from worker.coordinator.http.errors import RefusalError
+from worker.coordinator.http.event_stream import HEADERS
 from worker.coordinator.http.gate import Gate
 from worker.coordinator.http.handler import RequestHandler
 from worker.coordinator.http.record import RECORD
@@ -33,10 +32,10 @@ from worker.coordinator.http.responses.archive import Archive, whole
 from worker.coordinator.http.responses.background import Background
 from worker.coordinator.http.responses.journal import Order
 from worker.coordinator.http.views import PRIVATE
-from worker.coordinator.http.whole_response import send_whole
+from worker.coordinator.http.whole_response import send_gradually, send_whole
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.service import ServiceError
-from worker.coordinator.store.store import StoredResponse, StoreError
+from worker.coordinator.store.store import StoredResponse
 from worker.protocol.job import invalid
 
 
@@ -100,7 +99,7 @@ class ResponseRoutes:
         is_streamed, response_id, body = parsed.stream, stored.id, whole(stored)
         del asked, given, order, parsed, stored  # A stream may last for days, outside the budget.
         if is_streamed:
-            return await self._stream(request, response_id, 0)
+            return await send_gradually(request, self._events(response_id, 0), HEADERS)
         return await send_whole(request, body, PRIVATE)
 
     async def _count(self, request: web.Request, key: KeyRules) -> web.StreamResponse:
@@ -114,7 +113,8 @@ class ResponseRoutes:
             return await send_whole(request, whole(stored), PRIVATE)
         if not await self._archive.store.events(stored.id, 0):
             raise invalid("stream", "needs a response that was made with background and stream")
-        return await self._stream(request, stored.id, query.starting_after + 1)
+        events = self._events(stored.id, query.starting_after + 1)
+        return await send_gradually(request, events, HEADERS)
 
     async def _delete(self, request: web.Request, key: KeyRules) -> web.StreamResponse:
         stored = await self._find(request, key)
@@ -172,21 +172,10 @@ class ResponseRoutes:
             if error.code == "model_not_found":
                 raise
 
-    async def _stream(
-        self, request: web.Request, response_id: str, start: int
-    ) -> web.StreamResponse:
-        response, sent_at = web.StreamResponse(headers=HEADERS), time.monotonic()
-        try:
-            await response.prepare(request)
-            async for events in self._background.follow(response_id, start):
-                if events or time.monotonic() - sent_at >= self._keepalive_interval:
-                    async with asyncio.timeout(WRITE_TIMEOUT):
-                        await response.write(b"".join(events) or RESPONSES.keep_alive)
-                        await request.writer.drain()
-                    sent_at = time.monotonic()
-        except (StoreError, TimeoutError, ConnectionError) as error:
-            # An event would take a number, and a clean end would pass for the answer's.
-            request[RECORD].error = error if isinstance(error, StoreError) else HangUpError()
-            if request.transport:
-                request.transport.abort()
-        return response
+    async def _events(self, response_id: str, start: int) -> AsyncIterator[bytes]:
+        """Raises StoreError, as an event that told of the failure would take a number."""
+        sent_at = time.monotonic()
+        async for events in self._background.follow(response_id, start):
+            if events or time.monotonic() - sent_at >= self._keepalive_interval:
+                yield b"".join(events) or RESPONSES.keep_alive
+                sent_at = time.monotonic()
