@@ -7,6 +7,7 @@ import ipaddress
 import resource
 import signal
 import socket
+from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -158,28 +159,26 @@ async def _serve(
     else:
         systemd.notify(READY=1)
 
-    replaced = asyncio.create_task(_hand_over(wanted, listener, site, links, app[BACKGROUND]))
-    first_signal = asyncio.create_task(signals.acquire())
-    await asyncio.wait([replaced, first_signal], return_when=asyncio.FIRST_COMPLETED)
-    replaced.cancel()
-    first_signal.cancel()
+    await _race(_hand_over(wanted, listener, site, links, app[BACKGROUND]), signals.acquire())
     links.announce_leaving(has_successor=False)
 
     # The port stays open meanwhile: an interrupted answer may need a worker that reconnects.
     logger.info("Draining. A second signal stops at once")
     await app[BACKGROUND].stop()
-    drain, second_signal = map(asyncio.create_task, (scheduler.drain(), signals.acquire()))
-    await asyncio.wait(
-        [drain, second_signal],
-        timeout=settings.coordinator_drain_timeout,
-        return_when=asyncio.FIRST_COMPLETED,
-    )
-    drain.cancel()
-    await asyncio.wait([drain])
+    await _race(scheduler.drain(), signals.acquire(), timeout=settings.coordinator_drain_timeout)
     for chore in chores:
         chore.cancel()
     await links.close()
     await site.stop()
+
+
+async def _race(*rivals: Coroutine[Any, Any, object], timeout: float | None = None) -> None:
+    """Until one ends. The others are then cancelled."""
+    tasks = [asyncio.create_task(rival) for rival in rivals]
+    await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
 
 
 async def _hand_over(
