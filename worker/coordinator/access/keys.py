@@ -59,9 +59,8 @@ class Keys(Generic[RulesT]):
         """Only digests are compared, so the time that it takes says nothing about a key."""
         if self.is_open:
             return self._without_key
-        if (
-            len(key.strip()) < self._min_length
-        ):  # A key given as `sha256` shows its length only now.
+        # A key given as `sha256` shows its length only now.
+        if len(key.strip()) < self._min_length:
             return None
         return self.by_digest.get(digest(key))
 
