@@ -10,7 +10,6 @@ import gevent
 from gevent.event import Event
 from gevent.pool import Group
 from loguru import logger
-from msgspec.structs import replace
 
 from worker.daemon.probe.search import Failure, TrialError
 from worker.engine.dialects.dialect import CompletionRequest
@@ -101,14 +100,16 @@ class Trials:
         return new_tokens
 
     def _sender(self, prompt_tokens: int, new_tokens: int) -> Sender:
-        sampling = Sampling(temperature=0.0, max_new_tokens=new_tokens)
+        sampling = Sampling(
+            temperature=0.0, max_new_tokens=new_tokens, ignore_eos=True
+        )  # Where it can.
         model = self._lanes.model
         if model.renderer is None or self._lanes.task != "generate" or self._lanes.chats_natively:
             return functools.partial(self._send_words, prompt_tokens, sampling)
         vocabulary = model.renderer.vocabulary
         text, ids = in_thread(lambda: filler_prompt(vocabulary, prompt_tokens))
         as_ids = model.shares_tokenizer_with(self._server.info)
-        request = CompletionRequest(text, ids if as_ids else None, sampling, ignore_eos=True)
+        request = CompletionRequest(text, ids if as_ids else None, sampling)
         return functools.partial(self._send_tokens, request)
 
     def _send_tokens(self, request: CompletionRequest) -> Generator[int, None, None]:
@@ -121,9 +122,7 @@ class Trials:
         """Each word is one token in any tokenizer. The server's count shows what it adds."""
         words = max(1, prompt_tokens - self._added_tokens)
         text = " ".join(random.choices(_WORDS, k=words))
-        job: Job = GenerateJob(
-            [Message("user", text)], sampling=replace(sampling, ignore_eos=True), best_effort=True
-        )
+        job: Job = GenerateJob([Message("user", text)], sampling=sampling, best_effort=True)
         if self._lanes.task == "embed":
             job = EmbedJob([text])
         elif self._lanes.task == "rerank":
@@ -161,10 +160,8 @@ class Trials:
             readers = [streams.spawn(read, *numbered) for numbered in enumerate(requests)]
             # Count before any slot is freed, or queued streams would seem to have fitted.
             leader_is_ending.wait()
-            if (
-                self._lanes.task != "generate"
-            ):  # Nothing streams, so only a failure can show a limit.
-                streams.join()
+            if self._lanes.task != "generate":
+                streams.join()  # Nothing streams, so only a failure can show a limit.
             waiting = [
                 reader
                 for reader, tokens in zip(readers, progress, strict=True)

@@ -37,7 +37,6 @@ class CompletionRequest:
     visible_tokens: Sequence[str] = ()  # Special tokens that the worker has to see.
     stop_tokens: Mapping[int, str] = field(default_factory=dict)  # For servers that hide them.
     eos_ids: Sequence[int] = ()
-    ignore_eos: bool = False  # Where the server can. `sampling.ignore_eos` insists.
     echo: bool = False  # Give the prompt's log probabilities. It takes `ids` and `top_logprobs`.
     is_from_ids: bool = False  # The client sent `ids`, so `text` must not stand in for them.
     decode: Callable[[Sequence[int]], str] | None = None  # For servers that name tokens by id.
@@ -280,6 +279,11 @@ def tokens_left(request: CompletionRequest, info: ServerInfo, reserved: int) -> 
 
 def first_positive(*values: object) -> int | None:
     return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+def limit_of(*lengths: object) -> Limit | None:
+    """By the first of these that is a length."""
+    return Limit(total) if (total := first_positive(*lengths)) else None
 
 
 def unsigned(seed: int | None) -> int | None:

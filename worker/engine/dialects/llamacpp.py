@@ -22,6 +22,7 @@ from worker.engine.dialects.dialect import (
     ServerInfo,
     TokenizerRoutes,
     first_positive,
+    limit_of,
     penalty_window,
     refusals_matching,
     seed_of_32_bits,
@@ -29,7 +30,6 @@ from worker.engine.dialects.dialect import (
 )
 from worker.protocol import codec
 from worker.protocol.job import GenerateJob, Sampling
-from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import FinishReason
 
 # It answers these with 500, though they are the request's fault.
@@ -91,7 +91,7 @@ def _about_cold_model(names: list[str], name: str, launch: list[str]) -> ServerI
     length = options.get("--ctx-size", "")
     reranks = options.get("--pooling") == "rank" or bool({"--reranking", "--rerank"} & {*launch})
     embeds = bool({"--embeddings", "--embedding"} & {*launch}) and not reranks
-    limit = Limit(int(length)) if length.isdigit() and int(length) else None
+    limit = limit_of(int(length)) if length.isdigit() else None
     info = ServerInfo(names=names, name=name, is_cold=True, limit=limit)
     return dataclasses.replace(info, embeds=embeds or None, reranks=reranks or None)
 
@@ -119,14 +119,13 @@ def _is_best_left_alone(server: Inquiry, name: str | None) -> bool:
 def _about_model(props: Json, meta: Json) -> ServerInfo:
     size, end = meta.get("size"), props.get("eos_token")
     settings = props.get("default_generation_settings") or {}
-    total = first_positive(settings.get("n_ctx"), props.get("n_ctx"))
     file = props.get("model_path") or props.get("model_alias")
     ignores_tools = (props.get("chat_template_caps") or {}).get("supports_tools") is False
     return ServerInfo(
         model=props.get("model_alias") or file,
         weights=f"{file}, {size} bytes" if size else file,
         fingerprint=replace(openai.fingerprint_in(meta), end_tokens=(end,) if end else ()),
-        limit=Limit(total) if total else None,
+        limit=limit_of(settings.get("n_ctx"), props.get("n_ctx")),
         slots=first_positive(props.get("total_slots")),
         version=f"{props.get('build_info', '')} {props.get('model_path', '')}".strip(),
         has_vision=(props.get("modalities") or {}).get("vision"),
@@ -185,7 +184,6 @@ def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
         json_schema=request.json_schema,
         return_tokens=True,
         preserved_tokens=list(request.visible_tokens),
-        ignore_eos=request.ignore_eos or None,
     )
 
 

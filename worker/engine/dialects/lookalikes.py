@@ -15,12 +15,12 @@ from worker.engine.dialects.dialect import (
     Json,
     ServerInfo,
     first_positive,
+    limit_of,
     unsigned,
     without_none,
 )
 from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import GenerateJob, Sampling
-from worker.protocol.limits import Limit
 
 _PLAIN = openai.DIALECT
 _LOCALAI_AS_OLLAMA = "0.9.0"
@@ -42,10 +42,9 @@ def _describe_tabbyapi(server: Inquiry) -> ServerInfo | None:
     if loaded := server.get("/v1/model").get("id"):  # It lists more, but answers with this one.
         info = ServerInfo(loaded, [loaded], server.choose([loaded]))
     props = server.get("/props")
-    total = first_positive((props.get("default_generation_settings") or {}).get("n_ctx"))
     return replace(
         info,
-        limit=Limit(total) if total else None,
+        limit=limit_of((props.get("default_generation_settings") or {}).get("n_ctx")),
         slots=first_positive(props.get("total_slots")),
         lacks=frozenset({"seed", "prompt_ids"}),
     )
@@ -68,7 +67,6 @@ def _describe_lm_studio(server: Inquiry) -> ServerInfo | None:
     # A request loads the model, perhaps with less than its longest context.
     lengths = (instance.get("config", {}).get("context_length") for instance in instances)
     before = server.known.limit.total if server.known.limit else None
-    total = first_positive(*lengths, before, card.get("max_context_length"))
     size = re.fullmatch(r"(\d+(?:\.\d+)?)([MB])", card.get("params_string") or "")
     is_gguf = card.get("format") == "gguf"  # MLX has other names for architectures.
     return replace(
@@ -80,7 +78,7 @@ def _describe_lm_studio(server: Inquiry) -> ServerInfo | None:
             architecture=(is_gguf and card.get("architecture")) or "",
             parameters=round(float(size[1]) * (1e6 if size[2] == "M" else 1e9)) if size else 0,
         ),
-        limit=Limit(total) if total else None,
+        limit=limit_of(*lengths, before, card.get("max_context_length")),
         has_vision=(card.get("capabilities") or {}).get("vision"),
         embeds=card["type"].startswith("embedding") if "type" in card else None,
     )

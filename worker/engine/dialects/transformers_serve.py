@@ -65,9 +65,7 @@ def body(request: CompletionRequest, model: str, info: ServerInfo) -> Json:
         model,
         # It strips special tokens from the text, so it has to stop at them itself.
         eos_token_id=sorted({*request.eos_ids, *request.stop_tokens}) or None,
-        min_new_tokens=sampling.max_new_tokens
-        if request.ignore_eos or sampling.ignore_eos
-        else None,
+        min_new_tokens=sampling.max_new_tokens if sampling.ignore_eos else None,
     )
 
 

@@ -15,12 +15,11 @@ from worker.engine.dialects.dialect import (
     Json,
     ServerInfo,
     TokenizerRoutes,
-    first_positive,
+    limit_of,
     without_none,
 )
 from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import GenerateJob, Sampling
-from worker.protocol.limits import Limit
 from worker.protocol.to_coordinator import Logprob
 
 _BY_ID = "token_id:"
@@ -39,7 +38,6 @@ def describe(server: Inquiry) -> ServerInfo | None:
     names = [model["id"] for model in models]
     name = server.choose(names)
     ours = next((model for model in models if model["id"] == name), base)
-    total = first_positive(base.get("max_model_len"))
     return ServerInfo(
         model=base.get("root") or base["id"],
         names=names,
@@ -47,20 +45,16 @@ def describe(server: Inquiry) -> ServerInfo | None:
         weights=ours.get("root") or ours["id"],
         is_adapter=ours.get("root") != base.get("root"),
         fingerprint=Fingerprint(hub_name=ours.get("root") or ""),
-        limit=Limit(total) if total else None,
+        limit=limit_of(base.get("max_model_len")),
         version=str(server.get("/version").get("version", "")),
     )
 
 
 def sampling_fields(sampling: Sampling, model: str) -> Json:
-    return openai.common_fields(sampling, model) | without_none(
+    return openai.standard_fields(sampling, model) | without_none(
         top_k=-1 if sampling.top_k == 0 else sampling.top_k,
         min_p=sampling.min_p,
         repetition_penalty=sampling.repetition_penalty,
-        presence_penalty=sampling.presence_penalty,
-        frequency_penalty=sampling.frequency_penalty,
-        seed=openai.signed(sampling.seed),
-        logit_bias=openai.biases(sampling),
         min_tokens=sampling.min_tokens or None,
         ignore_eos=sampling.ignore_eos or None,
     )
@@ -76,7 +70,6 @@ def completion_fields(request: CompletionRequest, model: str) -> Json:
         response_format=openai.response_format(request.json_schema),
         return_token_ids=True,
         skip_special_tokens=False,
-        ignore_eos=request.ignore_eos or None,
     )
 
 
