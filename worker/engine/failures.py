@@ -1,9 +1,11 @@
 """The one place that says what a generation server's failure means."""
 
+import contextlib
 import email.utils
 import json
 import re
 import time
+from collections.abc import Iterator
 from enum import Enum
 from typing import Any
 
@@ -67,7 +69,12 @@ class ServerError(Exception):
 
     @property
     def is_about_length(self) -> bool:
-        return bool(_TOO_LONG.search(str(self)))
+        return self.kind is Kind.REFUSAL and bool(_TOO_LONG.search(str(self)))
+
+    @property
+    def means_not_now(self) -> bool:
+        """It says nothing about whether the server can do what was asked."""
+        return self.kind in (Kind.UNREACHABLE, Kind.LOADING, Kind.OVERLOAD, Kind.TIMEOUT)
 
     def as_job_error(self, code: ErrorCode) -> JobError:
         is_refusal = code in ("refused", "context_length_exceeded")
@@ -95,6 +102,16 @@ def broken(summary: str, words: str = "") -> ServerError:
 
 def timed_out(summary: str) -> ServerError:
     return ServerError(Kind.TIMEOUT, summary)
+
+
+@contextlib.contextmanager
+def as_job_errors() -> Iterator[None]:
+    """For what a job asks of a server before its attempt."""
+    try:
+        yield
+    except ServerError as error:
+        is_refusal = error.kind is Kind.REFUSAL
+        raise error.as_job_error("refused" if is_refusal else "server_error") from None
 
 
 def from_response(response: requests.Response) -> ServerError:

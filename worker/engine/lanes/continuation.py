@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from worker.engine.dialects.dialect import Chunk, CompletionRequest, Part, Way
-from worker.engine.failures import Kind, ServerError
+from worker.engine.failures import ServerError
 from worker.engine.servers.server import Server
 from worker.engine.servers.stream import Chunks
 from worker.protocol.job import GenerateJob, Image, JobError, Message, Sampling, fault
@@ -207,8 +207,8 @@ def _unless_refused(request: Callable[[], list[T]]) -> list[T]:
     try:
         return request()
     except ServerError as error:
-        if error.kind in (Kind.UNREACHABLE, Kind.LOADING, Kind.OVERLOAD, Kind.TIMEOUT):
-            raise  # That says nothing about continuing.
+        if error.means_not_now:
+            raise
         return []
     except JobError:
         return []

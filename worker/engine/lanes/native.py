@@ -219,9 +219,8 @@ class NativeGeneration:
         try:
             yield from self._relay(server, name)
         except ServerError as error:
-            is_too_long = error.kind is Kind.REFUSAL and error.is_about_length
             has_advanced = answer.tokens > earlier_tokens
-            if has_advanced or not (is_too_long and self._job.sampling.max_new_tokens):
+            if has_advanced or not (error.is_about_length and self._job.sampling.max_new_tokens):
                 raise
             self._job = _without_limit(self._job)
             yield from self._relay(server, name)

@@ -7,7 +7,7 @@ import bisect
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
-from worker.engine.failures import Kind, ServerError
+from worker.engine.failures import ServerError
 from worker.protocol.job import EmbedJob, JobError, RerankJob
 from worker.protocol.to_coordinator import Progress
 
@@ -36,7 +36,7 @@ def ask_within_limit(
     try:
         return ask(inputs)
     except ServerError as error:
-        if not _is_about_length(error):
+        if not error.is_about_length:
             raise
     # The longest go first, so that an error is quick.
     for place in sorted(range(len(inputs)), key=lambda place: -len(inputs[place])):
@@ -62,11 +62,7 @@ def _refusal(ask: Callable[[list[Input]], object], item: Input) -> ServerError |
     try:
         ask([item])
     except ServerError as error:
-        if not _is_about_length(error):
+        if not error.is_about_length:
             raise
         return error
     return None
-
-
-def _is_about_length(error: ServerError) -> bool:
-    return error.kind is Kind.REFUSAL and error.is_about_length

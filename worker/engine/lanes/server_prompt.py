@@ -1,14 +1,12 @@
 """A prompt that the server builds: counted and cut to fit by its own template and tokenizer."""
 
 import bisect
-import contextlib
 import hashlib
-from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
-from worker.engine.failures import Kind, ServerError
+from worker.engine.failures import as_job_errors
 from worker.engine.servers.server import Server
 from worker.protocol import codec
 from worker.protocol.job import GenerateJob, JobError, PromptStamp, decline
@@ -74,13 +72,13 @@ class ServerPrompt:
             raise error.in_context(self._context.total)
 
     def _count(self, job: GenerateJob) -> list[int]:
-        with _as_job_error():
+        with as_job_errors():
             if job.prompt is None:
                 return self._server.render(job, self._model)
             return self._server.encode(job.prompt, self._model, is_prompt=True)
 
     def _decode(self, ids: list[int]) -> str:
-        with _as_job_error():
+        with as_job_errors():
             return self._server.decode(ids, self._model)
 
     def _end_of_text(self) -> GenerateJob:
@@ -102,12 +100,3 @@ class ServerPrompt:
         if not starts:
             return self.job
         return kept(starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
-
-
-@contextlib.contextmanager
-def _as_job_error() -> Iterator[None]:
-    try:
-        yield
-    except ServerError as error:
-        is_refusal = error.kind is Kind.REFUSAL
-        raise error.as_job_error("refused" if is_refusal else "server_error") from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from worker.engine.failures import Kind, ServerError
+from worker.engine.failures import as_job_errors
 from worker.engine.model.model import Model
 from worker.engine.servers.pool import DeploymentPool
 from worker.engine.servers.server import Server
@@ -41,14 +41,11 @@ class TokenizerLane:
 
     def _ask(self, server: Server, job: TokenizeJob) -> Prompt:
         name, content = self._model.name_at(server.info), job.content
-        try:
+        with as_job_errors():
             if isinstance(content, str):
                 return Prompt(content, server.encode(content, name, job.add_special_tokens))
             _require_known(content, server.info.fingerprint.vocabulary_size)
             return Prompt(server.decode(content, name), content)
-        except ServerError as error:
-            is_refusal = error.kind is Kind.REFUSAL
-            raise error.as_job_error("refused" if is_refusal else "server_error") from None
 
 
 class Tokenization:

@@ -21,18 +21,6 @@ class State(Enum):
 
 Event = Literal["passed", "doubted", "failed"]
 
-_NEXT: dict[tuple[State, Event], State] = {
-    (State.OUT, "passed"): State.SERVING,
-    (State.OUT, "doubted"): State.OUT,
-    (State.OUT, "failed"): State.OUT,
-    (State.SERVING, "passed"): State.SERVING,
-    (State.SERVING, "doubted"): State.IN_DOUBT,
-    (State.SERVING, "failed"): State.OUT,
-    (State.IN_DOUBT, "passed"): State.SERVING,
-    (State.IN_DOUBT, "doubted"): State.IN_DOUBT,
-    (State.IN_DOUBT, "failed"): State.OUT,
-}
-
 
 class Health:
     def __init__(self) -> None:
@@ -43,11 +31,13 @@ class Health:
     def meet(self, event: Event, problem: str | None = None) -> bool:
         """Returns whether that changed anything."""
         before = self.state, self.problem
-        if event == "failed" and self.state is not State.OUT:
-            self.outages += 1
-        self.state = _NEXT[self.state, event]
-        if event != "doubted":
-            self.problem = problem
+        if event == "passed":
+            self.state, self.problem = State.SERVING, None
+        elif event == "failed":
+            self.outages += self.state is not State.OUT
+            self.state, self.problem = State.OUT, problem
+        elif self.state is State.SERVING:
+            self.state = State.IN_DOUBT
         return before != (self.state, self.problem)
 
 

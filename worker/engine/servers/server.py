@@ -42,7 +42,6 @@ _LOAD_SECONDS = 600
 _NO_CHAT_SECONDS = 60
 _NO_SUCH_ROUTE = (400, 404, 405, 501)
 _WRONG_KEY = (401, 403)
-_NOT_NOW = (Kind.UNREACHABLE, Kind.LOADING, Kind.OVERLOAD, Kind.TIMEOUT)  # No word on a route.
 _ONE_TOKEN = Sampling(temperature=0, max_new_tokens=1)
 
 
@@ -270,7 +269,7 @@ class Server:
 
     def _may_be_plain(self, error: ServerError) -> bool:
         is_settled = self._has_passed_trial or self._options.api != "auto"
-        if is_settled or error.kind in _NOT_NOW or self.dialect.may_hide_output:
+        if is_settled or error.means_not_now or self.dialect.may_hide_output:
             return False  # The last are plain already.
         has_no_such_route = error.summary in ("HTTP 404", "HTTP 405", "HTTP 501")
         return has_no_such_route or not self.dialect.alters_plain_requests
@@ -424,7 +423,7 @@ def _works(request: Callable[[], object]) -> bool:
     try:
         request()
     except ServerError as error:
-        if error.kind in _NOT_NOW:
+        if error.means_not_now:
             raise
         return False
     return True
