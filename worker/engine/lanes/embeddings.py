@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from worker.engine import failures
 from worker.engine.dialects.dialect import Vectors
 from worker.engine.lanes import overlong
+from worker.engine.lanes.lane import WholeGeneration
 from worker.engine.model.model import Model
 from worker.engine.servers.pool import DeploymentPool
 from worker.engine.servers.server import Server
@@ -71,23 +72,12 @@ class EmbeddingLane:
         return vocabulary.count(item, cap) + len(vocabulary.prompt("").ids)  # Such as [CLS].
 
 
-class EmbeddingGeneration:
-    """One batch of inputs. An attempt gives all of its vectors or none, so any may be repeated."""
-
-    prompt = ""  # Nothing is said to anyone, so the safety server has nothing to judge.
-    tokens = 0
+class EmbeddingGeneration(WholeGeneration):
+    """One batch of inputs. An attempt gives all of its vectors or none."""
 
     def __init__(self, model: Model, request_id: str, embedding: EmbedJob, counted: int) -> None:
         self._model, self._id, self._embedding = model, request_id, embedding
         self._counted = counted  # By the worker, for a server that reports no usage.
-        self._reply: Vectors | None = None
-
-    @property
-    def is_done(self) -> bool:
-        return self._reply is not None
-
-    def instruct(self, instruction: str) -> None:
-        raise invalid("input", "was refused by the safety server")
 
     def started(self) -> Started:
         return Started(self._id, self._counted, can_continue=False)
@@ -115,12 +105,10 @@ class EmbeddingGeneration:
         for place, vector in enumerate(reply.vectors, self._embedding.first_input):
             if not math.isfinite(sum(struct.unpack(f"<{size // _FLOAT_BYTES}f", vector))):
                 raise _not_finite(place)
-        self._reply = reply
-
-    def result(self) -> GeneratedText:
-        assert self._reply
-        usage = Usage(self._reply.prompt_tokens or self._counted, 0)
-        return GeneratedText(self._id, "", "eos_token", usage=usage, embeddings=self._reply.vectors)
+        usage = Usage(reply.prompt_tokens or self._counted, 0)
+        self._result = GeneratedText(
+            self._id, "", "eos_token", usage=usage, embeddings=reply.vectors
+        )
 
     def _ask(self, server: Server, inputs: list[str | list[int]]) -> Vectors | None:
         """None if a vector is not finite, and the server fails them all for it, as Ollama does."""

@@ -1,18 +1,22 @@
-"""What the pipeline needs from a lane: one way to put a job to a server and read the answer."""
+"""What the pipeline needs from a lane, and what the lanes have in common."""
 
 import functools
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Collection, Iterable, Iterator
 from typing import Protocol
 
 from loguru import logger
 from msgspec.structs import replace
 
-from worker.engine.dialects.dialect import Dialect
 from worker.engine.servers.server import Server
-from worker.protocol.job import GenerateJob, Job, Sampling, decline
-from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Token
+from worker.protocol.job import GenerateJob, Job, PromptStamp, Sampling, decline, invalid
+from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Token, Usage
+from worker.text.output.answer import Answer
+from worker.text.output.calls import CallCounts
 
+PROGRESS_SECONDS = 0.5
 _UNSET = Sampling()
+_SAMPLING_FIELDS = frozenset(Sampling.__struct_fields__)
 _MAX_TOP_K = 2**31 - 1
 _warn_once = functools.cache(logger.warning)
 
@@ -57,8 +61,73 @@ class Lane(Protocol):
         """Raises JobError if the job cannot be done. Nothing is generated yet."""
 
 
-def honoured_sampling(job: GenerateJob, dialects: list[Dialect]) -> Sampling:
-    """The job's sampling, as all of these servers take it. Raises JobError."""
+class TextGeneration:
+    """A Generation that streams the model's answer, whoever builds the prompt."""
+
+    _id: str
+    _job: GenerateJob
+    _answer: Answer
+
+    @property
+    def tokens(self) -> int:
+        return self._answer.tokens
+
+    @property
+    def is_done(self) -> bool:
+        return self._answer.is_done
+
+    @property
+    def call_counts(self) -> CallCounts:
+        return self._answer.call_counts
+
+    @property
+    def _wants_description(self) -> bool:
+        return self._job.debug or (self._job.render_only and not self._job.is_count)
+
+    def _result(self, text: str, prompt_tokens: int, cached_tokens: int | None) -> GeneratedText:
+        answer, job = self._answer, self._job
+        usage = Usage(prompt_tokens, answer.tokens, cached_tokens, answer.reasoning_tokens)
+        stop = answer.stop if job.report_stop and answer.stop in job.stop else None
+        return GeneratedText(
+            self._id, text, answer.finish_reason or "length", usage=usage, stop=stop
+        )
+
+
+class WholeGeneration:
+    """A Generation whose result comes whole or not at all, so any attempt may be repeated."""
+
+    prompt = ""  # Nothing is said to anyone, so the safety server has nothing to judge.
+    tokens = 0
+    _result: GeneratedText | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return self._result is not None
+
+    def instruct(self, instruction: str) -> None:
+        raise invalid("input", "was refused by the safety server")
+
+    def result(self) -> GeneratedText:
+        assert self._result
+        return self._result
+
+
+def stamped(job: GenerateJob, facts: bytes, budget: int) -> PromptStamp:
+    """Raises JobError if the answer began from a prompt with other facts."""
+    digest = hashlib.sha256(facts).hexdigest()[:32]
+    if (earlier := job.dispatch.prompt) and earlier.digest != digest:
+        raise decline("messages", "give another prompt here than the answer began from")
+    return PromptStamp(digest, budget)
+
+
+def require_known_ids(param: str, ids: list[int], vocabulary_size: int) -> None:
+    """Tokenizers skip an unknown id, and some servers crash on one. A size of 0 is unknown."""
+    if ids and vocabulary_size and not 0 <= min(ids) <= max(ids) < vocabulary_size:
+        raise invalid(param, f"has a token id outside this model's 0 to {vocabulary_size - 1}")
+
+
+def honoured_sampling(job: GenerateJob, lacks: Iterable[tuple[str, Collection[str]]]) -> Sampling:
+    """The job's sampling, given each server's kind and what it lacks. Raises JobError."""
     sampling = job.sampling
     if sampling.top_k:
         sampling = replace(sampling, top_k=min(sampling.top_k, _MAX_TOP_K))
@@ -68,11 +137,11 @@ def honoured_sampling(job: GenerateJob, dialects: list[Dialect]) -> Sampling:
             sampling, temperature=0.0, top_k=None, top_p=None, typical_p=None, min_p=None
         )
     effective = sampling.effective
-    for dialect in dialects:
-        for name in dialect.lacks.intersection(Sampling.__struct_fields__):
+    for kind, missing in lacks:
+        for name in _SAMPLING_FIELDS.intersection(missing):
             if name in effective:
                 if not job.best_effort:
-                    raise decline(name, f"is not supported by this {dialect.name} server")
-                _warn_once(f"Leaving out {name}, which {dialect.name} servers do not take")
+                    raise decline(name, f"is not supported by this {kind} server")
+                _warn_once(f"Leaving out {name}, which {kind} servers do not take")
             sampling = replace(sampling, **{name: getattr(_UNSET, name)})
     return sampling

@@ -5,7 +5,6 @@ and continuations are the server's work too, as far as it can do them.
 """
 
 import contextlib
-import dataclasses
 import itertools
 import math
 import re
@@ -16,11 +15,11 @@ from typing import Any
 import gevent
 from msgspec.structs import asdict, replace
 
-from worker.engine.dialects.dialect import Chunk, Dialect
+from worker.engine.dialects.dialect import Chunk
 from worker.engine.failures import Kind, ServerError
 from worker.engine.lanes.chat_reader import ChatReader
 from worker.engine.lanes.continuation import Written, go_on, way_for
-from worker.engine.lanes.lane import honoured_sampling
+from worker.engine.lanes.lane import PROGRESS_SECONDS, TextGeneration, honoured_sampling
 from worker.engine.lanes.server_prompt import ServerPrompt
 from worker.engine.model.model import Model
 from worker.engine.schemas.checker import BoundedChecker
@@ -40,12 +39,12 @@ from worker.protocol.job import (
     fault,
     invalid,
 )
-from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Token, Usage
+from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Token
 from worker.text.families.family import Family
 from worker.text.families.formats import CALL_FORMATS
 from worker.text.families.written_call import WrittenCall
 from worker.text.output.answer import Answer
-from worker.text.output.calls import SPARE_TOKENS, CallCounts, Calls, wrong_shape
+from worker.text.output.calls import SPARE_TOKENS, Calls, wrong_shape
 from worker.text.output.constraints import JsonFormat
 from worker.text.output.toolbox import Toolbox
 from worker.text.output.turn import TurnParser, turn_parser
@@ -56,7 +55,6 @@ from worker.text.prompt.markers import Defuser
 from worker.text.prompt.tools import tool_names, with_parsed_arguments
 from worker.text.vocabulary import Vocabulary
 
-_PROGRESS_SECONDS = 0.5
 _COUNT_SECONDS = 10
 _MAX_CHARACTERS_PER_TOKEN = 64  # Prose has about 4.
 _BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]+=*\s*")
@@ -114,7 +112,7 @@ class NativeLane:
         self.find_chat()
         servers = [deployment.server for deployment in self.pool.healthy]
         lacks = {name: why for server in servers for name, why in self.lacks(server).items()}
-        sampling = honoured_sampling(job, [_with_lacks(s, self.lacks(s)) for s in servers])
+        sampling = honoured_sampling(job, [(s.dialect.name, self.lacks(s)) for s in servers])
         job = replace(job, sampling=sampling)
         needs = set(needs_of(job))
         if any(message.tool_calls for message in job.messages):
@@ -127,7 +125,7 @@ class NativeLane:
         return NativeGeneration(self, request_id, job)
 
 
-class NativeGeneration:
+class NativeGeneration(TextGeneration):
     """A conversation and its answer. Each attempt goes on from the output so far, if it can."""
 
     def __init__(self, lane: NativeLane, request_id: str, job: GenerateJob) -> None:
@@ -169,18 +167,6 @@ class NativeGeneration:
         turns = (f"{message.role}: {message.content}" for message in self._job.messages)
         return self._job.prompt or "\n\n".join(turns)
 
-    @property
-    def tokens(self) -> int:
-        return self._answer.tokens
-
-    @property
-    def is_done(self) -> bool:
-        return self._answer.is_done
-
-    @property
-    def call_counts(self) -> CallCounts:
-        return self._answer.call_counts
-
     def instruct(self, instruction: str) -> None:
         messages = list(self._job.messages)
         last = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
@@ -193,7 +179,6 @@ class NativeGeneration:
     def started(self) -> Started:
         """Unless it was counted, the prompt's length is known only at the end."""
         job, prompt = self._job, self._prompt
-        wants_description = job.debug or (job.render_only and not job.is_count)
         ways = [
             way_for(server, job, Written(**{part: "."}))
             for server in self._servers
@@ -203,7 +188,7 @@ class NativeGeneration:
             self._id,
             len(prompt.ids),
             prompt.is_truncated,
-            prompt.describe() if wants_description else None,
+            prompt.describe() if self._wants_description else None,
             prompt.stamp(self._instruction),
             can_continue=any(ways),
             can_always_continue=all(ways) and not job.tools,
@@ -234,17 +219,8 @@ class NativeGeneration:
             self._count_prompt(server, name)
 
     def result(self) -> GeneratedText:
-        answer, counts = self._answer, self._counts
-        prompt_tokens = counts.prompt_tokens or len(self._prompt.ids)
-        return GeneratedText(
-            self._id,
-            answer.text,
-            answer.finish_reason or "length",
-            usage=Usage(
-                prompt_tokens, answer.tokens, counts.cached_tokens, answer.reasoning_tokens
-            ),
-            stop=answer.stop if self._job.report_stop and answer.stop in self._job.stop else None,
-        )
+        prompt_tokens = self._counts.prompt_tokens or len(self._prompt.ids)
+        return self._result(self._answer.text, prompt_tokens, self._counts.cached_tokens)
 
     def _begin(self) -> None:
         """Start on the answer, or on the rest of one that was handed over."""
@@ -304,7 +280,7 @@ class NativeGeneration:
                     yield from frames
                     break
                 is_at_work = chunk.tokens or chunk.is_reading
-                if frames or (is_at_work and monotonic() - reported_at > _PROGRESS_SECONDS):
+                if frames or (is_at_work and monotonic() - reported_at > PROGRESS_SECONDS):
                     yield frames[0] if frames else Progress(self._id, chunk.is_reading)
                     reported_at = monotonic()
             if chunk.finish or self._counts.prompt_tokens is None:
@@ -398,10 +374,6 @@ def _least_tokens(messages: list[Message], vocabulary: Vocabulary | None, cap: i
         elif count < cap:
             count += vocabulary.count(text.strip(), cap - count)
     return count
-
-
-def _with_lacks(server: Server, lacks: dict[str, str]) -> Dialect:
-    return dataclasses.replace(server.dialect, lacks=frozenset(lacks))
 
 
 def _with_own_ids(job: GenerateJob, model: Model) -> GenerateJob:

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 
 from worker.engine import failures
-from worker.engine.dialects.dialect import Scores
 from worker.engine.lanes import overlong
+from worker.engine.lanes.lane import WholeGeneration
 from worker.engine.model.model import Model
 from worker.engine.servers.pool import DeploymentPool
 from worker.engine.servers.server import Server
 from worker.engine.threads import in_thread
-from worker.protocol.job import Job, RerankJob, fault, invalid
+from worker.protocol.job import Job, RerankJob, fault
 from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Usage
 from worker.text.vocabulary import max_characters
 
@@ -49,22 +49,11 @@ class RerankLane:
         return job.documents
 
 
-class Ranking:
+class Ranking(WholeGeneration):
     """An attempt gives all scores, from one request to one server, or none."""
-
-    prompt = ""  # Nothing is said to anyone, so the safety server has nothing to judge.
-    tokens = 0
 
     def __init__(self, model: Model, request_id: str, job: RerankJob, documents: list[str]) -> None:
         self._model, self._id, self._job, self._documents = model, request_id, job, documents
-        self._reply: Scores | None = None
-
-    @property
-    def is_done(self) -> bool:
-        return self._reply is not None
-
-    def instruct(self, instruction: str) -> None:
-        raise invalid("query", "was refused by the safety server")
 
     def started(self) -> Started:
         return Started(self._id, None, can_continue=False)
@@ -84,10 +73,5 @@ class Ranking:
         for param, score in zip(params, reply.scores, strict=True):
             if not math.isfinite(score):
                 raise fault("failed", f"The server's score for {param} is NaN or infinity", param)
-        self._reply = reply
-
-    def result(self) -> GeneratedText:
-        assert self._reply
-        scores, tokens = self._reply
-        usage = Usage(tokens, 0) if tokens else None
-        return GeneratedText(self._id, "", "eos_token", usage=usage, scores=scores)
+        usage = Usage(reply.prompt_tokens, 0) if reply.prompt_tokens else None
+        self._result = GeneratedText(self._id, "", "eos_token", usage=usage, scores=reply.scores)

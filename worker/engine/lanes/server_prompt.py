@@ -1,12 +1,12 @@
 """A prompt that the server builds: counted and cut to fit by its own template and tokenizer."""
 
 import bisect
-import hashlib
 from typing import Any
 
 from msgspec.structs import replace
 
 from worker.engine.failures import as_job_errors
+from worker.engine.lanes.lane import stamped
 from worker.engine.servers.server import Server
 from worker.protocol import codec
 from worker.protocol.job import GenerateJob, JobError, PromptStamp, decline
@@ -43,10 +43,7 @@ class ServerPrompt:
         """Raises JobError if the answer began from another prompt, or in the rendered lane."""
         kept = len(self.job.prompt or self.job.messages)
         facts = codec.encode(["native", kept, instruction, self._server.info.preset])
-        digest = hashlib.sha256(facts).hexdigest()[:32]
-        if (earlier := self.job.dispatch.prompt) and earlier.digest != digest:
-            raise decline("messages", "give another prompt here than the answer began from")
-        return PromptStamp(digest, self._budget)
+        return stamped(self.job, facts, self._budget)
 
     def describe(self) -> dict[str, Any]:
         text = self._decode(self.ids)

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from worker.engine.failures import as_job_errors
+from worker.engine.lanes.lane import WholeGeneration, require_known_ids
 from worker.engine.model.model import Model
 from worker.engine.servers.pool import DeploymentPool
 from worker.engine.servers.server import Server
 from worker.engine.threads import without_stalling
-from worker.protocol.job import Job, TokenizeJob, fault, invalid
+from worker.protocol.job import Job, TokenizeJob, fault
 from worker.protocol.to_coordinator import GeneratedText, Started, Token
 from worker.text.vocabulary import Prompt, Vocabulary
 
@@ -44,24 +45,18 @@ class TokenizerLane:
         with as_job_errors():
             if isinstance(content, str):
                 return Prompt(content, server.encode(content, name, job.add_special_tokens))
-            _require_known(content, server.info.fingerprint.vocabulary_size)
+            require_known_ids("tokens", content, server.info.fingerprint.vocabulary_size)
             return Prompt(server.decode(content, name), content)
 
 
-class Tokenization:
+class Tokenization(WholeGeneration):
     """It is done from the start, and its result is a description like that of a rendered prompt."""
-
-    prompt = ""
-    tokens = 0
-    is_done = True
 
     def __init__(self, request_id: str, job: TokenizeJob, prompt: Prompt, max_length: int) -> None:
         self._id = request_id
         result = {"input_ids": prompt.ids} if job.is_text else {"input_prompt": prompt.text}
         self._description = {**result, "max_seq_len": max_length}
-
-    def instruct(self, instruction: str) -> None:
-        """The safety server judges only what a model answers."""
+        self._result = GeneratedText(request_id, "", "eos_token")
 
     def started(self) -> Started:
         return Started(self._id, None, debug=self._description, can_continue=False)
@@ -69,22 +64,13 @@ class Tokenization:
     def attempt(self, server: Server) -> Iterator[Token]:
         return iter(())
 
-    def result(self) -> GeneratedText:
-        return GeneratedText(self._id, "", "eos_token")
-
 
 def _convert(vocabulary: Vocabulary, job: TokenizeJob) -> Prompt:
     content = job.content
     if isinstance(content, list):
-        _require_known(content, vocabulary.size)
+        require_known_ids("tokens", content, vocabulary.size)
         text = vocabulary.decode(content)
         return Prompt(text.removeprefix(" ") if vocabulary.is_sentencepiece else text, content)
     if job.add_special_tokens:
         return vocabulary.prompt(content)
     return Prompt(content, vocabulary.encode(content))
-
-
-def _require_known(ids: list[int], vocabulary_size: int) -> None:
-    """Tokenizers skip an id that they do not have, or fail. A size of 0 is unknown."""
-    if ids and 0 < vocabulary_size <= max(ids):
-        raise invalid("tokens", f"has a token id outside this model's 0 to {vocabulary_size - 1}")

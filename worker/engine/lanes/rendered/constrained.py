@@ -21,6 +21,7 @@ from worker.protocol.job import GenerateJob, Resume, fault, invalid
 from worker.protocol.to_coordinator import Progress, Token
 from worker.text.output.constraints import JsonFormat
 from worker.text.output.toolbox import Toolbox
+from worker.text.vocabulary import Prompt
 
 _MAX_TRIES = 3  # To finish an answer without the grammar.
 
@@ -78,18 +79,15 @@ class ConstrainedGeneration(SteeredGeneration):
         family = self._family
         return family.answer.start if family.answer and family.wraps_every_answer else ""
 
-    def _begin(self) -> None:
-        self._prompt = self._fitted.prompt
+    def _first_prompt(self) -> Prompt:
+        prompt = self._fitted.prompt
         if self._is_free and self._json_opening:  # The prompt has left room for it.
-            text = self._prompt.text.removesuffix(self._json_opening)
-            self._prompt = self._renderer.tokenize(text)
-        self._prompt_tokens = len(self._prompt.ids)
-        self._start()
+            return self._renderer.tokenize(prompt.text.removesuffix(self._json_opening))
+        return prompt
 
     def _start(self) -> None:
         self._schema = None if self._is_free else self._wanted.schema
-        self._rewind()
-        self._note_whether_thinking()
+        super()._start()
         self._is_thinking &= not self._is_free  # A free draft has its thought anyway.
         if self._thinks_first:
             self._lead = self._answer.raw[: self._answer.raw.rfind(self._text_before_draft)]

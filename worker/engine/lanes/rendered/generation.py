@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from worker.engine.dialects.dialect import Chunk, CompletionRequest
-from worker.engine.lanes.lane import honoured_sampling
+from worker.engine.lanes.lane import PROGRESS_SECONDS, TextGeneration, honoured_sampling
 from worker.engine.lanes.rendered.prompt import FittedPrompt
 from worker.engine.model.model import Model
 from worker.engine.servers import stream
@@ -17,18 +17,16 @@ from worker.engine.servers.pool import DeploymentPool
 from worker.engine.servers.server import Server
 from worker.engine.threads import in_thread
 from worker.protocol.job import GenerateJob, Resume, decline, fault
-from worker.protocol.to_coordinator import GeneratedText, Logprob, Progress, Started, Token, Usage
+from worker.protocol.to_coordinator import GeneratedText, Logprob, Progress, Started, Token
 from worker.text.families import Family
 from worker.text.families.formats import CALL_FORMATS
 from worker.text.output.answer import Answer
-from worker.text.output.calls import CallCounts, Calls
+from worker.text.output.calls import Calls
 from worker.text.output.pieces import Redecoder, SpecialTokens
 from worker.text.output.toolbox import Toolbox
 from worker.text.output.turn import turn_parser
 from worker.text.prompt.markers import wedged
 from worker.text.vocabulary import Prompt
-
-_PROGRESS_SECONDS = 0.5
 
 
 class RenderedModel:
@@ -52,7 +50,7 @@ class RenderedModel:
         return self.renderer.family if job.user_template is None else self._with_calls
 
 
-class RenderedGeneration:
+class RenderedGeneration(TextGeneration):
     """A prompt and the answer so far. It outlives any one attempt, and any one server."""
 
     def __init__(
@@ -67,7 +65,8 @@ class RenderedGeneration:
             job.split_reasoning or self._family.has_channels or toolbox is not None
         )
 
-        self._sampling = honoured_sampling(job, [each.server.dialect for each in pool.healthy])
+        dialects = (deployment.server.dialect for deployment in pool.healthy)
+        self._sampling = honoured_sampling(job, [(each.name, each.lacks) for each in dialects])
         stops = renderer.stops
         if self._sampling.ignore_eos:
             stops = stops.without(shared.turn_ends)
@@ -90,26 +89,13 @@ class RenderedGeneration:
     def prompt_ids(self) -> list[int]:
         return self._prompt.ids
 
-    @property
-    def tokens(self) -> int:
-        return self._answer.tokens
-
-    @property
-    def is_done(self) -> bool:
-        return self._answer.is_done
-
-    @property
-    def call_counts(self) -> CallCounts:
-        return self._answer.call_counts
-
     def instruct(self, instruction: str) -> None:
         self._fitted.instruct(instruction, self._opening)
         self._begin()
 
     def started(self) -> Started:
         fitted = self._fitted
-        wants_description = self._job.debug or (self._job.render_only and not self._job.is_count)
-        debug = self._describe() if wants_description else None
+        debug = self._describe() if self._wants_description else None
         started = Started(self._id, self._prompt_tokens, fitted.is_truncated, debug, fitted.stamp())
         longest = len(self._prompt.ids) + self._max_tokens()
         started.can_always_continue = not any(
@@ -138,26 +124,23 @@ class RenderedGeneration:
             yield frame
 
     def result(self) -> GeneratedText:
-        answer, job = self._answer, self._job
-        return GeneratedText(
-            self._id,
-            self._echoed + self._text(),
-            answer.finish_reason or "length",
-            usage=Usage(
-                self._prompt_tokens, answer.tokens, self._cached_tokens, answer.reasoning_tokens
-            ),
-            stop=answer.stop if job.report_stop and answer.stop in job.stop else None,
-        )
+        return self._result(self._echoed + self._text(), self._prompt_tokens, self._cached_tokens)
+
+    def _begin(self) -> None:
+        self._prompt = self._first_prompt()
+        self._prompt_tokens = len(self._prompt.ids)
+        self._start()
 
     # What a steered answer does differently.
 
     def _opening(self, rendered: str) -> str:
         return self._family.answer_opening(rendered) if self._job.partial else ""
 
-    def _begin(self) -> None:
+    def _first_prompt(self) -> Prompt:
+        return self._fitted.prompt
+
+    def _start(self) -> None:
         """Start on the answer, or on the rest of one that was handed over."""
-        self._prompt = self._fitted.prompt
-        self._prompt_tokens = len(self._prompt.ids)
         self._new_answer(self._job.resume, is_in_answer=self._job.partial)
 
     def _grammar(self, server: Server) -> dict[str, Any] | None:
@@ -286,7 +269,7 @@ class RenderedGeneration:
     def _is_progress_due(self) -> bool:
         if (now := monotonic()) < self._progress_due:
             return False
-        self._progress_due = now + _PROGRESS_SECONDS
+        self._progress_due = now + PROGRESS_SECONDS
         return True
 
     def _has_thought_enough(self) -> bool:

@@ -1,11 +1,10 @@
 """A job's prompt on this worker: fitted to the context, and stamped for a hand-over."""
 
-import hashlib
-
 from msgspec.structs import replace
 
+from worker.engine.lanes.lane import require_known_ids, stamped
 from worker.engine.model.renderer import Renderer
-from worker.protocol.job import GenerateJob, JobError, PromptStamp, decline, invalid
+from worker.protocol.job import GenerateJob, JobError, PromptStamp
 from worker.protocol.limits import Context
 from worker.text.prompt.budget import Fit, TooLongError
 from worker.text.prompt.builder import Opening
@@ -30,7 +29,7 @@ class FittedPrompt:
             self._budget = max(context.max_input, MAX_COUNTED_TOKENS)
         else:
             self._budget = context.prompt_budget(wanted) if job.truncate else context.max_input
-        self._require_known_tokens("logit_bias", list(job.sampling.logit_bias))
+        require_known_ids("logit_bias", list(job.sampling.logit_bias), renderer.vocabulary.size)
         try:
             if job.prompt_ids:
                 self._fit = self._from_ids(job.prompt_ids)
@@ -65,10 +64,7 @@ class FittedPrompt:
         """Raises JobError if the answer began from another prompt, or was read another way."""
         family, (text, ids) = self._renderer.family, self.prompt
         facts = f"{family.name} {sorted(family.markers)} {len(ids)} {text}"
-        digest = hashlib.sha256(facts.encode(errors="replace")).hexdigest()[:32]
-        if (earlier := self._job.dispatch.prompt) and earlier.digest != digest:
-            raise decline("messages", "give another prompt here than the answer began from")
-        return PromptStamp(digest, self._budget)
+        return stamped(self._job, facts.encode(errors="replace"), self._budget)
 
     def continued(self, prompt: Prompt, output: str) -> Prompt:
         """The prompt with the answer so far."""
@@ -85,11 +81,5 @@ class FittedPrompt:
         kept = ids[-self._budget :]
         if len(kept) < len(ids) and not self._job.truncate:
             raise TooLongError(len(ids), self._budget, "prompt")
-        self._require_known_tokens("prompt", kept)
+        require_known_ids("prompt", kept, self._renderer.vocabulary.size)
         return Fit(Prompt(self._renderer.vocabulary.decode(kept), kept), (), len(kept) < len(ids))
-
-    def _require_known_tokens(self, param: str, ids: list[int]) -> None:
-        """Some servers crash on an id that the model does not have."""
-        size = self._renderer.vocabulary.size
-        if ids and not 0 <= min(ids) <= max(ids) < size:
-            raise invalid(param, f"has a token id outside this model's 0 to {size - 1}")

@@ -67,13 +67,8 @@ class SteeredGeneration(RenderedGeneration):
         first, *others = self._toolbox.names
         return self._family.calls.opening(None if others else first)
 
-    def _begin(self) -> None:
-        self._prompt = self._fitted.prompt
-        self._prompt_tokens = len(self._prompt.ids)
+    def _start(self) -> None:
         self._rewind()
-        self._note_whether_thinking()
-
-    def _note_whether_thinking(self) -> None:
         answer = self._answer
         self._is_thinking = self._thinks_first and bool(answer.open_thought or not answer.raw)
 
