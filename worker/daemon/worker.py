@@ -32,7 +32,8 @@ from worker.engine.failures import ServerError
 from worker.engine.lanes.choice import Lanes, find_lanes, find_working_lanes
 from worker.engine.model import files
 from worker.engine.model.identity import shown_by
-from worker.engine.model.model import Loader, Model, ModelOptions
+from worker.engine.model.model import Loader, Model
+from worker.engine.model.options import ModelOptions
 from worker.engine.servers.health import Deployment
 from worker.engine.servers.pool import DeploymentPool
 from worker.engine.servers.server import Server, ServerOptions

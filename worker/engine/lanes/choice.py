@@ -113,7 +113,8 @@ class Lanes:
 
     def features(self) -> Features:
         """A mix of features that no one lane has is declined when a job asks for it."""
-        if self._rendered is None:
+        renderer = self.model.renderer
+        if not (renderer and self._rendered):
             return self._features(self._lacks_of(self.default))
         native, rendered = self._lacks_of(self._native), self._lacks_of(self._rendered)
         if self.chats_natively:
@@ -122,7 +123,7 @@ class Lanes:
         else:
             lacks = rendered
             problem = self.chat_problem
-            if problem and not self.model.require_renderer().allows_user_template:
+            if problem and not renderer.allows_user_template:
                 lacks["messages"] = problem
         for name in ("images", *_OF_TOOLS) if self.sends_tools_natively else ("images",):
             lacks.pop(name, None)

@@ -1,14 +1,13 @@
 """Puts together the operator's options, the model's files and what the server says about itself."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
 from worker.engine.dialects.dialect import ServerInfo
 from worker.engine.dialects.lorem import LOREM
 from worker.engine.model import files
 from worker.engine.model.identity import ExpectedModel
-from worker.engine.model.renderer import Renderer, RendererOptions
+from worker.engine.model.options import ModelOptions
+from worker.engine.model.renderer import Renderer
 from worker.protocol.features import Task
 from worker.protocol.job import JobError
 from worker.protocol.limits import Context, Limit
@@ -20,26 +19,6 @@ Loader = Callable[[str, str | None], files.ModelFiles | None]  # From a source a
 
 _FALLBACK_LENGTH = 2048
 _OPEN_ASSISTANT_MARKERS = {"<|prompter|>", "<|assistant|>"}
-
-
-@dataclass(frozen=True)
-class ModelOptions:
-    """Each field is the setting of the same name, which docs/configuration.md explains."""
-
-    model_id: str | None = None
-    tokenizer_id: str | None = None
-    tokenizer_revision: str | None = None
-    served_model_name: str | None = None
-    max_input_length: int | None = None
-    max_total_length: int | None = None
-    model_prompt_format: str | None = None
-    model_output_format: str | None = None
-    chat_template_file: Path | None = None
-    allow_user_template: bool = False
-    use_stop_sequences: bool = False
-    stop_words_str: Sequence[str] = ()
-    stop_words_list: Sequence[list[int]] = ()
-    force_stop_words: bool = False
 
 
 class Model:
@@ -146,16 +125,8 @@ class Model:
             return None
         if name == "template" and not has_template:
             raise ConfigError(f"MODEL_PROMPT_FORMAT: {self.tokenizer_id} has no chat template")
-        choices = RendererOptions(
-            name,
-            options.model_output_format,
-            options.allow_user_template,
-            self.stop_words,
-            options.use_stop_sequences,
-            options.force_stop_words,
-        )
         try:
-            return Renderer(loaded, choices)
+            return Renderer(loaded, options, name, self.stop_words)
         except JobError as error:
             setting = "CHAT_TEMPLATE_FILE" if options.chat_template_file else "MODEL_PROMPT_FORMAT"
             self._do_without_renderer(ConfigError(f"{setting}: on a plain chat, {error}"))
@@ -189,11 +160,3 @@ class Model:
         if not text or "\ufffd" in text:
             raise ConfigError(f"Bad setting. STOP_WORDS_LIST: {ids} is not text in this tokenizer")
         return text
-
-    def require_renderer(self) -> Renderer:
-        """For what works only on prompts that the worker builds. Raises ExitError."""
-        if self.renderer is None:
-            raise self.render_error or ConfigError(
-                "This cannot work with MODEL_PROMPT_FORMAT=server"
-            )
-        return self.renderer

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from worker.engine.model import templates
 from worker.engine.model.files import ModelFiles
+from worker.engine.model.options import ModelOptions
 from worker.engine.model.stops import Stops
 from worker.engine.threads import Check, without_stalling
 from worker.protocol.job import Dispatch, FinishReason, GenerateJob, JobError, Sampling
@@ -41,15 +42,6 @@ _BYTES_PER_MESSAGE = 50
 _BYTES_PER_USER_TEMPLATE = 2**18
 
 
-class RendererOptions(NamedTuple):
-    prompt_format: str
-    output_format: str | None = None
-    allows_user_template: bool = False
-    stop_words: Sequence[str] = ()
-    stops_at_role_markers: bool = False
-    stops_only_at_stop_words: bool = False
-
-
 class _Built(NamedTuple):
     """How a build ended, with the last text that it rendered and what was appended to that."""
 
@@ -62,15 +54,21 @@ class _Built(NamedTuple):
 class Renderer:
     """A model's tokenizer, prompt format, family and stops: what the rendered lane knows of it."""
 
-    def __init__(self, files: ModelFiles, options: RendererOptions) -> None:
+    def __init__(
+        self,
+        files: ModelFiles,
+        options: ModelOptions,
+        prompt_format: str,
+        stop_words: Sequence[str],
+    ) -> None:
         """Raises JobError if the template cannot render a plain chat, or else ConfigError."""
         self._files = files
         self._source = "\n".join(files.templates.values())
         self.vocabulary = files.vocabulary
-        self.allows_user_template = options.allows_user_template
-        self.format = self._format(options.prompt_format)
-        self.family = self._family(options.output_format)
-        self.stops = self._stops(options)
+        self.allows_user_template = options.allow_user_template
+        self.format = self._format(prompt_format)
+        self.family = self._family(options.model_output_format)
+        self.stops = self._stops(options, stop_words)
         self._prompts = PromptBuilder(
             self.vocabulary,
             self.format,
@@ -80,7 +78,7 @@ class Renderer:
                 for pair in self.family.thoughts
                 if pair == THINK or not self.family.has_channels
             ],
-            self._render_user_template if options.allows_user_template else None,
+            self._render_user_template if options.allow_user_template else None,
         )
         self.defuser = self._prompts.defuser
         self._slow_builds: LRUCache[_Key, _Built] = LRUCache(_CACHE_BYTES, lambda each: each.size)
@@ -176,11 +174,11 @@ class Renderer:
         except ValueError as error:
             raise ConfigError(f"Bad setting. MODEL_OUTPUT_FORMAT: {error}") from None
 
-    def _stops(self, options: RendererOptions) -> Stops:
-        vocabulary, stops = self.vocabulary, list(options.stop_words)
-        boundaries = sorted(self.format.role_markers) if options.stops_at_role_markers else []
+    def _stops(self, options: ModelOptions, stop_words: Sequence[str]) -> Stops:
+        vocabulary, stops = self.vocabulary, list(stop_words)
+        boundaries = sorted(self.format.role_markers) if options.use_stop_sequences else []
         ends: dict[str, FinishReason] = {}
-        if not options.stops_only_at_stop_words:
+        if not options.force_stop_words:
             boundaries.append(self.format.end_of_turn)
             stops += self.family.ends
             spelled = (

@@ -34,7 +34,8 @@ class RenderedModel:
 
     def __init__(self, model: Model, pool: DeploymentPool) -> None:
         self.model, self.pool = model, pool
-        self.renderer = renderer = model.require_renderer()
+        assert model.renderer
+        self.renderer = renderer = model.renderer
         vocabulary, family, stops = renderer.vocabulary, renderer.family, renderer.stops.reasons
         # A request's own template may show tools that the model's does not, in the commonest way.
         self._with_calls = dataclasses.replace(family, calls=family.calls or CALL_FORMATS["hermes"])
