@@ -51,12 +51,13 @@ def test_models_are_offered_cold_and_follow_the_servers_list(fleet):
     assert set(fleet.hub.models()) == {"owl:1b", "fox:latest", "embedder:1b"}
     with pytest.raises(openai.BadRequestError, match="only makes embeddings"):
         fleet.say("embedder:1b")
-    for route, fields in {
-        "/tokenize": {"prompt": "Hi"},
-        "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": "Hi"}]},
-        "/v1/rerank": {"query": "Hi", "documents": ["Hello"]},
-    }.items():
-        with pytest.raises(openai.BadRequestError, match=r"tokenize|not possible|only generates"):
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    for route, fields, why in [
+        ("/tokenize", {"prompt": "Hi"}, "does not tokenize.*TOKENIZER_ID"),
+        ("/v1/messages/count_tokens", chat, "ollama .* does not tokenize.*usage.*TOKENIZER_ID"),
+        ("/v1/rerank", {"query": "Hi", "documents": ["Hello"]}, "only generates"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=why):
             fleet.hub.openai.post(
                 fleet.hub.url + route, body={"model": "fox"} | fields, cast_to=object
             )

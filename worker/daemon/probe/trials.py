@@ -100,9 +100,8 @@ class Trials:
         return new_tokens
 
     def _sender(self, prompt_tokens: int, new_tokens: int) -> Sender:
-        sampling = Sampling(
-            temperature=0.0, max_new_tokens=new_tokens, ignore_eos=True
-        )  # Where it can.
+        # A server that cannot ignore the EOS is probed all the same.
+        sampling = Sampling(temperature=0.0, max_new_tokens=new_tokens, ignore_eos=True)
         model = self._lanes.model
         if model.renderer is None or self._lanes.task != "generate" or self._lanes.chats_natively:
             return functools.partial(self._send_words, prompt_tokens, sampling)

@@ -71,12 +71,16 @@ class NativeLane:
 
     def lacks(self, server: Server) -> dict[str, str]:
         route, this_server = server.dialect.chat, f"this {server.dialect.name} server"
-        impossible = set(_NEED_A_PROMPT)
+        impossible = "is not possible where the server builds the prompt"
+        lacks = dict.fromkeys(_NEED_A_PROMPT, impossible)
         if not server.dialect.tokenizer:
-            impossible |= {"debug", "render_only"}
+            lacks["debug"] = lacks["render_only"] = (
+                f"cannot count or show the prompt, as {this_server} builds it and does not "
+                "tokenize. For a count, ask for one token and read the answer's usage"
+                + ("" if self.model.tokenizer else ", or set the worker's TOKENIZER_ID")
+            )
             if not (route and route.render):
-                impossible.add("prompt")
-        lacks = dict.fromkeys(impossible, "is not possible where the server builds the prompt")
+                lacks["prompt"] = impossible
         if not (server.continues and all(server.continues.values())):
             lacks["continuation"] = f"has not been shown to work on {this_server}"
             if server.continues and not any(server.continues.values()):
