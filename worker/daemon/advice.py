@@ -60,8 +60,8 @@ def _about_model(lanes: Lanes) -> list[str]:
     model = lanes.model
     if model.render_error:
         return [
-            f"{model.render_error}. Using the server's own chat route, which takes no raw "
-            "prompts and cannot continue an interrupted answer"
+            f"{model.render_error}. Using the server's own chat route, which takes no prefill, "
+            "and may be unable to count a prompt or to continue an interrupted answer"
         ]
     if lanes.chats_natively or model.renderer is None:
         return []
