@@ -70,5 +70,6 @@ def test_retry_after_is_read_in_both_forms():
 
     assert (delay("3"), delay("9" * 400)) == (3, 3600)
     assert 3 < delay(email.utils.formatdate(time.time() + 6, usegmt=True)) <= 6
+    assert [delay(f"Fri, 25 Dec {year} 07:00:00 GMT") for year in (2015, 2999)] == [0, 3600]
     for nonsense in ("soon", "nan", "Fri, 25 Dec 99999999999 07:00:00 GMT"):
         assert delay(nonsense) == 0

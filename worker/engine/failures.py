@@ -178,6 +178,7 @@ def _seconds_until(retry_after: str) -> float:
         return min(float(retry_after), _MAX_RETRY_AFTER)
     try:
         date = email.utils.parsedate_tz(retry_after)
-        return email.utils.mktime_tz(date) - time.time() if date else 0
+        seconds = email.utils.mktime_tz(date) - time.time() if date else 0
     except (ValueError, OverflowError):
         return 0
+    return min(max(seconds, 0), _MAX_RETRY_AFTER)
