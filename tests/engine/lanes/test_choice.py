@@ -6,7 +6,8 @@ from tests.support.engine import FakeServer, tiny_model
 from tests.support.vocabularies import llama_like, smol_tokenizer
 from worker.engine.lanes.choice import Lanes, find_lanes
 from worker.engine.model import files
-from worker.engine.model.model import Model, ModelOptions
+from worker.engine.model.model import Model
+from worker.engine.model.options import ModelOptions
 from worker.engine.servers.pool import DeploymentPool
 from worker.protocol.features import needs_of
 from worker.protocol.job import EmbedJob, GenerateJob, Image, JobError, Message

@@ -4,7 +4,8 @@ import pytest
 
 from tests.support.vocabularies import llama_like_tokenizer, save_model
 from worker.engine.model import renderer
-from worker.engine.model.model import Model, ModelOptions
+from worker.engine.model.model import Model
+from worker.engine.model.options import ModelOptions
 from worker.protocol.job import GenerateJob, JobError, Message, Sampling
 from worker.runtime.exits import ConfigError
 
