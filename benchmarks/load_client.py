@@ -50,12 +50,13 @@ class LoadClient(contextlib.AsyncExitStack):
         )
         self.push_async_callback(self.http.close)
 
-    async def chat(self, url, messages, **fields):
+    async def chat(self, url, messages, request_id=None, **fields):
         """Ask an OpenAI-compatible endpoint. A failure is the reply's `error`."""
         body = {"model": MODEL, "messages": messages, "stream": True}
         body |= {"stream_options": {"include_usage": True}} | fields
         reply, last = TimedReply(), None
-        async for last in self._events(f"{url}/v1/chat/completions", body, reply):
+        headers = {"X-Request-Id": request_id} if request_id else None
+        async for last in self._events(f"{url}/v1/chat/completions", body, reply, headers):
             if last != b"[DONE]":
                 _fold(msgspec.json.decode(last), reply)
         if last != b"[DONE]":
@@ -76,9 +77,9 @@ class LoadClient(contextlib.AsyncExitStack):
             families = text_string_to_metric_families(await response.text())
         return int(sum(each.value for f in families if f.name == name for each in f.samples))
 
-    async def _events(self, url, body, reply):
+    async def _events(self, url, body, reply, headers=None):
         try:
-            async with self.http.post(url, json=body) as response:
+            async with self.http.post(url, json=body, headers=headers) as response:
                 if response.status != 200:
                     reply.error = f"HTTP {response.status}: {await response.text()}"
                     reply.may_retry = response.headers.get("X-Should-Retry") != "false"

@@ -138,7 +138,7 @@ class KillMachine(Fault):
 
     @staticmethod
     def targets(fleet):
-        return fleet.machines[1:]  # As among the other workers, one is spared.
+        return fleet.machines
 
     async def ready(self):
         """At any moment: the other machine may have all the work."""
@@ -148,8 +148,6 @@ class KillMachine(Fault):
 
     async def mend(self):
         await self.target.start()
-        # It is back in seconds, so one request that waits for its turn could see it die thrice.
-        await asyncio.sleep(20)
 
 
 class StallServer(ServerFault):
@@ -297,10 +295,11 @@ class Poison(Fault):
     async def ready(self):
         await self.fleet.veteran.link.carries_answers()
 
-    async def _send(self, messages):
+    async def _send(self, order, preface=()):
         fields = {"n": 4 if self.severity > 0.5 else 1, "stream": False, "stream_options": None}
         async with LoadClient(patience=MAX_DEATHS * PATIENCE) as client:  # It waits for restarts.
-            return await client.chat(self.fleet.coordinators[0].url, messages, **fields)
+            url, messages = self.fleet.coordinators[0].url, [*preface, *order.messages]
+            return await client.chat(url, messages, order.story, **fields)
 
     def _judge(self, order, reply, deaths):
         has_hung = reply.error == repr(TimeoutError())
@@ -317,7 +316,7 @@ class PoisonServers(Poison):
 
     async def strike(self):
         order = Order(f"poison-{self.severity}", is_poison=True)
-        reply = await self._send(order.messages)
+        reply = await self._send(order)
         servers = [self.fleet.safe_server, self.fleet.spare_server, *self.fleet.servers]
         servers.append(self.fleet.supervisor.process)  # Its log holds its server's.
         deaths = sum(server.log().count(f"crashed of {order.story} ") for server in servers)
@@ -342,7 +341,7 @@ class PoisonWorkers(Poison):
     async def strike(self):
         order = Order(f"worker-poison-{self.severity}")
         preface = [{"role": "system", "content": "rain " * IMMORTALS_CONTEXT}]
-        asking = asyncio.create_task(self._send(preface + order.messages))
+        asking = asyncio.create_task(self._send(order, preface))
         async with asyncio.TaskGroup() as tasks:
             for mortal in self.victims:
                 tasks.create_task(self._keep_killing(mortal, order.story.encode(), asking))

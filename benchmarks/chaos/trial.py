@@ -87,7 +87,7 @@ class Trial:
                 story = stories.compose(order.story, smol_tokenizer())
             coordinator = fleet.balancer.pick()
             messages = story.preface + order.messages
-            reply = await client.chat(coordinator.url, messages, **story.request)
+            reply = await client.chat(coordinator.url, messages, order.story, **story.request)
             kind = verdict.judge(story.expected, reply)
             if reply.error and verdict.is_a_beginning(story.expected, reply):
                 excuses = (fault.excuse(coordinator, reply) for fault in self._struck)

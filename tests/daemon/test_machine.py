@@ -9,7 +9,7 @@ import pytest
 import requests
 
 from tests.support.coordinator import WORKER_KEY, coordinator, wait_until
-from tests.support.daemon import daemon
+from tests.support.daemon import bench, daemon
 from tests.support.ports import free_port
 from tests.support.swapping_server import CONTEXT, SwappingServer, answer_of
 
@@ -95,6 +95,19 @@ def test_a_load_is_no_silence(fleet):
     server = SwappingServer("owl", "fox", load_seconds=4)
     fleet.join(server)
     assert fleet.say("owl") == answer_of("owl") and "made no progress" not in fleet.hub.log
+
+
+def test_a_job_says_when_it_begins_and_ends_waiting_for_its_model():
+    with bench() as rig, SwappingServer("owl", "fox", load_seconds=0.1) as server:
+        link = rig.connect(INFERENCE_SERVER_URL=server.url, MODEL_ID="", OFFER_MODELS="owl")
+        cold = link.ask()
+        assert cold.text == answer_of("owl")
+        warm = link.ask()
+        assert warm.text == answer_of("owl")
+    *waiting, over = cold.frames[: cold.frames.index(cold.of_type("started")[0])]
+    assert waiting and all(frame["is_waiting"] for frame in waiting)
+    assert over["response_type"] == "progress" and "is_waiting" not in over
+    assert warm.frames[0]["response_type"] == "started"
 
 
 def test_two_servers_of_one_worker_each_keep_a_model_loaded(fleet):

@@ -266,8 +266,8 @@ class ScriptedAttempt:
         self.worker.send(frames.Token(self.id, text, -1, None, **fields))
         return self
 
-    def progress(self, is_reading=False):
-        self.worker.send(frames.Progress(self.id, is_reading))
+    def progress(self, is_reading=False, is_waiting=False):
+        self.worker.send(frames.Progress(self.id, is_reading, is_waiting))
         return self
 
     def finish(self, **fields):

@@ -48,7 +48,7 @@ class Request:
         self.takes_slot = isinstance(work, Work) or takes_slot(work.job)
         self._work, self._worker, self._outbox = work, worker, outbox
         self._stats = JobStats()
-        self._has_sent_safe_prompt = False
+        self._has_sent_safe_prompt = self._has_waited = False
         self._span: traces.Span | None = None  # From its start.
         self._arrived_at = monotonic()
         self._started_at: float | None = None
@@ -61,6 +61,9 @@ class Request:
         try:
             with self._worker.turn(job, self._report_waiting):
                 self._started_at = monotonic()
+                if self._has_waited:  # From here on it could kill the worker, so this goes first.
+                    self._outbox.put(Progress(self.id, is_reading=True))
+                    self._outbox.flush()
                 self._relay()
         except JobError as error:
             if error.code != "returned" or isinstance(self._work, JobFrame):
@@ -97,7 +100,8 @@ class Request:
 
     def _report_waiting(self) -> None:
         if isinstance(self._work, JobFrame):
-            self._outbox.put(Progress(self.id, is_reading=True))
+            self._has_waited = True
+            self._outbox.put(Progress(self.id, is_reading=True, is_waiting=True))
 
     def _relay(self) -> None:
         outbox, work, pipeline = self._outbox, self._work, self._worker.pipeline

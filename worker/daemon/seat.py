@@ -54,7 +54,7 @@ class Seat:
                 gevent.sleep(_PROGRESS_SECONDS)
 
         self._raise_recent_failure()
-        reporter = gevent.spawn_later(_PROGRESS_SECONDS, report_waiting)
+        reporter = gevent.spawn(report_waiting)  # It begins only if the job has to wait.
         try:
             with self.shared.turn(self.name, needs_slot):
                 self._wait_until_loaded(prove)

@@ -97,6 +97,7 @@ class Progress(WorkerFrame, tag="progress"):
 
     request_id: str
     is_reading: bool = False
+    is_waiting: bool = False  # For its model's turn or load. So far, it can have harmed nothing.
 
 
 class SafePrompt(WorkerFrame, tag="safe_prompt"):

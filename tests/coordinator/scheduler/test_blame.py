@@ -118,11 +118,12 @@ def test_the_same_worker_gets_the_job_again_only_after_a_pause_that_grows(fleet)
     "output",
     [
         lambda work: work,
+        lambda work: work.progress(is_reading=True, is_waiting=True).progress(is_reading=True),
         lambda work: work.start(),
         lambda work: work.start().progress(),
         lambda work: work.start(can_continue=False).token("x"),
     ],
-    ids=["unbegun", "none", "held back", "begun again each time"],
+    ids=["unbegun", "its turn came", "none", "held back", "begun again each time"],
 )
 def test_three_deaths_stop_a_job_that_does_not_advance(fleet, dies, output):
     workers, client = [fleet.worker() for _ in range(5)], fleet.ask(is_streamed=False)
@@ -134,6 +135,17 @@ def test_three_deaths_stop_a_job_that_does_not_advance(fleet, dies, output):
 
     fail_every_try(fleet, workers, client, kill)
     assert (deaths, client.outcome) == ([0, 1, 2], "crashes_servers")
+
+
+def test_a_job_that_only_waits_for_its_turn_is_not_blamed_for_its_workers_deaths(fleet):
+    worker, client = fleet.worker(), fleet.ask()
+    for _ in range(4):
+        work = worker.take().progress(is_reading=True, is_waiting=True)
+        assert work.job.dispatch.deaths == 0
+        worker.die()
+        worker = fleet.worker()
+    worker.take().answer()
+    assert client.outcome == "Done"
 
 
 def test_held_back_output_clears_the_deaths_of_servers_that_were_reading_the_prompt(fleet):

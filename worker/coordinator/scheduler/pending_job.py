@@ -49,13 +49,18 @@ class Assignment:
     unread_tokens: int
     output_at: float | None = None  # When the server got past the prompt.
     has_advanced: bool = False
+    is_waiting: bool = False  # On its worker, for its model's turn.
     trouble: Trouble | None = None
     troubled_at: float = 0
 
+    @property
+    def may_have_killed(self) -> bool:
+        """Whether its link is lost, and that could be the job's doing."""
+        return self.trouble == Trouble("link_lost") and not (self.has_advanced or self.is_waiting)
+
     def hear(self, report: Report) -> None:
         if self is not self.pending.assignment:
-            was_counted = self.trouble == Trouble("link_lost") and not self.has_advanced
-            if was_counted and isinstance(report, Error) and report.code == "server_died":
+            if self.may_have_killed and isinstance(report, Error) and report.code == "server_died":
                 self.pending.blame.confirm_death(self.worker.identity)
         elif type(report) is Token:
             self.pending.add(self, report)
@@ -110,8 +115,7 @@ class PendingJob:
         """Whether it would take a worker now. One in trouble gives up the worker that it has."""
         if self.assignment:
             can_move = self.output.can_continue or not self.output.is_seen
-            is_lost = self.assignment.trouble == Trouble("link_lost")
-            return can_move and self.blame.may_move(is_lost and not self.assignment.has_advanced)
+            return can_move and self.blame.may_move(self.assignment.may_have_killed)
         return self.blame.deaths < MAX_DEATHS
 
     @property
@@ -200,7 +204,9 @@ class PendingJob:
             case Started() if self.options.on_opening and not self.output.is_continued:
                 fingerprint = assignment.worker.kind.features.fingerprint
                 self.options.on_opening(Opening(report, assignment.worker.name, fingerprint))
-            case Progress(is_reading=False):
+            case Progress(is_reading=True):
+                assignment.is_waiting = report.is_waiting
+            case Progress():
                 self._note_answer(assignment)
             case Trouble():
                 if report.code == "link_lost":
@@ -298,6 +304,8 @@ class PendingJob:
 
     def _give_up(self, assignment: Assignment, error: Error) -> None:
         """Take the job off its worker, and draw the conclusions."""
+        if error.code == "link_lost" and assignment.is_waiting:
+            error = replace(error, code="interrupted")
         worker, rule, now = assignment.worker, RULES[error.code], self._queue.now()
         self.assignment, self.last_error = None, error
         self._next_span("wait", error.code)
