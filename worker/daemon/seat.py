@@ -10,7 +10,7 @@ from loguru import logger
 
 from worker.engine.failures import CutError, Kind, ServerError, timed_out
 from worker.engine.servers.shared import SharedServer
-from worker.protocol.job import JobError, fault
+from worker.protocol.job import Job, JobError, fault
 from worker.protocol.to_coordinator import Warmth
 from worker.runtime.exits import ExitError
 
@@ -43,7 +43,7 @@ class Seat:
 
     @contextlib.contextmanager
     def turn(
-        self, needs_slot: bool, prove: Callable[[], None], on_wait: Callable[[], None]
+        self, job: Job | None, prove: Callable[[], None], on_wait: Callable[[], None]
     ) -> Iterator[None]:
         """Inside, the model is loaded and proven. `prove` does both. Raises JobError."""
 
@@ -56,7 +56,7 @@ class Seat:
         self._raise_recent_failure()
         reporter = gevent.spawn(report_waiting)  # It begins only if the job has to wait.
         try:
-            with self.shared.turn(self.name, needs_slot):
+            with self.shared.turn(self.name, job):
                 self._wait_until_loaded(prove)
                 reporter.kill(block=False)
                 self.deployment.jobs += 1

@@ -121,7 +121,7 @@ class Worker:
             return
         if self.is_unproven and job:
             self._refuse_unless_worth_a_load(job, self.seat.deployment.server)
-        with self.seat.turn(job is None or takes_slot(job), self._prove, on_wait):
+        with self.seat.turn(job, self._prove, on_wait):
             yield
 
     def _refuse_unless_worth_a_load(self, job: Job, server: Server) -> None:

@@ -62,6 +62,16 @@ def test_a_flood_keeps_its_turn_only_until_another_model_is_overdue():
     assert turns.admit(4, PATIENCE_SECONDS) == [fox]
 
 
+def test_a_job_that_was_interrupted_does_not_wait_for_its_turn_all_over_again():
+    turns = turns_with("owl")
+    owl = arrive(turns, "owl")
+    assert turns.admit(4, 0) == [owl]
+    fox, _ = arrive(turns, "fox", 1, is_retry=True), arrive(turns, "owl", 1)
+    assert turns.admit(4, 1) == []
+    turns.leave(owl, 2)
+    assert turns.admit(4, 2) == [fox]
+
+
 def test_a_slow_load_still_buys_more_than_one_job():
     turns = turns_with("owl")
     fox = arrive(turns, "fox")

@@ -161,7 +161,8 @@ class PendingJob:
     def start_on(self, worker: Executor, may_decline: bool, unread_tokens: int) -> None:
         if (former := self.assignment) and former.trouble and (code := former.trouble.code):
             self._give_up(former, Error("", _TROUBLES[code], code, cause=_TROUBLES[code]))
-            self.blame.moves += 1
+            if not former.is_waiting:  # Otherwise the move has wasted nothing.
+                self.blame.moves += 1
         job, output, stamp = self.job, self.output, None
         if isinstance(job, GenerateJob) and output.is_continued and output.started:
             job, stamp = replace(job, resume=output.as_resume()), output.started.prompt

@@ -16,6 +16,7 @@ from worker.engine.servers.health import ServerProcess
 from worker.engine.servers.pool import DeploymentPool
 from worker.engine.servers.server import Server, ServerOptions
 from worker.engine.servers.turns import Ticket, Turns
+from worker.protocol.job import Job, takes_slot
 
 _POLL_SECONDS = 0.1  # Time alone ends a turn.
 
@@ -52,9 +53,11 @@ class SharedServer:
         return DeploymentPool([server], self.process.slots, self.process)
 
     @contextlib.contextmanager
-    def turn(self, model: str, needs_slot: bool) -> Iterator[None]:
-        """Waits for it. Inside, no job of ours pushes the model out."""
-        ticket = Ticket(model, monotonic(), needs_slot)
+    def turn(self, model: str, job: Job | None) -> Iterator[None]:
+        """Waits for it. Inside, no job of ours pushes the model out. None is a plain chat."""
+        ticket = Ticket(model, monotonic())
+        if job:
+            ticket.needs_slot, ticket.is_retry = takes_slot(job), job.dispatch.is_retry
         self.turns.waiting.append(ticket)
         call = self._calls[ticket] = Event()
         try:

@@ -2,7 +2,7 @@
 
 Jobs start in the order of their arrival, except one whose model would push another out. That waits
 until nothing runs, because only the server knows which model has to go. Once it has waited for
-PATIENCE_SECONDS, no later job starts before it.
+PATIENCE_SECONDS, no later job starts before it. A job that was interrupted has waited enough.
 """
 
 import math
@@ -20,6 +20,7 @@ class Ticket:
     model: str
     arrived_at: float
     needs_slot: bool = True
+    is_retry: bool = False
 
 
 class Turns:
@@ -90,7 +91,7 @@ class Turns:
             self._evicting, self._turn_began_at = None, now
 
     def _is_overdue(self, ticket: Ticket, now: float) -> bool:
-        due_at = ticket.arrived_at + PATIENCE_SECONDS
+        due_at = ticket.arrived_at + (0 if ticket.is_retry else PATIENCE_SECONDS)
         return not self._evicting and now >= max(
             due_at, self._turn_began_at + SHORTEST_TURN_SECONDS
         )
