@@ -6,6 +6,7 @@ interrupt an answer, and `mend` then brings the target back. `severity` is from 
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import math
 import random
@@ -341,25 +342,18 @@ class PoisonWorkers(Poison):
     async def strike(self):
         order = Order(f"worker-poison-{self.severity}")
         preface = [{"role": "system", "content": "rain " * IMMORTALS_CONTEXT}]
-        asking = asyncio.create_task(self._send(order, preface))
-        async with asyncio.TaskGroup() as tasks:
-            for mortal in self.victims:
-                tasks.create_task(self._keep_killing(mortal, order.story.encode(), asking))
-        self._judge(order, await asking, self._deaths)
+        async with asyncio.TaskGroup() as restarts:
+            with contextlib.ExitStack() as watches:
+                for mortal in self.victims:
+                    kill = functools.partial(self._kill, mortal, restarts)
+                    watches.enter_context(mortal.link.watching(order.story.encode(), kill))
+                reply = await self._send(order, preface)
+        self._judge(order, reply, self._deaths)
 
-    async def _keep_killing(self, mortal, mark, asking):
-        restart = None
-        while not asking.done():
-            arrival = asyncio.create_task(mortal.link.carries(mark))
-            await asyncio.wait([arrival, asking], return_when=asyncio.FIRST_COMPLETED)
-            if not arrival.cancel():
-                mortal.process.kill()
-                self._deaths += 1
-                if restart:
-                    await restart
-                restart = asyncio.create_task(self._restart(mortal))
-        if restart:
-            await restart
+    def _kill(self, mortal, restarts):
+        mortal.process.kill()
+        self._deaths += 1
+        restarts.create_task(self._restart(mortal))
 
     async def _restart(self, mortal):
         async with self.fleet.models_are_right:
@@ -511,3 +505,8 @@ def schedule(seed, fleet):
         due = [kind for kind in kinds_for(fleet) if number % kind.every == 0]
         for kind in rng.sample(due, len(due)):
             yield kind(fleet, rng.choice(kind.targets(fleet)), rng.random())
+
+
+def tour(seed, fleet, kinds):
+    rng = random.Random(seed)
+    return [kind(fleet, rng.choice(kind.targets(fleet)), rng.random()) for kind in kinds]

@@ -24,6 +24,7 @@ class Growth:
         return [
             {"resource": f"{process}: {name}"} | trend(values, TOLERANCES[name])
             for (process, name), values in self.samples.items()
+            if values
         ]
 
 

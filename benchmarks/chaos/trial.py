@@ -18,19 +18,19 @@ from tests.support.swapping_server import answer_of
 from tests.support.vocabularies import smol_tokenizer
 
 _SECONDS_BETWEEN_FAULTS = 0.85
-_TOUR_GAP_SECONDS = 2
-_BACKGROUND_CLIENTS = 8
 
 
 @dataclass(frozen=True)
 class Plan:
     seed: int = 1
     requests: int = 20_000
-    faults: int = 500  # With no more than there are kinds, it is a tour: each once, and apart.
+    faults: int = 500
     workers: int = 4
     time_limit: int = 1800
     redis: bool = False
     token_interval: float = 0.005
+    clients_per_worker: int = SLOTS  # A quarter as many again ask in the background.
+    tour: tuple = ()  # Kinds of fault that strike one after another, in place of the schedule.
 
 
 @dataclass
@@ -55,8 +55,6 @@ class Trial:
         self._numbers = itertools.count()
         self._struck = []
         self._is_over = False
-        self._is_tour = plan.faults <= len(faults.REDIS_KINDS if plan.redis else faults.KINDS)
-        self._turn = asyncio.Lock()
 
     async def run(self):
         async with Rig(self._folder) as rig, LoadClient() as client:
@@ -64,13 +62,17 @@ class Trial:
             growth = Growth([fleet.coordinators[0], fleet.veteran.process])
             try:
                 async with asyncio.timeout(self._plan.time_limit), asyncio.TaskGroup() as tasks:
-                    for _ in range(self._plan.workers * SLOTS):
+                    for _ in range(clients := self._plan.workers * self._plan.clients_per_worker):
                         tasks.create_task(self._keep_asking(client, fleet))
                     for model in MACHINE_MODELS:
                         tasks.create_task(self._keep_asking(client, fleet, model))
-                    for _ in range(_BACKGROUND_CLIENTS):
+                    for _ in range(clients // 4):
                         tasks.create_task(self._keep_asking_in_background(client, fleet))
-                    await self._keep_striking(fleet, growth)
+                    if self._plan.tour:
+                        for fault in faults.tour(self._plan.seed, fleet, self._plan.tour):
+                            await self._strike(fault, [])
+                    else:
+                        await self._keep_striking(fleet, growth)
                     self._is_over = True
             except* Exception as errors:  # A process died or did not recover, or time ran out.
                 self.outcome.failures += [f"stopped early: {e!r}" for e in errors.exceptions]
@@ -133,8 +135,7 @@ class Trial:
                 names = [victim.name for victim in fault.victims]
                 earlier = [latest[n] for n in names if n in latest and not latest[n].done()]
                 last = last_of_kind.get(type(fault))
-                is_held_up = earlier and last and (fault.may_be_skipped or not last.done())
-                if is_held_up or (last and self._is_tour):
+                if earlier and last and (fault.may_be_skipped or not last.done()):
                     await asyncio.sleep(0.02)
                     continue
                 last_of_kind[type(fault)] = task = tasks.create_task(self._strike(fault, earlier))
@@ -147,9 +148,6 @@ class Trial:
         # Real faults do not wait for a request. Struck at once, a target that has just come back
         # would always die under the very request that is being tried again.
         await asyncio.sleep(random.random())
-        if self._is_tour:  # Three faults at once may stop a request, by design.
-            async with self._turn:
-                await asyncio.sleep(_TOUR_GAP_SECONDS)
         self._record(fault)
         await fault.strike()
         if fault.problem:
@@ -180,5 +178,4 @@ class Trial:
                 outcome.failures.append(f"{path.name} holds an error")
         outcome.resources = growth.rows()
         grown = (row["resource"] for row in outcome.resources if row["trend"] == "grew")
-        if not self._is_tour:  # There, pools still fill, and workers gather at one coordinator.
-            outcome.failures += [f"{resource} grew" for resource in grown]
+        outcome.failures += [f"{resource} grew" for resource in grown]

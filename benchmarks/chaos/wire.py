@@ -15,7 +15,7 @@ class Wire:
         self.peers = peers
         self._connections = set()
         self._carried = 0
-        self._sightings = {}  # Events, by the bytes that they wait for.
+        self._sightings = {}  # Whom to call, by the bytes that they wait for.
 
     async def __aenter__(self):
         self._listener = await asyncio.start_server(self._connect, "127.0.0.1", 0)
@@ -31,11 +31,12 @@ class Wire:
         enough = self._carried + 4096  # Far more than pings and health checks.
         await until(lambda: self._carried > enough, f"answers on {self.name}")
 
-    async def carries(self, mark):
-        """Returns once these bytes have passed. What a worker sends is masked, so never matches."""
-        self._sightings[mark] = asyncio.Event()
+    @contextlib.contextmanager
+    def watching(self, mark, on_sight):
+        """Calls it before these bytes pass. What a worker sends is masked, so never matches."""
+        self._sightings[mark] = on_sight
         try:
-            await self._sightings[mark].wait()
+            yield
         finally:
             del self._sightings[mark]
 
@@ -83,9 +84,9 @@ class Wire:
                     connection.abort()
                     break
                 self._carried += len(data)
-                for mark, sighting in self._sightings.items():
+                for mark, on_sight in self._sightings.items():
                     if mark in previous[1 - len(mark) :] + data:
-                        sighting.set()
+                        on_sight()
                 previous = data
                 sink.write(data)
                 await sink.drain()

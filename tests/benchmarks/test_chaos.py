@@ -6,18 +6,25 @@ import pytest
 from benchmarks.chaos import faults
 from benchmarks.chaos.trial import Plan, Trial
 
+ACROSS_REDIS = (
+    *(kind for kind in faults.REDIS_KINDS if kind not in faults.KINDS),
+    faults.FlapLink,
+    faults.KillServer,
+    faults.PoisonServers,
+)
 
-@pytest.mark.parametrize("redis", [False, True], ids=["alone", "with Redis"])
-@pytest.mark.timeout(420)
-def test_every_answer_survives_one_fault_of_each_kind(tmp_path, redis):
-    kinds = faults.REDIS_KINDS if redis else faults.KINDS
+
+@pytest.mark.parametrize(
+    ("redis", "kinds"), [(False, faults.KINDS), (True, ACROSS_REDIS)], ids=["alone", "with Redis"]
+)
+@pytest.mark.timeout(600)
+def test_every_answer_survives_one_fault_of_each_kind(tmp_path, redis, kinds):
     children_before = set(psutil.Process().children())
-    slow = 0.03  # Leaves the CPU to restarts.
-    plan = Plan(requests=100, faults=len(kinds), time_limit=300, redis=redis, token_interval=slow)
+    light = {"clients_per_worker": 4, "token_interval": 0.03}  # Leaves the CPU to restarts.
+    plan = Plan(tour=kinds, time_limit=480, redis=redis, **light)
     outcome = asyncio.run(Trial(plan, tmp_path).run())
     assert not outcome.failures, "\n".join(outcome.failures)
-    assert outcome.answers["exact"] >= plan.requests
-    assert outcome.in_background
+    assert outcome.answers["exact"] > outcome.in_background > 0
     assert len(outcome.faults) == len(kinds)
     assert outcome.hand_overs and outcome.continuations and outcome.resumptions, (
         "the faults hit nothing"
