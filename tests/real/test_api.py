@@ -8,7 +8,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from tests.real.fleet import outcome
+from tests.real.fleet import SLOW_MODEL_PATIENCE, outcome
 from tests.support.stack import TOOLS, Stack, calls_of
 from tests.support.templates import HERMES
 
@@ -27,6 +27,7 @@ def stack(llama, tmp_path_factory):
     with contextlib.ExitStack() as cleanup:
         stack = Stack(cleanup, llama, tmp_path_factory.mktemp("model"), HERMES)
         stack.add_worker(MAX_PARALLEL_REQUESTS=1)  # Batches would change llama.cpp's rounding.
+        stack.openai = stack.openai.with_options(timeout=SLOW_MODEL_PATIENCE)
         yield stack
 
 

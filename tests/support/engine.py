@@ -15,7 +15,8 @@ from worker.engine.dialects.dialect import Chunk, ServerInfo
 from worker.engine.failures import Kind, ServerError
 from worker.engine.lanes.choice import Lanes
 from worker.engine.model import files
-from worker.engine.model.model import Model, ModelOptions
+from worker.engine.model.model import Model
+from worker.engine.model.options import ModelOptions
 from worker.engine.servers.pool import DeploymentPool
 from worker.protocol.job import Dispatch, GenerateJob, JobError, Sampling
 from worker.protocol.to_coordinator import Token

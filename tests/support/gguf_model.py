@@ -152,7 +152,8 @@ def _projector(writer, source, config, weights):
 
 # By the `model_type` in config.json.
 _RECIPES = {
-    "llama": Recipe(MODEL_ARCH.LLAMA, _smollm, GGMLQuantizationType.F16),
+    # A llama.cpp that is built for any CPU takes over twice as long for F16.
+    "llama": Recipe(MODEL_ARCH.LLAMA, _smollm, GGMLQuantizationType.F32),
     "idefics3": Recipe(MODEL_ARCH.LLAMA, _smolvlm, GGMLQuantizationType.Q8_0),
     "granitemoehybrid": Recipe(
         MODEL_ARCH.GRANITE, _granite, GGMLQuantizationType.Q8_0, ("chat_template.jinja",)

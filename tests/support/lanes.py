@@ -8,7 +8,8 @@ import gevent
 from tests.support.coordinator import wait_until
 from tests.support.scripted_server import ScriptedServer
 from tests.support.vocabularies import smol_folder
-from worker.engine.model.model import Model, ModelOptions
+from worker.engine.model.model import Model
+from worker.engine.model.options import ModelOptions
 from worker.engine.servers.pool import DeploymentPool
 from worker.engine.servers.server import Server, ServerOptions
 from worker.engine.servers.stream import Timeouts
