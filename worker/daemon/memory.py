@@ -22,7 +22,7 @@ def size_of(work: Struct, frame_bytes: int) -> int:
     level: list[Any] = [work]
     while level:
         size += sum(map(sys.getsizeof, level))
-        containers = [item for item in level if isinstance(item, _CONTAINERS)]
+        containers = [item for item in filter(None, level) if isinstance(item, _CONTAINERS)]
         level = []
         for container in containers:
             level += astuple(container) if isinstance(container, Struct) else container

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 Role = Literal["system", "user", "assistant", "tool"]
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
@@ -144,11 +145,8 @@ class Sampling(_Strict, frozen=True):
     @property
     def effective(self) -> frozenset[str]:
         """The fields whose values can change the answer, so that no server may ignore them."""
-        names = {
-            name
-            for name in self.__struct_fields__
-            if getattr(self, name) not in (None, getattr(NEUTRAL_SAMPLING, name))
-        }
+        fields = zip(self.__struct_fields__, astuple(self), astuple(NEUTRAL_SAMPLING), strict=True)
+        names = {name for name, value, neutral in fields if value is not None and value != neutral}
         if self.is_greedy:
             names -= {"top_k", "top_p", "typical_p", "min_p"}
         if self.is_greedy or self.top_k == 1:

@@ -1,7 +1,6 @@
 """How the worker reaches its peers: private CAs and proxies, by the usual variables."""
 
 import contextlib
-import copy
 import functools
 import os
 import socket
@@ -13,7 +12,7 @@ from urllib.parse import urlsplit
 import requests
 from requests.adapters import HTTPAdapter
 from requests.utils import DEFAULT_CA_BUNDLE_PATH, get_environ_proxies, select_proxy
-from urllib3 import HTTPConnectionPool
+from urllib3 import HTTPConnectionPool, Retry, Timeout
 from urllib3.connection import HTTPConnection
 
 from worker.runtime import traces
@@ -27,6 +26,7 @@ _CA_VARIABLES = (
     "WEBSOCKET_CLIENT_CA_BUNDLE",
 )
 _MAX_IDLE_CONNECTIONS = 1024
+_NO_RETRIES = Retry(False)  # Errors are raised as they are.
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
 _UNKNOWN_ISSUER = (2, 18, 19, 20, 21)  # OpenSSL's X509_V_ERR codes.
 
@@ -86,7 +86,7 @@ def http_session(base_url: str) -> requests.Session:
     return session
 
 
-class StreamingRoute(HTTPAdapter):
+class StreamingRoute:
     """POSTs to one URL over a session's connections, and leaves each response's body unread.
 
     A session parses the URL, picks a pool and sorts cookies for every request, which takes as long
@@ -94,8 +94,7 @@ class StreamingRoute(HTTPAdapter):
     """
 
     def __init__(self, session: requests.Session, url: str) -> None:
-        super().__init__()
-        self._blank = blank = session.prepare_request(requests.Request("POST", url))
+        blank = session.prepare_request(requests.Request("POST", url))
         self._headers = dict(blank.headers)
         adapter: Any = session.get_adapter(url)
         self._pool = adapter.get_connection_with_tls_context(blank, True, session.proxies)
@@ -103,25 +102,24 @@ class StreamingRoute(HTTPAdapter):
         adapter.cert_verify(self._pool, url, True, None)
 
     def post(self, body: bytes, connect_seconds: float, keep_alive: bool) -> requests.Response:
-        request: Any = copy.copy(self._blank)
-        request.body, request.headers = body, self._headers | {"Content-Length": str(len(body))}
-        request.headers |= traces.outgoing_headers()
+        """Raises urllib3's HTTPError."""
+        headers = self._headers | {"Content-Length": str(len(body))} | traces.outgoing_headers()
         if not keep_alive:
-            request.headers["Connection"] = "close"
-        return self.send(request, stream=True, timeout=(connect_seconds, None))
-
-    def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
-        return self._pool
-
-    def request_url(self, request: Any, proxies: Any) -> str:
-        return self._target
-
-    def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
-        """The pool is set up already."""
-
-    def build_response(self, req: Any, resp: Any) -> requests.Response:
+            headers["Connection"] = "close"
+        raw = self._pool.urlopen(
+            "POST",
+            self._target,
+            body,
+            headers,
+            retries=_NO_RETRIES,
+            redirect=False,
+            assert_same_host=False,  # A proxy gets the whole URL.
+            timeout=Timeout(connect=connect_seconds, read=None),
+            preload_content=False,
+            decode_content=False,
+        )
         response = requests.Response()
-        response.raw, response.status_code, response.headers = resp, resp.status, resp.headers
+        response.raw, response.status_code, response.headers = raw, raw.status, raw.headers
         return response
 
 

@@ -1,5 +1,6 @@
 """Where a request comes from, by the headers that browsers and proxies add."""
 
+import functools
 import ipaddress
 from collections.abc import Iterable
 from urllib.parse import urlsplit
@@ -37,6 +38,7 @@ def is_foreign(origin: str) -> bool:
     return not is_loopback_host(url.netloc)
 
 
+@functools.lru_cache(16)  # Without keys, every request asks.
 def is_loopback_host(host_and_port: str) -> bool:
     """Whether only this machine can be meant. Any other name may be pointed at it by a stranger."""
     try:

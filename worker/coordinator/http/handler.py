@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -129,7 +128,9 @@ class RequestHandler:
         return stream.response
 
 
-def job_options(parsed: ParsedRequest, record: RequestRecord, key: KeyRules) -> JobOptions:
+def job_options(
+    parsed: ParsedRequest, record: RequestRecord, key: KeyRules, **others: Any
+) -> JobOptions:
     assert record.span
     record.span.describe_call(parsed.jobs[0], record.stats.model)
     return JobOptions(
@@ -140,7 +141,7 @@ def job_options(parsed: ParsedRequest, record: RequestRecord, key: KeyRules) -> 
         priority="low" if parsed.is_low_priority else key.priority,
         max_running=key.max_running,
         cache_salt=key.cache_salt(parsed.cache_salt),
-        is_streamed=parsed.stream,
+        **others,
     )
 
 
@@ -182,10 +183,15 @@ class JobGroup:
 
     async def start(self, scheduler: Scheduler, key: KeyRules) -> None:
         """Raises ServiceError."""
-        options = job_options(self._parsed, self._record, key)
         model = self._record.stats.model
-        models = scheduler.models_for(model, self._parsed.jobs, key.allows)
-        options = replace(options, on_placed=self._note_placement, models=models)
+        options = job_options(
+            self._parsed,
+            self._record,
+            key,
+            is_streamed=self._parsed.stream,
+            on_placed=self._note_placement,
+            models=scheduler.models_for(model, self._parsed.jobs, key.allows),
+        )
         for index, job in enumerate(self._parsed.jobs):
             listener, is_repeat = partial(self._hear, index), not self._opens_prompt(index)
             self._withdrawals.append(

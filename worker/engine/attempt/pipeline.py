@@ -12,8 +12,7 @@ from worker.engine.attempt.cache_ledger import CacheLedger, Trace
 from worker.engine.attempt.safety import Safety
 from worker.engine.failures import Kind, ServerError, SilenceError
 from worker.engine.lanes.choice import Lanes
-from worker.engine.lanes.lane import Generation
-from worker.engine.lanes.native import NativeGeneration
+from worker.engine.lanes.lane import Generation, TextGeneration
 from worker.engine.lanes.rendered.generation import RenderedGeneration
 from worker.engine.servers.pool import Claim, DeploymentPool, Lease
 from worker.protocol.job import ErrorCode, GenerateJob, Job, invalid, takes_slot
@@ -83,7 +82,7 @@ class PreparedJob:
             raise error.as_job_error(code) from None
         finally:
             stats.completion_tokens += max(0, generation.tokens - earlier_tokens)
-            if isinstance(generation, RenderedGeneration | NativeGeneration):
+            if isinstance(generation, TextGeneration):
                 calls = generation.call_counts
                 stats.mended_calls, stats.retried_calls = calls.mended, calls.retried
                 stats.broken_calls = calls.broken

@@ -84,7 +84,7 @@ class DeploymentPool:
         self.deployments = [
             Deployment(each, shared or ServerProcess(each.url, slots)) for each in servers
         ]
-        self.on_change: Callable[[], None] = lambda: None  # Of health or of free slots.
+        self.on_change: Callable[[], None] = lambda: None  # Of health, or of slots after a failure.
         self.on_check: Callable[[], None] = lambda: None  # A server may describe itself anew.
         self._objection: Callable[[Server], str | None] = lambda server: None
         self.admission: Admission | None = None
@@ -348,6 +348,7 @@ class DeploymentPool:
         except ServerError as error:
             if lease:
                 self._note_failure(lease, claim, error)
+                self.on_change()  # Before the failure is reported, as its slot may be gone.
             raise
         finally:
             if rescue:
@@ -358,7 +359,7 @@ class DeploymentPool:
                 if not lease.has_output and monotonic() > began_at + _LONG_SILENCE_SECONDS:
                     deployment.is_trial_due = True
             process.leased -= 1
-            self._announce()
+            self._wake_waiters()
 
     def _rescue(self, lease: Lease, attempt: Any) -> None:
         """Or a frozen server would hold a prompt for FIRST_TOKEN_TIMEOUT, beside a healthy one."""
@@ -421,9 +422,12 @@ class DeploymentPool:
                 self._changed.wait()
 
     def _announce(self) -> None:
+        self._wake_waiters()
+        self.on_change()
+
+    def _wake_waiters(self) -> None:
         changed, self._changed = self._changed, Event()
         changed.set()
-        self.on_change()
 
 
 def _is_up(server: Server) -> bool:

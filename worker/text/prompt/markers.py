@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import msgspec
-from cachetools import LRUCache
+from cachetools import FIFOCache
 
 from worker.protocol.job import GenerateJob
 from worker.text.vocabulary import ZERO_WIDTH_SPACE, any_of
@@ -75,14 +75,14 @@ class Defuser:
         if deleted:
             halves = {each[:n] for each in (*markers, *deleted) for n in range(1, len(each))}
             self._half_marker = re.compile(f"(?:{any_of(halves)})(?={any_of(deleted)})")
-        self._harmless: LRUCache[str, str] = LRUCache(_CACHE_BYTES, sys.getsizeof)
+        self._harmless: FIFOCache[str, str] = FIFOCache(_CACHE_BYTES, sys.getsizeof)
         self._lock = RLock()
 
     def text(self, text: str) -> str:
         if len(text) < _WORTH_CACHING_CHARACTERS:
             return self._defused(text)
         with self._lock:
-            if self._harmless.get(text):
+            if text in self._harmless:
                 return text
         defused = self._defused(text)
         if defused == text and sys.getsizeof(text) <= _CACHE_BYTES // 2:

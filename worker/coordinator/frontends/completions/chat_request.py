@@ -274,6 +274,11 @@ def _job_messages(messages: list[ChatMessage]) -> list[Message]:
     converted = []
     older_call_id = None  # The older calls have no ids, but templates pair results with calls.
     for index, message in enumerate(messages):
+        role, text = message.role, message.content
+        is_only_text = message == ChatMessage(role=role, content=text) and role != "function"
+        if isinstance(text, str) and is_only_text:  # Most are, and a long chat has hundreds.
+            converted.append(Message(_ROLES[role], text))
+            continue
         _validate_message(message, f"messages[{index}].", is_last=index == len(messages) - 1)
         calls = [(call.id, call.function) for call in message.tool_calls]
         if message.function_call:
@@ -281,13 +286,13 @@ def _job_messages(messages: list[ChatMessage]) -> list[Message]:
             calls.append((older_call_id, message.function_call))
         converted.append(
             conversation.message_of(
-                _ROLES[message.role],
+                _ROLES[role],
                 _parts(message, f"messages[{index}].content"),
                 name=message.name or None,
                 reasoning_content=message.reasoning_content or message.reasoning or None,
                 tool_calls=[conversation.earlier_call(i, f.name, f.arguments) for i, f in calls]
                 or None,
-                tool_call_id=older_call_id if message.role == "function" else message.tool_call_id,
+                tool_call_id=older_call_id if role == "function" else message.tool_call_id,
             )
         )
     return conversation.results_in_call_order(converted)

@@ -98,8 +98,10 @@ class Run:
             raise plain_error("generation_failed", message)
         if not (can_continue and (journal.is_seen or journal.setbacks < MAX_SETBACKS - 1)):
             written = None  # Nobody has seen it, so it can begin again.
-        options = dataclasses.replace(
-            job_options(journal.parsed, self.record, key),
+        options = job_options(
+            journal.parsed,
+            self.record,
+            key,
             is_streamed=journal.parsed.stream or not _has_a_promised_shape(job),
             on_placed=self._note_placement,
             on_opening=self._note_opening,
