@@ -1,15 +1,19 @@
 import email.utils
 import io
 import json
+import socketserver
+import threading
 import time
 
 import pytest
 import requests
+import urllib3
 
 from worker.engine import failures
 from worker.engine.dialects import openai
 from worker.engine.dialects.dialect import CompletionRequest
 from worker.engine.failures import Kind, ServerError
+from worker.runtime import network
 
 
 def response(status, body="", **headers):
@@ -73,3 +77,23 @@ def test_retry_after_is_read_in_both_forms():
     assert [delay(f"Fri, 25 Dec {year} 07:00:00 GMT") for year in (2015, 2999)] == [0, 3600]
     for nonsense in ("soon", "nan", "Fri, 25 Dec 99999999999 07:00:00 GMT"):
         assert delay(nonsense) == 0
+
+
+@pytest.mark.parametrize(
+    "reply, kind",
+    [(b"", Kind.TRANSIENT), (b"HTTP/1.1 400 No\r\n\r\n", Kind.UNREACHABLE)],
+    ids=["it hangs up", "it speaks no TLS"],
+)
+def test_a_stream_whose_tls_handshake_fails(reply, kind, monkeypatch):
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.recv(2**16)
+            self.request.sendall(reply)
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socketserver.TCPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        url = f"https://127.0.0.1:{server.server_address[1]}"
+        with pytest.raises(urllib3.exceptions.SSLError) as failed:
+            network.StreamingRoute(network.http_session(url), url + "/").post(b"{}", 5, True)
+    assert failures.from_exception(failed.value).kind is kind

@@ -130,7 +130,8 @@ def from_event(data: str) -> ServerError:
 
 def from_exception(error: Exception) -> ServerError:
     """For anything that requests or urllib3 raise."""
-    cause = getattr(error.args[0], "reason", error) if error.args else error
+    wrapped = getattr(error.args[0], "reason", None) if error.args else None
+    cause = wrapped if isinstance(wrapped, Exception) else error  # OpenSSL's `reason` is a word.
     not_connected = (
         urllib3.exceptions.ConnectTimeoutError,  # And its subclasses: refused, unknown host.
         urllib3.exceptions.ProxyError,

@@ -148,12 +148,14 @@ def test_a_job_that_only_waits_for_its_turn_is_not_blamed_for_its_workers_deaths
     assert client.outcome == "Done"
 
 
-def test_a_job_that_only_waits_leaves_each_lost_link_at_once(fleet):
-    workers, client = [fleet.worker() for _ in range(5)], fleet.ask()
-    for _ in range(4):
+def test_a_job_that_only_waits_leaves_each_lost_link_until_its_last_try(fleet):
+    workers, client = [fleet.worker() for _ in range(7)], fleet.ask()
+    for _ in range(6):
         work = next(worker for worker in workers if worker.jobs).take()
         work.progress(is_reading=True, is_waiting=True).worker.drop()
-    next(worker for worker in workers if worker.jobs).take().answer()
+    assert not any(worker.jobs for worker in workers)
+    work.worker.reconnect(holding=[work])
+    work.answer()
     assert client.outcome == "Done"
 
 

@@ -64,7 +64,8 @@ class Blame:
 
     def may_move(self, could_be_death: bool) -> bool:
         """Whether it may leave a worker that is in trouble, which it may have brought down."""
-        return self.moves < MAX_MOVES and self.deaths + could_be_death < MAX_DEATHS
+        has_tries = self.moves < MAX_MOVES and self.tries + 1 < MAX_TRIES
+        return has_tries and self.deaths + could_be_death < MAX_DEATHS
 
     def count(self, code: ErrorCode, identity: str, returns_by: float, has_output: bool) -> None:
         if RULES[code].tries:

@@ -198,6 +198,8 @@ class PendingJob:
             self._note_answer(assignment)
 
     def hear(self, assignment: Assignment, report: Report) -> None:
+        if isinstance(report, Started | Progress):
+            assignment.is_waiting = isinstance(report, Progress) and report.is_waiting
         match report:
             case Started() if not self.output.begin(report, assignment.worker.name, self._fallback):
                 cause = "a worker could not build the same prompt"
@@ -205,9 +207,7 @@ class PendingJob:
             case Started() if self.options.on_opening and not self.output.is_continued:
                 fingerprint = assignment.worker.kind.features.fingerprint
                 self.options.on_opening(Opening(report, assignment.worker.name, fingerprint))
-            case Progress(is_reading=True):
-                assignment.is_waiting = report.is_waiting
-            case Progress():
+            case Progress(is_reading=False):
                 self._note_answer(assignment)
             case Trouble():
                 if report.code == "link_lost":
