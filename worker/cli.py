@@ -1,13 +1,13 @@
 """Picks the command. Its module is imported only when it runs, so each starts fast."""
 
 import argparse
-import importlib
 import os
 import sys
 from typing import NamedTuple
 
 from worker import __version__
 from worker.runtime.exits import ExitError
+from worker.runtime.imports import import_quickly
 
 
 class Command(NamedTuple):
@@ -73,7 +73,7 @@ def _run(command: Command, args: list[str]) -> int:
         # gevent's subprocess module works only in the main thread.
         monkey.patch_all(subprocess=False, os=False, signal=False)
     try:
-        module = importlib.import_module(command.module)
+        module = import_quickly(command.module)
     except ModuleNotFoundError as error:
         if command.extra is None:
             raise

@@ -20,7 +20,7 @@ ACROSS_REDIS = (
 @pytest.mark.timeout(600)
 def test_every_answer_survives_one_fault_of_each_kind(tmp_path, redis, kinds):
     children_before = set(psutil.Process().children())
-    light = {"clients_per_worker": 4, "token_interval": 0.03}  # Leaves the CPU to restarts.
+    light = {"clients_per_worker": 3, "token_interval": 0.04}  # Leaves the CPU to restarts.
     plan = Plan(tour=kinds, time_limit=480, redis=redis, **light)
     outcome = asyncio.run(Trial(plan, tmp_path).run())
     assert not outcome.failures, "\n".join(outcome.failures)

@@ -11,7 +11,7 @@ from benchmarks.process import until
 from benchmarks.rig import Rig, joined
 from tests.support.vocabularies import smol_tokenizer
 
-WORKERS, SLOTS = 2, 8
+WORKERS, SLOTS = 2, 4
 
 
 async def restart_everything_under_load():

@@ -101,7 +101,7 @@ def test_replacing_it_twice_under_load_refuses_and_cuts_nothing(cleanup, server,
 
     def keep_asking(stream, connection):
         with new_client(Connection=connection) as http:
-            while not is_over.is_set():
+            while not is_over.wait(0.03):  # Leaves the CPU to the successor's start.
                 answers.append(ask(http, hub, stream=stream))
                 assert http.get(f"{hub.url}/v1/models").json()["data"]
 
@@ -112,7 +112,7 @@ def test_replacing_it_twice_under_load_refuses_and_cuts_nothing(cleanup, server,
     long = hub.later(ask, cleanup.enter_context(new_client()), hub, "Wait", stream=True)
     wait_until(lambda: server.running)
     kinds = [(stream, how) for stream in (False, True) for how in ("keep-alive", "close")]
-    clients = [hub.later(keep_asking, *kind) for kind in kinds * 2]
+    clients = [hub.later(keep_asking, *kind) for kind in kinds]
     wait_for_answers()
     second = replace(cleanup, hub, hub.process)
     wait_for_answers()

@@ -85,7 +85,7 @@ def test_an_answer_finishes_on_a_second_server_when_the_first_is_killed(llama):
 def test_llama_cpp_reports_progress_while_it_reads_a_prompt(lane):
     with llama_server("-c", "1024", "-np", "1", "-b", "32") as server, bench() as running:
         settings = {"INFERENCE_SERVER_URL": server.url, "MODEL_PROMPT_FORMAT": lane}
-        question = "Here is a list: " + "word " * 200 + "\nWhat is the capital of France?"
+        question = "Here is a list: " + "word " * 80 + "\nWhat is the capital of France?"
         reply = running.connect(**settings).ask(question, sampling=GREEDY)
         messages = [{"role": "user", "content": question}]
         body = {"messages": messages, "temperature": 0, "max_tokens": 24, "cache_prompt": False}

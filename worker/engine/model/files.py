@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from worker.runtime import inputs, logs, network
 from worker.runtime.exits import ConfigError, ExitError
+from worker.runtime.imports import import_quickly
 from worker.text.vocabulary import Vocabulary
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -126,8 +127,7 @@ def _import_transformers() -> Any:
     # Where they are installed, transformers imports these: seconds and 200 MB, for nothing.
     for unused in () if "transformers" in sys.modules else ("torch", "PIL"):
         sys.modules.setdefault(unused, None)  # type: ignore[arg-type]
-    import transformers
-
+    transformers = import_quickly("transformers")
     logs.adopt("transformers", "huggingface_hub")
     return transformers
 
