@@ -71,10 +71,11 @@ def test_a_death_is_reported_and_the_pause_explained(bench):
 
     def crash(call):
         bench.server.pages["/health"] = Http(500)
-        return [DROP]
+        return ["Hello there", 0.1, DROP]
 
     bench.server.script = crash
-    reply = link.send(job())
+    reply = link.send(job(stop=["Hello there!"]))
+    assert (reply.last["tokens"], reply.streamed) == (2, "")
     assert reply.code == "server_died" and "connection broke" in reply.last["cause"]
     assert "/health answered HTTP 500" in link.wait_for_slots(0)["reason"]
     assert len(bench.server.calls) == 1

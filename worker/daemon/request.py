@@ -80,10 +80,8 @@ class Request:
         frame = Error(self.id, storable(str(error)), metrics=self._worker.hardware.load())
         if isinstance(self._work, JobFrame) or error.code == "returned":
             frame.code, frame.param = error.code, error.param
-            frame.cause, frame.retry_after = (
-                error.cause and storable(error.cause),
-                error.retry_after,
-            )
+            frame.cause = error.cause and storable(error.cause)
+            frame.retry_after, frame.tokens = error.retry_after, self._stats.completion_tokens
         self._outbox.put(frame)
         logger.debug("Request {} failed: {}", self.id, error)
         outcome = _OUTCOMES.get(error.code, "error")

@@ -182,6 +182,7 @@ class Error(WorkerFrame, tag="error"):
     cause: str | None = None
     retry_after: float = 0  # Seconds, if the server asked for them.
     metrics: dict[str, Any] | None = None
+    tokens: int = 0  # That the server had written on this try, held back or not.
 
 
 Response = (

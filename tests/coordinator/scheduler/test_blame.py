@@ -173,6 +173,27 @@ def test_held_back_output_clears_the_deaths_of_servers_that_were_reading_the_pro
     assert (deaths, client.outcome) == ([0, 1, 2, 1, 2], "crashes_servers")
 
 
+@pytest.mark.parametrize(
+    ("places", "outcome"),
+    [
+        ([40, 42, 39], "crashes_servers"),
+        ([22, 9, 46], "Done"),
+        ([64, 15, 4], "Done"),
+        ([5, 40, 41, 40], "crashes_servers"),
+        ([10, 90, 30, 60, 20, 50], "crashes_servers"),
+    ],
+)
+def test_held_back_output_is_blamed_for_deaths_where_it_never_got_past(fleet, places, outcome):
+    workers, client = [fleet.worker() for _ in range(8)], fleet.ask()
+    left = list(places)
+
+    def work_on(work):
+        work.start().progress().fail("server_died", tokens=left.pop(0)) if left else work.answer()
+
+    fail_every_try(fleet, workers, client, work_on)
+    assert (client.outcome, left) == (outcome, [])
+
+
 def test_deaths_of_servers_and_workers_add_up(fleet):
     first, second, last = (fleet.worker(name) for name in ("first", "second", "last"))
     client = fleet.ask()

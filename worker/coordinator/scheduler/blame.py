@@ -9,6 +9,7 @@ from worker.protocol.job import MAX_DEATHS, MAX_TRIES, ErrorCode
 from worker.protocol.to_coordinator import Error
 
 MAX_MOVES = 2  # Away from workers that might still have finished the job.
+_CLEARLY_FURTHER = 1.25  # Times as many tokens.
 
 
 class Rule(NamedTuple):
@@ -52,7 +53,9 @@ class Blame:
         self._failures: Counter[ErrorCode] = Counter()
         # A lost link is a death until its worker returns. By identity, how long that may take.
         self._absences: dict[str, float] = {}
-        self._deaths_in_prompt = 0  # Of servers that had written nothing yet.
+        # In the tokens of one try, held back or not: where each server died, and the most yet.
+        self._died_at: list[int] = []
+        self._furthest = 0
 
     @property
     def tries(self) -> int:
@@ -60,48 +63,54 @@ class Blame:
 
     @property
     def deaths(self) -> int:
-        return self._failures["server_died"] + len(self._absences)
+        """A job did not kill a server at a place that it has passed unharmed on another try."""
+        servers = sum(self._furthest <= _CLEARLY_FURTHER * tokens for tokens in self._died_at)
+        return servers + len(self._absences)
 
     def may_move(self, could_be_death: bool) -> bool:
         """Whether it may leave a worker that is in trouble, which it may have brought down."""
         has_tries = self.moves < MAX_MOVES and self.tries + 1 < MAX_TRIES
         return has_tries and self.deaths + could_be_death < MAX_DEATHS
 
-    def count(self, code: ErrorCode, identity: str, returns_by: float, has_output: bool) -> None:
+    def count(self, code: ErrorCode, identity: str, returns_by: float, tokens: int) -> None:
         if RULES[code].tries:
             self._failures[code] += 1
         if code == "link_lost":
             self._absences[identity] = returns_by
-        self._deaths_in_prompt += code == "server_died" and not has_output
+        elif code == "server_died":
+            self._died_at.append(tokens)
+        self.note_output(tokens)
 
-    def note_output(self) -> None:
-        """Even if it is held back, it shows that the prompt kills no server. The tries stay."""
-        cleared, self._deaths_in_prompt = self._deaths_in_prompt, 0
-        self._failures.update(server_died=-cleared, interrupted=cleared)
+    def note_output(self, tokens: int) -> None:
+        self._furthest = max(self._furthest, tokens)
 
     def note_advance(self) -> None:
         """A wrong result stays counted, as its output was no advance."""
         self._failures = Counter({"failed": self._failures["failed"]})
         self._absences.clear()
-        self._deaths_in_prompt = self.moves = 0
+        self._died_at.clear()
+        self._furthest = self.moves = 0
 
     def forgive(self, identity: str) -> None:
         """That worker is back."""
         self._absences.pop(identity, None)
 
-    def confirm_death(self, identity: str) -> None:
+    def confirm_death(self, identity: str, tokens: int) -> None:
         """That worker is back, and says that its server died under the job meanwhile."""
         self.forgive(identity)
         if self._failures["link_lost"]:  # Otherwise the answer has advanced since.
-            self._failures.update(server_died=1, link_lost=-1)
+            self._failures["link_lost"] -= 1
+            self.count("server_died", identity, 0, tokens)
 
     def verdict(self, last: Error, now: float) -> ServiceError | None:
         """The client's error, if the job must not be tried again."""
         rule = RULES[last.code]
-        if self.deaths >= MAX_DEATHS:
+        kills_anywhere = self.tries >= MAX_TRIES and len(self._died_at) >= MAX_DEATHS
+        if self.deaths >= MAX_DEATHS or kills_anywhere:
             if now < max(self._absences.values(), default=-math.inf):
                 return None  # It waits for those workers.
-            summary = f"The request was stopped, as {MAX_DEATHS} servers or workers died under it"
+            count = len(self._died_at) + len(self._absences)
+            summary = f"The request was stopped, as {count} servers or workers died under it"
             return explain(last, summary, "crashes_servers")
         if self.tries >= MAX_TRIES:
             return explain(last, f"The request was tried {self.tries} times without advancing")

@@ -61,7 +61,7 @@ class Assignment:
     def hear(self, report: Report) -> None:
         if self is not self.pending.assignment:
             if self.may_have_killed and isinstance(report, Error) and report.code == "server_died":
-                self.pending.blame.confirm_death(self.worker.identity)
+                self.pending.blame.confirm_death(self.worker.identity, report.tokens)
         elif type(report) is Token:
             self.pending.add(self, report)
         else:
@@ -276,7 +276,7 @@ class PendingJob:
     def _note_answer(self, assignment: Assignment) -> None:
         if assignment.output_at is None:
             assignment.output_at = self._queue.now()
-        self.blame.note_output()
+        self.blame.note_output(1)
         if not self.is_answered:
             self.is_answered = True
             self._queue.follow(self)
@@ -320,8 +320,8 @@ class PendingJob:
         if not assignment.has_advanced or error.code == "failed":
             lost_at = assignment.troubled_at if assignment.trouble else now
             grace = 0 if worker.kind.is_plain else GRACE_SECONDS
-            has_output = assignment.output_at is not None
-            self.blame.count(error.code, worker.identity, lost_at + grace, has_output)
+            tokens = error.tokens or int(assignment.output_at is not None)
+            self.blame.count(error.code, worker.identity, lost_at + grace, tokens)
             if any(each.identity == worker.identity for each in self._queue.workers.values()):
                 self.blame.forgive(worker.identity)  # It may be back already, in a new session.
         if rule.is_workers_fault:

@@ -252,7 +252,7 @@ class ConnectedWorker:
                 self._finish(attempt, frame)
             case Error():
                 frame.error, frame.metrics = frame.error[:MAX_ERROR_LENGTH], None
-                frame.param = frame.param and frame.param[:200]
+                frame.param, frame.tokens = frame.param and frame.param[:200], _count(frame.tokens)
                 frame.cause = frame.cause and frame.cause[:MAX_REASON_LENGTH]
                 self._close(attempt, frame)
 
