@@ -194,6 +194,13 @@ def test_held_back_output_is_blamed_for_deaths_where_it_never_got_past(fleet, pl
     assert (client.outcome, left) == (outcome, [])
 
 
+def test_three_deaths_stop_a_continuation_whose_prompt_kills_servers(fleet):
+    workers, client = [fleet.worker() for _ in range(8)], fleet.ask()
+    workers[0].take().start().progress().token("x").fail("server_died", tokens=1)
+    tries = fail_every_try(fleet, workers, client, lambda work: work.start().fail("server_died"))
+    assert (tries, client.error.code) == (3, "crashes_servers")
+
+
 def test_deaths_of_servers_and_workers_add_up(fleet):
     first, second, last = (fleet.worker(name) for name in ("first", "second", "last"))
     client = fleet.ask()

@@ -79,9 +79,6 @@ class Blame:
             self._absences[identity] = returns_by
         elif code == "server_died":
             self._died_at.append(tokens)
-        self.note_output(tokens)
-
-    def note_output(self, tokens: int) -> None:
         self._furthest = max(self._furthest, tokens)
 
     def note_advance(self) -> None:

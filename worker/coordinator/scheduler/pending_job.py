@@ -276,7 +276,6 @@ class PendingJob:
     def _note_answer(self, assignment: Assignment) -> None:
         if assignment.output_at is None:
             assignment.output_at = self._queue.now()
-        self.blame.note_output(1)
         if not self.is_answered:
             self.is_answered = True
             self._queue.follow(self)
