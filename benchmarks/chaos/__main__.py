@@ -55,6 +55,7 @@ async def main(plan):
     print(f"{outcome.in_background:,} of the requests were background responses")
     print(f"{outcome.hand_overs:,} hand-overs, {outcome.continuations:,} continued calls")
     print(f"{outcome.resumptions:,} resumed sessions, {outcome.set_asides:,} workers set aside")
+    print(f"{outcome.hidden_deaths} further servers died of poison behind a lost link")
     if outcome.faults:
         kinds = [{"fault": kind, "count": count} for kind, count in sorted(outcome.faults.items())]
         print("", command.table(kinds), "", command.table(outcome.resources), "", sep="\n")

@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 import random
+import re
 import signal
 import time
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ class Fault:
     target: object
     severity: float
     problem: str | None = None  # What `strike` saw the product do wrong.
+    hidden_deaths = 0  # That a poison caused beyond its three, each behind a lost link.
     every = 1  # Rounds. Faults that keep much of the fleet away for long come less often.
     may_be_skipped = True  # While a victim is under another fault. Otherwise it waits its turn.
 
@@ -302,9 +304,12 @@ class Poison(Fault):
             url, messages = self.fleet.coordinators[0].url, [*preface, *order.messages]
             return await client.chat(url, messages, order.story, **fields)
 
-    def _judge(self, order, reply, deaths):
+    def _judge(self, order, reply, deaths, lost_links=0):
+        """A lost link is forgiven when its worker returns, and so may hide a death."""
+        self.hidden_deaths = min(max(0, deaths - MAX_DEATHS), lost_links)
         has_hung = reply.error == repr(TimeoutError())
-        if has_hung or deaths > MAX_DEATHS or (deaths == MAX_DEATHS and reply.may_retry):
+        is_unstopped = deaths - lost_links >= MAX_DEATHS and reply.may_retry
+        if has_hung or is_unstopped or deaths - lost_links > MAX_DEATHS:
             self.problem = f"{order.story} caused {deaths} deaths, and ended as: {reply.error}"
 
 
@@ -321,7 +326,9 @@ class PoisonServers(Poison):
         servers = [self.fleet.safe_server, self.fleet.spare_server, *self.fleet.servers]
         servers.append(self.fleet.supervisor.process)  # Its log holds its server's.
         deaths = sum(server.log().count(f"crashed of {order.story} ") for server in servers)
-        self._judge(order, reply, deaths)
+        lost_link = rf"\(request {order.story}\): (its link|.* coordinator|.* Redis) was lost"
+        lost_links = len(re.findall(lost_link, self.fleet.coordinators[0].log()))
+        self._judge(order, reply, deaths, lost_links)
 
 
 class PoisonWorkers(Poison):

@@ -42,6 +42,7 @@ class Outcome:
     continuations: int = 0  # Calls that brought a server part of an answer.
     resumptions: int = 0  # Of a worker's session, on a new link.
     set_asides: int = 0
+    hidden_deaths: int = 0
     resources: list = field(default_factory=list)
     failures: list = field(default_factory=list)
 
@@ -150,6 +151,7 @@ class Trial:
         await asyncio.sleep(random.random())
         self._record(fault)
         await fault.strike()
+        self.outcome.hidden_deaths += fault.hidden_deaths
         if fault.problem:
             self._note_failure(fault.problem)
         await fault.mend()
