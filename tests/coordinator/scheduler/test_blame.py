@@ -297,3 +297,97 @@ def test_a_last_chance_waits_for_other_prompts_and_keeps_new_ones_away(fleet):
     assert (suspect.question, worker.jobs) == ("suspect", [])
     suspect.token("x")
     assert worker.take().question == "new"
+
+
+def die_twice_together(fleet, dies, tokens):
+    """Each job has a worker to itself for its last chance. `tokens`: how far each gets, by name."""
+    worker = fleet.worker(slots=len(tokens))
+    clients = {name: fleet.ask(name) for name in tokens}
+    for _ in range(2):
+        for work in [worker.take().start() for _ in tokens]:
+            if reached := tokens[work.question]:
+                work.progress()
+            if dies == "server":
+                work.fail("server_died", tokens=reached)
+        worker.die()
+        fleet.wait(1)
+        worker = fleet.worker(slots=len(tokens))
+    others = [fleet.worker() for _ in range(len(tokens) - 1)]
+    fleet.wait(GRACE_SECONDS)
+    return clients, {work.question: work for each in (worker, *others) for work in each.jobs}
+
+
+@pytest.mark.parametrize("dies", ["server", "worker"])
+@pytest.mark.parametrize("order", [("call", "poison"), ("poison", "call")], ids="-".join)
+def test_deaths_that_another_job_is_stopped_for_do_not_stop_one_that_got_further(
+    fleet, dies, order
+):
+    tokens = {"call": 30, "poison": 0}
+    clients, last_chances = die_twice_together(fleet, dies, tokens)
+    spare = fleet.worker()
+    for name in order:
+        assert not spare.jobs
+        last_chances[name].start().fail("server_died", tokens=tokens[name])
+    fleet.wait(1)
+    assert spare.take().answer().job.dispatch.deaths == 1
+    assert (clients["call"].outcome, clients["poison"].outcome) == ("Done", "crashes_servers")
+
+
+@pytest.mark.parametrize("other", ["advances", "is cancelled"])
+def test_a_job_that_got_further_is_stopped_once_the_likelier_culprit_is_gone(fleet, other):
+    clients, last_chances = die_twice_together(fleet, "server", {"killer": 30, "other": 0})
+    spare = fleet.worker()
+    last_chances["killer"].start().fail("server_died", tokens=30)
+    fleet.wait(20)
+    assert clients["killer"].outcome is None
+    if other == "advances":
+        last_chances["other"].start().token("x")
+    else:
+        fleet.do(clients["other"].task.cancel)
+    fleet.wait(1)
+    assert (clients["killer"].outcome, spare.jobs) == ("crashes_servers", [])
+
+
+@pytest.mark.parametrize("place", [0, 30])
+def test_two_jobs_that_kill_at_one_place_do_not_excuse_each_other(fleet, place):
+    clients, last_chances = die_twice_together(fleet, "server", {"one": place, "two": place})
+    for name, work in last_chances.items():
+        work.start().fail("server_died", tokens=place)
+        assert clients[name].outcome == "crashes_servers"
+    assert len(last_chances) == 2
+
+
+def test_a_job_that_is_stopped_does_not_answer_for_an_earlier_death_of_its_worker(fleet):
+    worker, _ = fleet.worker(), fleet.ask("call")
+    worker.take().start().fail("server_died", tokens=30, retry_after=20)
+    fleet.wait(1)
+    poison = fleet.ask()
+    tries = fail_every_try(fleet, [worker], poison, lambda work: work.fail("server_died"))
+    fleet.wait(20)
+    work = worker.take()
+    assert (tries, work.question, work.job.dispatch.deaths) == (3, "call", 1)
+
+
+def test_a_job_that_is_stopped_does_not_answer_for_a_death_of_another_worker(fleet):
+    first, _ = fleet.worker(), fleet.ask("call")
+    second, poison = fleet.worker(), fleet.ask()
+    first.take().start().fail("server_died", tokens=30, retry_after=20)
+    first.resize(0), second.take().fail("server_died")
+    second.take().fail("returned", retry_after=20)
+    tries = fail_every_try(fleet, [second], poison, lambda work: work.fail("server_died"))
+    fleet.wait(20)
+    work = second.take()
+    assert (tries, work.question, work.job.dispatch.deaths) == (2, "call", 1)
+
+
+def test_a_worker_that_returns_after_the_last_try_brings_no_further_one(fleet):
+    worker, client = fleet.worker(), fleet.ask()
+    for code in ["server_error"] * 3 + ["server_died"] * 2:
+        worker.take().fail(code)
+        fleet.wait(5)
+    worker.take()
+    worker.drop()
+    fleet.do(worker.connected.end, "link_lost", "it gave up its jobs")
+    back = fleet.admit(worker.info)
+    fleet.wait(1)
+    assert (client.outcome, back.jobs) == ("unavailable", [])

@@ -1,7 +1,8 @@
-"""The one table that says what a failure means, and the counts that it keeps for a job."""
+"""The one table that says what a failure means, and the verdict on a job's failures."""
 
 import math
-from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from worker.coordinator.service import FailureCode, ServiceError
@@ -45,75 +46,98 @@ RULES: dict[ErrorCode, Rule] = {
 }
 
 
+@dataclass(eq=False)
+class Failure:
+    """A try that did not advance."""
+
+    code: ErrorCode
+    identity: str  # Its worker's.
+    began_at: float
+    ended_at: float
+    tokens: int  # How far it got, held back or not.
+    returns_by: float  # A lost link is a death until its worker returns, which may take so long.
+    culprits_tokens: float = math.inf  # How far the job got that was stopped for this death.
+
+    @property
+    def place(self) -> float:
+        """Where the death came, in tokens. A lost link does not tell."""
+        return min(self.culprits_tokens, self.tokens if self.code == "server_died" else math.inf)
+
+    def coincides_with(self, other: "Failure") -> bool:
+        overlap = min(self.ended_at, other.ended_at) - max(self.began_at, other.began_at)
+        return self.identity == other.identity and overlap >= 0
+
+
 class Blame:
     """A job's failures since its answer last advanced."""
 
     def __init__(self) -> None:
         self.moves = 0
-        self._failures: Counter[ErrorCode] = Counter()
-        # A lost link is a death until its worker returns. By identity, how long that may take.
-        self._absences: dict[str, float] = {}
-        # In the tokens of one try, held back or not: where each server died, and the most yet.
-        self._died_at: list[int] = []
-        self._furthest = 0
+        self.failures: list[Failure] = []
 
     @property
     def tries(self) -> int:
-        return self._failures.total()
+        return len(self.failures)
 
     @property
-    def deaths(self) -> int:
-        """A job did not kill a server at a place that it has passed unharmed on another try."""
-        servers = sum(self._furthest <= _CLEARLY_FURTHER * tokens for tokens in self._died_at)
-        return servers + len(self._absences)
+    def deaths(self) -> list[Failure]:
+        """Those that it may have caused, which excludes any at a place that it has got past."""
+        deaths = (each for each in self.failures if each.code in ("server_died", "link_lost"))
+        return [death for death in deaths if not self._has_passed(death.place)]
+
+    @property
+    def may_try(self) -> bool:
+        return self.tries < MAX_TRIES and len(self.deaths) < MAX_DEATHS
 
     def may_move(self, could_be_death: bool) -> bool:
         """Whether it may leave a worker that is in trouble, which it may have brought down."""
         has_tries = self.moves < MAX_MOVES and self.tries + 1 < MAX_TRIES
-        return has_tries and self.deaths + could_be_death < MAX_DEATHS
-
-    def count(self, code: ErrorCode, identity: str, returns_by: float, tokens: int) -> None:
-        if RULES[code].tries:
-            self._failures[code] += 1
-        if code == "link_lost":
-            self._absences[identity] = returns_by
-        elif code == "server_died":
-            self._died_at.append(tokens)
-        self._furthest = max(self._furthest, tokens)
+        return has_tries and len(self.deaths) + could_be_death < MAX_DEATHS
 
     def note_advance(self) -> None:
         """A wrong result stays counted, as its output was no advance."""
-        self._failures = Counter({"failed": self._failures["failed"]})
-        self._absences.clear()
-        self._died_at.clear()
-        self._furthest = self.moves = 0
+        self.failures = [replace(each, tokens=0) for each in self.failures if each.code == "failed"]
+        self.moves = 0
 
     def forgive(self, identity: str) -> None:
         """That worker is back."""
-        self._absences.pop(identity, None)
+        for failure in self.failures:
+            if failure.code == "link_lost" and failure.identity == identity:
+                failure.code = "interrupted"
 
-    def confirm_death(self, identity: str, tokens: int) -> None:
-        """That worker is back, and says that its server died under the job meanwhile."""
-        self.forgive(identity)
-        if self._failures["link_lost"]:  # Otherwise the answer has advanced since.
-            self._failures["link_lost"] -= 1
-            self.count("server_died", identity, 0, tokens)
+    def verdict(self, last: Error, now: float, others: Iterable["Blame"]) -> ServiceError | None:
+        """The client's error, if the job must not be tried again.
 
-    def verdict(self, last: Error, now: float) -> ServiceError | None:
-        """The client's error, if the job must not be tried again."""
-        rule = RULES[last.code]
-        kills_anywhere = self.tries >= MAX_TRIES and len(self._died_at) >= MAX_DEATHS
-        if self.deaths >= MAX_DEATHS or kills_anywhere:
-            if now < max(self._absences.values(), default=-math.inf):
+        A job that is stopped for its deaths answers for them, also to the `others` that were there.
+        """
+        rule, codes = RULES[last.code], [failure.code for failure in self.failures]
+        if len(deaths := self.deaths) >= MAX_DEATHS:
+            if any(now < each.returns_by for each in deaths if each.code == "link_lost"):
                 return None  # It waits for those workers.
-            count = len(self._died_at) + len(self._absences)
-            summary = f"The request was stopped, as {count} servers or workers died under it"
+            shared = [(other, death) for other in others for death in other._deaths_among(deaths)]
+            if any(self._has_passed(other._furthest) for other, _ in shared):
+                return None  # It waits for the verdict on a likelier culprit.
+            for _, death in shared:
+                death.culprits_tokens = min(death.culprits_tokens, self._furthest)
+            summary = f"The request was stopped, as {len(deaths)} servers or workers died under it"
             return explain(last, summary, "crashes_servers")
         if self.tries >= MAX_TRIES:
-            return explain(last, f"The request was tried {self.tries} times without advancing")
-        if rule.next_try == "none" or self._failures[last.code] >= rule.tries > 0:
+            kills_anywhere = codes.count("server_died") >= MAX_DEATHS
+            summary = f"The request was tried {self.tries} times without advancing"
+            return explain(last, summary, "crashes_servers" if kills_anywhere else None)
+        if rule.next_try == "none" or codes.count(last.code) >= rule.tries > 0:
             return explain(last)
         return None
+
+    @property
+    def _furthest(self) -> int:
+        return max((failure.tokens for failure in self.failures), default=0)
+
+    def _has_passed(self, place: float) -> bool:
+        return self._furthest > _CLEARLY_FURTHER * place
+
+    def _deaths_among(self, deaths: list[Failure]) -> list[Failure]:
+        return [own for own in self.deaths if any(map(own.coincides_with, deaths))]
 
 
 def explain(last: Error, summary: str = "", code: FailureCode | None = None) -> ServiceError:

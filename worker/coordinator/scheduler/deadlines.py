@@ -32,7 +32,8 @@ class Deadlines:
         """The error that ends a waiting job now, if any does."""
         error = None
         if (last := pending.last_error) and not pending.assignment:
-            error = pending.blame.verdict(last, self._queue.now()) or self.refusal(pending, last)
+            error = pending.blame.verdict(last, self._queue.now(), self._queue.blames())
+            error = error or self.refusal(pending, last)
         return error or self._time_out(pending)
 
     def refusal(self, pending: PendingJob, last: Error) -> ServiceError | None:

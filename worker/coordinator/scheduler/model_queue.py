@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from worker.coordinator.scheduler import policy
+from worker.coordinator.scheduler.blame import Blame
 from worker.coordinator.scheduler.deadlines import Deadlines
 from worker.coordinator.scheduler.dispatcher import Dispatcher
 from worker.coordinator.scheduler.low_work import LowWork
@@ -129,9 +130,8 @@ class ModelQueue:
         self.roster.file(worker)
         self._keep_out_strangers()
         self.refresh(worker)
-        for request in self.requests.values():
-            for pending in request.ranks:
-                pending.blame.forgive(worker.identity)
+        for blame in self.blames():
+            blame.forgive(worker.identity)
 
     def refresh(self, worker: Executor) -> None:
         """Its room or its kind may have changed."""
@@ -201,6 +201,11 @@ class ModelQueue:
             if not pending.assignment:
                 options.on_placed(None)
         return pending
+
+    def blames(self) -> Iterator[Blame]:
+        """Those of its open jobs."""
+        jobs = (pending for request in self.requests.values() for pending in request.ranks)
+        return (pending.blame for pending in jobs if not pending.is_over)
 
     def has_room_for(self, pending: PendingJob, in_transit: int) -> bool:
         """Whether a job that was just submitted may stay."""

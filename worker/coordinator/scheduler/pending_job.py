@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from loguru import logger
 from msgspec.structs import replace
 
-from worker.coordinator.scheduler.blame import RULES, Blame, explain
+from worker.coordinator.scheduler.blame import RULES, Blame, Failure, explain
 from worker.coordinator.scheduler.costs import Work
 from worker.coordinator.scheduler.one_model import ResponseModel
 from worker.coordinator.scheduler.output import MAX_ANSWER_LENGTH, Output
@@ -24,7 +24,7 @@ from worker.coordinator.service import (
 from worker.coordinator.tool_images import has_tool_images, with_notes
 from worker.coordinator.workers.connected_worker import SLOW_SECONDS
 from worker.coordinator.workers.executor import Executor, Report, Trouble, WorkerKind
-from worker.protocol.job import MAX_DEATHS, Dispatch, GenerateJob, Job, takes_slot
+from worker.protocol.job import Dispatch, GenerateJob, Job, takes_slot
 from worker.protocol.prefixes import prefixes_of
 from worker.protocol.replay import GRACE_SECONDS
 from worker.protocol.to_coordinator import Error, GeneratedText, Progress, Started, Token
@@ -52,16 +52,26 @@ class Assignment:
     is_waiting: bool = False  # On its worker, for its model's turn.
     trouble: Trouble | None = None
     troubled_at: float = 0
+    failure: Failure | None = None
 
     @property
     def may_have_killed(self) -> bool:
         """Whether its link is lost, and that could be the job's doing."""
         return self.trouble == Trouble("link_lost") and not (self.has_advanced or self.is_waiting)
 
+    def note_failure(self, error: Error, now: float) -> Failure:
+        ended_at = self.troubled_at if self.trouble else now
+        returns_by = ended_at + (0 if self.worker.kind.is_plain else GRACE_SECONDS)
+        tokens = error.tokens or int(self.output_at is not None)
+        identity = self.worker.identity
+        self.failure = Failure(error.code, identity, self.began_at, ended_at, tokens, returns_by)
+        return self.failure
+
     def hear(self, report: Report) -> None:
         if self is not self.pending.assignment:
-            if self.may_have_killed and isinstance(report, Error) and report.code == "server_died":
-                self.pending.blame.confirm_death(self.worker.identity, report.tokens)
+            failure = self.failure if self.may_have_killed else None
+            if failure and isinstance(report, Error) and report.code == "server_died":
+                failure.code, failure.tokens = report.code, report.tokens  # Behind the lost link.
         elif type(report) is Token:
             self.pending.add(self, report)
         else:
@@ -116,7 +126,7 @@ class PendingJob:
         if self.assignment:
             can_move = self.output.can_continue or not self.output.is_seen
             return can_move and self.blame.may_move(self.assignment.may_have_killed)
-        return self.blame.deaths < MAX_DEATHS
+        return self.blame.may_try
 
     @property
     def may_step_aside(self) -> bool:
@@ -166,7 +176,7 @@ class PendingJob:
         job, output, stamp = self.job, self.output, None
         if isinstance(job, GenerateJob) and output.is_continued and output.started:
             job, stamp = replace(job, resume=output.as_resume()), output.started.prompt
-        options, deaths = self.options, self.blame.deaths
+        options, deaths = self.options, len(self.blame.deaths)
         is_retry = self.blame.tries > 0 or output.started is not None
         facts = options.request_id, may_decline, is_retry, deaths, stamp, options.cache_salt
         self._next_span("attempt")
@@ -297,7 +307,7 @@ class PendingJob:
                 self._queue.standings.strike(strike, now, cost_an_answer=True)
             summary = "The answer was interrupted, and that worker's output cannot be continued"
             self.end(explain(error) if error.code == "failed" else explain(error, summary))
-        elif verdict := self.blame.verdict(error, now):
+        elif verdict := self.blame.verdict(error, now, self._queue.blames()):
             self.end(verdict)
         else:
             self._queue.follow(self)
@@ -316,11 +326,8 @@ class PendingJob:
             logger.info("An answer was interrupted {}: {}", about, cause)
         if error.code not in ("returned", "unplaced") and not assignment.trouble:
             self.waiting_since = now
-        if not assignment.has_advanced or error.code == "failed":
-            lost_at = assignment.troubled_at if assignment.trouble else now
-            grace = 0 if worker.kind.is_plain else GRACE_SECONDS
-            tokens = error.tokens or int(assignment.output_at is not None)
-            self.blame.count(error.code, worker.identity, lost_at + grace, tokens)
+        if rule.tries and (not assignment.has_advanced or error.code == "failed"):
+            self.blame.failures.append(assignment.note_failure(error, now))
             if any(each.identity == worker.identity for each in self._queue.workers.values()):
                 self.blame.forgive(worker.identity)  # It may be back already, in a new session.
         if rule.is_workers_fault:
