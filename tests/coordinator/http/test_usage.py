@@ -11,7 +11,9 @@ import pytest
 from tests.support.coordinator import CLIENT_KEY, MODEL, coordinator, wait_until
 from tests.support.redis_server import RedisServer
 from worker.coordinator.http.responses.background import MAX_QUEUED
-from worker.coordinator.http.usage.history import MINUTE, History
+from worker.coordinator.http.usage.history import DAY, HOUR, MINUTE, History, start_of
+from worker.coordinator.store.sqlite import SqliteStore
+from worker.coordinator.store.store import Limits, UsageRow
 
 TEAM = """
 keys.ops = { key = "key-ops", admin = true }
@@ -177,10 +179,48 @@ def test_what_counts_and_how_it_is_given(start):
     assert counts(hub, "key-guest") == {"@guest": (1, 0, 0)}
 
     heading, line = call(hub, "key-guest", "/usage?format=csv").text.splitlines()
-    assert heading == "hour,key,model,requests,prompt_tokens,completion_tokens"
+    assert heading == "start,key,model,requests,prompt_tokens,completion_tokens"
     assert line.endswith(f":00:00Z,'@guest,{MODEL},1,0,0")
     assert len(counts(hub, "key-ops", "?since=2001-01-01")) == 2
     assert counts(hub, "key-ops", f"?since={time.time() + 3600}") == {}
     assert counts(hub, "key-ops", "?until=2001-01-01T08:00Z") == {}
-    for query in ("usage?since=yesterday", "usage?format=xml", "usage?from=0", "history?span=year"):
+    for query in (
+        "usage?since=yesterday",
+        "usage?format=xml",
+        "usage?by=week",
+        "history?span=year",
+    ):
         assert call(hub, "key-ops", f"/{query}").status_code == 400
+
+
+def test_usage_is_of_the_last_week_by_the_hour_unless_asked_otherwise(start, tmp_path):
+    today = start_of(DAY, time.time())
+    old, recent = today - 30 * DAY, today - 2 * DAY
+    hours = [old, recent + HOUR, recent + 5 * HOUR, recent + DAY]
+
+    async def fill():
+        store = SqliteStore(tmp_path / "data", Limits())
+        await store.add_usage([UsageRow(hour, "ops", MODEL, 1, 10, 2) for hour in hours])
+        await store.close()
+
+    asyncio.run(fill())
+    hub = start()
+
+    def requests(query):
+        rows = call(hub, "key-ops", f"/usage?{query}").json()["data"]
+        return [(row["start"], row["requests"]) for row in rows]
+
+    assert requests("") == [(hour, 1) for hour in hours[1:]]
+    assert requests("since=0&by=day") == [(old, 1), (recent, 2), (recent + DAY, 1)]
+    assert requests(f"since={hours[1] + 60}&until={hours[2]}") == [(hours[1], 1)]
+    assert requests(f"since={hours[2]}&until={hours[2] + 1}&by=day") == [(recent, 2)]
+    assert requests(f"until={old + DAY}") == [(old, 1)]
+    assert requests(f"since={'9' * 400}") == requests("until=0001-01-01") == []
+    assert call(hub, "key-ops", "/usage?by=day").json()["data"][0] == {
+        "start": recent,
+        "key": "ops",
+        "model": MODEL,
+        "requests": 2,
+        "prompt_tokens": 20,
+        "completion_tokens": 4,
+    }

@@ -50,7 +50,7 @@ _OPERATIONS = {f"POST {endpoint.paths[0]}": _operation(endpoint) for endpoint in
     "GET /v1/models/{model}": _Operation("One of those models.", {_JSON: ModelCard}),
     "GET /status": _Operation("What the status page shows.", {_JSON: StatusView}),
     "GET /usage": _Operation(
-        "Requests and tokens by hour, key and model. Takes `since`, `until` and `format=csv`.",
+        "Requests and tokens by period, key and model. Takes `since`, `until`, `by` and `format`.",
         {_JSON: UsageList, "text/csv": str},
     ),
     "GET /history": _Operation(

@@ -11,6 +11,8 @@ from worker.coordinator.http.record import RequestRecord
 from worker.coordinator.http.usage.history import DAY, HOUR, History, start_of
 from worker.coordinator.store.store import Store, UsageRow
 
+_Sums = dict[tuple[int, str, str], UsageRow]  # By hour, key and model.
+
 
 class Ledger:
     """Counts in memory, so that no request waits for the store. Its coroutines raise StoreError.
@@ -21,7 +23,7 @@ class Ledger:
     def __init__(self, store: Store, history: History) -> None:
         self._store, self._history = store, history
         self._running: dict[RequestRecord, UsageRow | None] = {}  # With what is counted so far.
-        self._unsaved: dict[tuple[int, str, str], UsageRow] = {}
+        self._unsaved: _Sums = {}
         self._daily_tokens: Counter[tuple[int, str]] = Counter()  # By day and key name.
         self._has_store = asyncio.Lock()  # A row on its way there would count twice, or not at all.
 
@@ -60,7 +62,7 @@ class Ledger:
                     await self._store.add_usage(rows)
             except Exception:
                 for row in rows:
-                    self._keep_for_saving(row)
+                    _add(self._unsaved, row)
                 raise
 
     async def read_today(self) -> None:
@@ -71,9 +73,13 @@ class Ledger:
             for row in [*stored, *self._unsaved.values()]:
                 self._add_to_its_day(row)
 
-    async def rows(self, since: float, until: float) -> list[UsageRow]:
+    async def rows(self, since: float, until: float, step: int) -> list[UsageRow]:
+        """Sorted, and summed over periods of `step` seconds."""
         await asyncio.shield(self.save())  # The client may hang up during the write.
-        return await self._store.usage(since, until)
+        sums: _Sums = {}
+        for row in await self._store.usage(since, until):
+            _add(sums, row._replace(hour=start_of(step, row.hour)))
+        return sorted(sums.values())
 
     def _count(self, record: RequestRecord, counted: UsageRow | None) -> UsageRow:
         """All of a request goes to one hour, as its last count may correct the earlier ones."""
@@ -85,18 +91,19 @@ class Ledger:
         total = UsageRow(counted.hour, counted.key, counted.model, 1, prompt, completion)
         if total != counted:
             more = _sum(total, counted, sign=-1)
-            self._keep_for_saving(more)
+            _add(self._unsaved, more)
             self._add_to_its_day(more)
             self._history.note_usage(more)
         return total
 
-    def _keep_for_saving(self, row: UsageRow) -> None:
-        group = row.hour, row.key, row.model
-        self._unsaved[group] = _sum(self._unsaved[group], row) if group in self._unsaved else row
-
     def _add_to_its_day(self, row: UsageRow) -> None:
         tokens = row.prompt_tokens + row.completion_tokens
         self._daily_tokens[start_of(DAY, row.hour), row.key] += tokens
+
+
+def _add(sums: _Sums, row: UsageRow) -> None:
+    group = row.hour, row.key, row.model
+    sums[group] = _sum(sums[group], row) if group in sums else row
 
 
 def _sum(row: UsageRow, other: UsageRow, sign: int = 1) -> UsageRow:
