@@ -15,7 +15,7 @@ from worker.coordinator.frontends.responses.request import ResponseRequest
 from worker.coordinator.http.responses.archive import Archive, record_of
 from worker.coordinator.http.responses.background import Background
 from worker.coordinator.http.responses.journal import Journal, Order
-from worker.coordinator.http.responses.run import MAX_SETBACKS, Run
+from worker.coordinator.http.responses.run import MAX_FAILED_RUNS, Run
 from worker.coordinator.http.usage.ledger import Ledger
 from worker.coordinator.service import Finished, Opening, plain_error
 from worker.coordinator.store.sqlite import SqliteStore
@@ -69,8 +69,8 @@ def events_after(runs, folder, **limits):
     [([GAVE_UP], True), ([token("more"), GAVE_UP], False), ([NOBODY_CAME], False)],
     ids=["it gets nowhere", "it advances", "it only waits"],
 )
-def test_only_setbacks_without_progress_end_it(tmp_path, events, has_failed):
-    last = events_after([events] * MAX_SETBACKS, tmp_path)[-1]
+def test_only_failed_runs_without_progress_end_it(tmp_path, events, has_failed):
+    last = events_after([events] * MAX_FAILED_RUNS, tmp_path)[-1]
     assert (last["type"] == "response.failed") == has_failed
 
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from worker.coordinator.scheduler.bulletin import MAX_ENTRIES
+from worker.coordinator.scheduler.fleet_log import MAX_ENTRIES
 from worker.coordinator.scheduler.scheduler import MAX_MODELS
 from worker.coordinator.service import AffinityKey, FailedRequest, JobOptions, header_safe
 from worker.coordinator.workers.connected_worker import MAX_NAME_LENGTH, readable_name

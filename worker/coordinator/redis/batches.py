@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Struct
 
-from worker.coordinator.scheduler.bulletin import Bulletin
+from worker.coordinator.scheduler.fleet_log import FleetLog
 from worker.coordinator.scheduler.model_queue import Backlog
 from worker.coordinator.scheduler.router import Placement
 from worker.coordinator.service import WorkerStatus
@@ -62,7 +62,7 @@ class PeerBatch(Struct):
     messages: list[PeerMessage] = []
     workers: dict[str, WorkerReport | None] = {}  # By id. None: it has left.
     backlogs: dict[str, Backlog] = {}  # By model.
-    news: Bulletin | None = None
+    news: FleetLog | None = None
 
     @property
     def is_empty(self) -> bool:

@@ -13,7 +13,7 @@ from redis.exceptions import RedisError
 from worker.coordinator.redis.batches import JobPlaced, PeerBatch, WorkerReport
 from worker.coordinator.redis.forwarding import ForwardedJob, Peer
 from worker.coordinator.redis.mailbox import REDIS_TIMEOUT, Mailbox, redis_client
-from worker.coordinator.scheduler.bulletin import Bulletin
+from worker.coordinator.scheduler.fleet_log import FleetLog
 from worker.coordinator.scheduler.model_queue import Backlog, ModelQueue
 from worker.coordinator.scheduler.peers import Peers
 from worker.coordinator.scheduler.router import Placement
@@ -73,9 +73,9 @@ class RedisPeers(Peers):
     def news_delay(self) -> float:
         return _USUAL_NEWS_SECONDS if self._peers else 0
 
-    def announce(self, news: Bulletin) -> None:
+    def announce(self, news: FleetLog) -> None:
         for peer in self._peers.values():
-            peer.unsent.news = peer.unsent.news or Bulletin()
+            peer.unsent.news = peer.unsent.news or FleetLog()
             peer.unsent.news.merge(news)
         self._has_mail.set()
 
@@ -200,8 +200,8 @@ class RedisPeers(Peers):
         if peer_id not in self._peers:
             # A model that we only heard of must not stay known for ever through us.
             backlogs = {model: each for model, each in self._backlogs.items() if _is_ours(each)}
-            news = Bulletin()
-            news.merge(self._scheduler.bulletin)
+            news = FleetLog()
+            news.merge(self._scheduler.fleet_log)
             greeting = PeerBatch(self._mailbox.id, 0, [], {**self._reports}, backlogs, news)
             self._peers[peer_id] = Peer(
                 peer_id, greeting, self._scheduler, self._find_host, self._has_mail.set

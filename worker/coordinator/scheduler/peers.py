@@ -4,7 +4,7 @@ import time
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TYPE_CHECKING
 
-from worker.coordinator.scheduler.bulletin import Bulletin
+from worker.coordinator.scheduler.fleet_log import FleetLog
 from worker.coordinator.scheduler.router import Placement
 from worker.coordinator.workers.connected_worker import ConnectedWorker
 
@@ -36,7 +36,7 @@ class Peers:
     def notice_placement(self, model: str, placement: Placement) -> None:
         """So that all of them route by the same prefixes."""
 
-    def announce(self, news: Bulletin) -> None:
+    def announce(self, news: FleetLog) -> None:
         """For their status pages."""
 
     def count_in_transit(self, model: str) -> int:

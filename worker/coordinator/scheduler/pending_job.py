@@ -336,7 +336,7 @@ class PendingJob:
             self.start_again()
         restrictions, may_decline = self.restrictions, assignment.job.dispatch.may_decline
         restrictions.rule_out(error, worker, may_decline)
-        restrictions.set_back(
+        restrictions.back_off(
             error, worker, self.blame.tries, now, most=self._queue.deadlines.timeout / 2
         )
 

@@ -140,23 +140,23 @@ def candidates_of(
 ) -> Candidates:
     """`serving` is `roster.serving_kinds()`, which many jobs share."""
     kinds, limits = fit_kinds(pending, serving, roster), pending.restrictions
-    if not (limits.setbacks or set_aside or pending.assignment):
+    if not (limits.backoffs or set_aside or pending.assignment):
         return Candidates(kinds, set())
     if not pending.may_start:
         return Candidates([], set())
     roomy = [kind for kind in kinds if kind.size > limits.uncut_too_long_for]
     avoided = set(limits.unfit_workers)
     if pending.assignment:  # A move is only worth it to a new worker with room for the prompt.
-        avoided |= {pending.assignment.worker.id, *limits.setbacks}
+        avoided |= {pending.assignment.worker.id, *limits.backoffs}
         length = (pending.output.started and pending.output.started.prompt_tokens) or 0
         kinds = [kind for kind in roomy if kind.features.max_input_length >= length]
     else:
         kinds = roomy or kinds
-    failed_it = {id for id, setback in limits.setbacks.items() if now < setback.avoided_until}
+    failed_it = {id for id, backoff in limits.backoffs.items() if now < backoff.avoided_until}
     for rather_not in (set_aside, failed_it):
         if any(roster.has_serving(kind, besides=avoided | rather_not) for kind in kinds):
             avoided |= rather_not
-    avoided |= {id for id, setback in limits.setbacks.items() if now < setback.paused_until}
+    avoided |= {id for id, backoff in limits.backoffs.items() if now < backoff.paused_until}
     return Candidates(kinds, avoided)
 
 

@@ -14,7 +14,7 @@ PAUSE_SECONDS = 0.25  # Before a job goes back to a worker that failed it.
 PATIENCE_SECONDS = 5  # For so long it would rather wait for another, busy one.
 
 
-class _Setback(NamedTuple):
+class _Backoff(NamedTuple):
     paused_until: float
     avoided_until: float
 
@@ -23,8 +23,8 @@ class Restrictions:
     def __init__(self, job: Job, model: ResponseModel) -> None:
         self.needs = needs_of(job)
         self.model = model
-        self.unfit_workers: set[str] = set()  # Ids, like the keys of `setbacks`.
-        self.setbacks: dict[str, _Setback] = {}
+        self.unfit_workers: set[str] = set()  # Ids, like the keys of `backoffs`.
+        self.backoffs: dict[str, _Backoff] = {}
         self.uncut_too_long_for = (-1, -1)  # The size of a kind that would have to cut the prompt.
         self._too_long_for = (-1, -1)
         self._job = job
@@ -52,7 +52,7 @@ class Restrictions:
         elif next_try == "other_kind":
             self._objections[worker.kind.id] = JobError(error.code, error.error, error.param)
 
-    def set_back(self, error: Error, worker: Executor, tries: int, now: float, most: float) -> None:
+    def back_off(self, error: Error, worker: Executor, tries: int, now: float, most: float) -> None:
         """An answer that was advancing, and so has no tries, goes on at once."""
         if error.code == "returned":
             pause, patience = 2 * PAUSE_SECONDS, 0
@@ -61,8 +61,8 @@ class Restrictions:
         else:
             pause = patience = 0
         pause = max(pause, error.retry_after)
-        self.setbacks[worker.id] = _Setback(now + pause, now + min(patience, most))
+        self.backoffs[worker.id] = _Backoff(now + pause, now + min(patience, most))
 
     def forget_workers(self) -> None:
         self.unfit_workers.clear()
-        self.setbacks.clear()
+        self.backoffs.clear()

@@ -85,15 +85,15 @@ class Router:
             elif worker.slots:
                 busy.setdefault(worker, worker.slots)
 
-        costs, setbacks = Costs([*free, *busy], work, holders), pending.restrictions.setbacks
+        costs, backoffs = Costs([*free, *busy], work, holders), pending.restrictions.backoffs
 
         def reluctance(worker: Executor) -> tuple[bool, float, bool, float]:
             cost = costs.of_free_slot(worker)
-            return worker.id in setbacks, cost, worker not in holders, worker.progressed_at
+            return worker.id in backoffs, cost, worker not in holders, worker.progressed_at
 
         best = min(free, key=reluctance)
         patience = costs.patience(best, busy, self._usual, ahead)
-        may_try = not (setbacks or pending.output.started or pending.options.priority == "high")
+        may_try = not (backoffs or pending.output.started or pending.options.priority == "high")
         if may_try and (worker := self._due_for_trial(free, best, patience, costs, now)):
             return Choice(worker, round(costs.work_on(worker).unread), is_trial=True)
         return Choice(best, round(costs.work_on(best).unread), patience)

@@ -10,7 +10,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from worker.coordinator.scheduler import reports
-from worker.coordinator.scheduler.bulletin import Bulletin, DrainOrder, newest_first
+from worker.coordinator.scheduler.fleet_log import DrainOrder, FleetLog, newest_first
 from worker.coordinator.scheduler.model_queue import ModelQueue
 from worker.coordinator.scheduler.peers import Peers
 from worker.coordinator.scheduler.pending_job import PendingJob
@@ -40,7 +40,7 @@ class Scheduler:
 
     def __init__(self, settings: CoordinatorSettings, peers: Peers) -> None:
         self.queues: dict[str, ModelQueue] = {}  # They outlive their workers, which may restart.
-        self.bulletin = Bulletin()
+        self.fleet_log = FleetLog()
         self._settings = settings
         self._peers = peers
         self._open: dict[PendingJob, ModelQueue] = {}
@@ -76,7 +76,7 @@ class Scheduler:
         queue = self.queues.get(model := worker.kind.config.model_id)
         if not (queue and worker.id in queue.local_workers):
             if worker.is_linked:
-                worker.set_drained(self.bulletin.is_drained(worker.name))
+                worker.set_drained(self.fleet_log.is_drained(worker.name))
                 self.queue(model).join(worker)
         elif worker.is_linked:
             queue.refresh(worker)
@@ -84,13 +84,13 @@ class Scheduler:
             queue.leave(worker)
 
     def report_absence(self, absence: AbsentWorker) -> None:
-        self._publish(Bulletin(absences={absence.state: [absence]}))
+        self._publish(FleetLog(absences={absence.state: [absence]}))
 
-    def hear(self, news: Bulletin) -> None:
-        self.bulletin.merge(news)
+    def hear(self, news: FleetLog) -> None:
+        self.fleet_log.merge(news)
         for queue in self.queues.values() if news.drains else ():
             for worker in queue.local_workers.values():
-                worker.set_drained(self.bulletin.is_drained(worker.name))
+                worker.set_drained(self.fleet_log.is_drained(worker.name))
                 queue.refresh(worker)
 
     async def is_ready(self) -> bool:
@@ -140,35 +140,35 @@ class Scheduler:
         models = [reports.status(queue) for queue in self.queues.values()]
         absent = [
             each
-            for each in newest_first(self.bulletin.absences.values())
+            for each in newest_first(self.fleet_log.absences.values())
             if each.time > time.time() - ABSENCE_SECONDS and not _is_back(each, models)
         ]
-        failures = newest_first(self.bulletin.failures.values())
+        failures = newest_first(self.fleet_log.failures.values())
         return FleetStatus(await self.is_ready(), models, absent, failures)
 
     def report_failure(self, failure: FailedRequest) -> None:
         failure = replace(failure, model=failure.model[:256], cause=failure.cause[:1000])
-        self._publish(Bulletin(failures={failure.key_name: [failure]}))
+        self._publish(FleetLog(failures={failure.key_name: [failure]}))
 
     async def set_drained(self, worker_name: str, is_drained: bool) -> bool:
         """Returns whether the name is known. Raises ServiceError."""
         self._require_peers()
         worker_name = readable_name(worker_name)
         names = {worker.name for queue in self.queues.values() for worker in queue.workers.values()}
-        names.update(each.name for each in self.bulletin.absences.get("left", ()))
-        former = self.bulletin.drains.get(worker_name)
+        names.update(each.name for each in self.fleet_log.absences.get("left", ()))
+        former = self.fleet_log.drains.get(worker_name)
         if not (former or worker_name in names):
             return False
         now = max(self._peers.now(), former.time + 1e-3 if former else 0)
-        self._publish(Bulletin(drains={worker_name: DrainOrder(now, is_drained)}))
+        self._publish(FleetLog(drains={worker_name: DrainOrder(now, is_drained)}))
         await self._peers.catch_up()
         return True
 
     def restore_drain(self, worker_name: str, is_drained: bool) -> None:
         """From the store. Any order that is still on its way from a peer counts as later."""
-        former = self.bulletin.drains.get(worker_name)
+        former = self.fleet_log.drains.get(worker_name)
         order = DrainOrder(former.time + 1e-6 if former else 0, is_drained)
-        self.hear(Bulletin(drains={worker_name: order}))
+        self.hear(FleetLog(drains={worker_name: order}))
 
     async def submit(
         self, model: str, job: Job, options: JobOptions, listener: JobListener, is_repeat: bool
@@ -241,7 +241,7 @@ class Scheduler:
         if self._is_draining and not self._open:
             self._drained.set()
 
-    def _publish(self, news: Bulletin) -> None:
+    def _publish(self, news: FleetLog) -> None:
         self.hear(news)
         self._peers.announce(news)
 

@@ -33,7 +33,7 @@ class Entry(Struct, omit_defaults=True):
     events: int = 0  # How many there are with it.
     opening: Opening | None = None  # The answer begins, or begins again.
     tokens: list[Token] = []
-    is_setback: bool = False  # Workers had the job, and the scheduler gave up on it.
+    has_failed: bool = False  # Workers had the job, and the scheduler gave up on it.
 
 
 class _Heading(Struct):
@@ -59,7 +59,7 @@ class Journal:
         self.parsed, self.writer = self._build()
         self.written: Written | None = None
         self.is_seen = False  # Some output is in events, so it cannot be taken back.
-        self.setbacks = 0  # Since the answer last got further.
+        self.failed_runs = 0  # Since the answer last got further.
         self._furthest = 0
         self._position = self._events = 0
         self._entry = Entry()
@@ -76,7 +76,7 @@ class Journal:
                 journal.open(entry.opening)
             for token in entry.tokens:
                 journal.add(token)
-            journal.setbacks += entry.is_setback
+            journal.failed_runs += entry.has_failed
             # Their stored count holds, even if another release would have made other events.
             journal._chunks, journal._events = [], entry.events
         journal._entry, journal._position = Entry(), len(entries)
@@ -97,11 +97,11 @@ class Journal:
         self.written.tokens.append(token)
         self._entry.tokens.append(token)
         if self.written.opening.started.can_continue and len(self.written.tokens) > self._furthest:
-            self._furthest, self.setbacks = len(self.written.tokens), 0
+            self._furthest, self.failed_runs = len(self.written.tokens), 0
 
-    def set_back(self) -> None:
-        self.setbacks += 1
-        self._entry.is_setback = True
+    def note_failed_run(self) -> None:
+        self.failed_runs += 1
+        self._entry.has_failed = True
 
     def write(self, event: Event) -> list[ResponseEvent]:
         return self.show(self.writer.write(0, event, RequestStats()))

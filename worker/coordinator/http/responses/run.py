@@ -1,4 +1,4 @@
-"""One turn of a coordinator at a background job: from its journal to its end, or to a setback."""
+"""One turn of a coordinator at a background job, from its journal to its end or its failure."""
 
 import asyncio
 import dataclasses
@@ -19,7 +19,7 @@ from worker.protocol.job import GenerateJob
 from worker.protocol.to_coordinator import Token
 from worker.runtime.traces import Span
 
-MAX_SETBACKS = 3  # Without getting further. Each is as many tries as another request has in all.
+MAX_FAILED_RUNS = 3  # Without getting further. Each is as many tries as another request has in all.
 RETURN_SECONDS = 10  # After a restart, the workers that can do a job may not be the first back.
 _RETRY_SECONDS = 0.5
 _WRITE_PAUSE_SECONDS = 0.05  # Tokens gather meanwhile.
@@ -96,7 +96,7 @@ class Run:
         if journal.is_seen and not can_continue:
             message = "The answer was interrupted, and that worker's output cannot be continued."
             raise plain_error("generation_failed", message)
-        if not (can_continue and (journal.is_seen or journal.setbacks < MAX_SETBACKS - 1)):
+        if not (can_continue and (journal.is_seen or journal.failed_runs < MAX_FAILED_RUNS - 1)):
             written = None  # Nobody has seen it, so it can begin again.
         options = job_options(
             journal.parsed,
@@ -133,8 +133,8 @@ class Run:
         elif not (isinstance(outcome, ServiceError) and outcome.code == "unavailable"):
             await self.fail(outcome)
         elif outcome.worker_name:  # Otherwise it has only waited, and will again.
-            journal.set_back()
-            await (self._keep() if journal.setbacks < MAX_SETBACKS else self.fail(outcome))
+            journal.note_failed_run()
+            await (self._keep() if journal.failed_runs < MAX_FAILED_RUNS else self.fail(outcome))
 
     async def _keep(self) -> bool:
         """Returns whether this run may go on."""

@@ -19,7 +19,7 @@ class DrainOrder(Struct, frozen=True, order=True, array_like=True):
     is_drained: bool
 
 
-class Bulletin(Struct, omit_defaults=True):
+class FleetLog(Struct, omit_defaults=True):
     """Copies agree once they have merged the same news, in any order and however often.
 
     Entries are grouped, so that a flood of one sort cannot push out the others.
