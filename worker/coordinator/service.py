@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from worker.protocol.features import Task
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.to_coordinator import FinishReason, Started, Timings, Token, Usage, Warmth
+from worker.protocol.to_coordinator import FinishReason, Started, Token, Usage, Warmth
 
 Priority = Literal["low", "normal", "high"]
 
@@ -87,7 +87,6 @@ class Begun(Struct, frozen=True):
 class Finished(Struct, frozen=True):
     reason: FinishReason
     usage: Usage | None
-    timings: Timings | None
     stop: str | None = None  # With `Job.report_stop`: which of the job's stops ended the answer.
     embeddings: list[bytes] | None = None  # One vector for each input, as little-endian float32.
     scores: list[float] | None = None  # One for each document.

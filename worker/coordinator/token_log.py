@@ -41,12 +41,9 @@ class PackedLogprobs:
         for block in self._blocks:
             yield from _unpack(block)
 
-    def extend(self, entries: "Sequence[Logprob] | PackedLogprobs") -> None:
-        if isinstance(entries, PackedLogprobs):
-            blocks = entries._blocks
-        else:
-            starts = range(0, len(entries), _BLOCK_ENTRIES)
-            blocks = [_pack(entries[at : at + _BLOCK_ENTRIES]) for at in starts]
+    def extend(self, entries: Sequence[Logprob]) -> None:
+        starts = range(0, len(entries), _BLOCK_ENTRIES)
+        blocks = [_pack(entries[at : at + _BLOCK_ENTRIES]) for at in starts]
         self._blocks += blocks
         self._count += len(entries)
         self.size += sum(_BLOCK_BYTES + len(block) for block in blocks)
@@ -75,24 +72,17 @@ class TokenLog:
         self._runs: list[_Run] = []
         self._logprobs = PackedLogprobs()
 
-    def add(self, token: Token) -> int:
-        """Returns the bytes that it adds to `size`."""
-        before = self.size
-        calls = token.tool_calls
-        if calls and self._runs and calls[0].index == self._runs[-1].kind:
-            self._extend(calls[0].index, calls[0].arguments)  # Its rest came before any text.
-            calls = calls[1:]
+    def add(self, token: Token) -> None:
         if token.reasoning:
             self._extend("reasoning", token.reasoning, token.tokens)
         if token.text:
             self._extend("text", token.text, 0 if token.reasoning else token.tokens)
-        for call in calls:
+        for call in token.tool_calls:
             self._extend(call.index, call.arguments, name=call.name)
         if token.logprobs:
             packed = self._logprobs.size
             self._logprobs.extend(token.logprobs)
             self.size += self._logprobs.size - packed
-        return self.size - before
 
     def replay(self) -> Iterator[Token]:
         """The last has all log probabilities, still packed: they can be counted and iterated."""

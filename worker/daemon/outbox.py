@@ -161,17 +161,13 @@ class Outbox:
             self._mergeable[token.request_id] = token
             return False
         if waiting.raw is not None or token.raw is not None:
-            waiting.raw = _raw(waiting) + _raw(token)
+            waiting.raw = waiting.output + token.output
         waiting.text += token.text
         waiting.reasoning += token.reasoning
         waiting.tokens += token.tokens
         waiting.token_id, waiting.log_prob = -1, None
         waiting.finish_reason = token.finish_reason
         return True
-
-
-def _raw(token: Token) -> str:
-    return token.text if token.raw is None else token.raw
 
 
 def _on_the_wire(message: bytes) -> bytes:

@@ -29,7 +29,7 @@ _PARAMS = {
     "images": "image_url",
     "json_schema": "response_format",
     "prompt_ids": "prompt",
-    "render_only": "render",
+    "render_only": "model",
     "report_stop": "stop_sequences",
     "rerank": "documents",
     "schema_beside_tools": "response_format",

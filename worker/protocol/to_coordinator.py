@@ -141,6 +141,10 @@ class Token(WorkerFrame, tag="token"):
     tokens: int = 1  # How many tokens that output took.
     finish_reason: FinishReason | None = None  # The end released this frame; only the last is left.
 
+    @property
+    def output(self) -> str:
+        return self.text if self.raw is None else self.raw
+
 
 class Usage(Struct, frozen=True, omit_defaults=True):
     prompt_tokens: int
@@ -183,6 +187,11 @@ class Error(WorkerFrame, tag="error"):
     retry_after: float = 0  # Seconds, if the server asked for them.
     metrics: dict[str, Any] | None = None
     tokens: int = 0  # That the server had written on this try, held back or not.
+
+    @classmethod
+    def found(cls, code: ErrorCode, cause: str) -> "Error":
+        """By a coordinator, in words that quote nobody."""
+        return cls("", cause, code, cause=cause)
 
 
 Response = (

@@ -20,12 +20,12 @@ ARGUMENTS = '{"path": "a", "text": "é"}'
 NOTES = base64.b64encode("\ufeffÉtape 1".encode()).decode()
 
 
-def piece(index, name, arguments, text=""):
-    return token(text, tool_calls=(ToolCall(index, name, arguments),))
+def piece(index, name, arguments):
+    return token("", tool_calls=(ToolCall(index, name, arguments),))
 
 
 def answer(route, tokens, reason="eos_token", **fields):
-    return route.answer([Begun("w"), *tokens, Finished(reason, Usage(5, 9), None)], **fields)
+    return route.answer([Begun("w"), *tokens, Finished(reason, Usage(5, 9))], **fields)
 
 
 @settings(max_examples=25)
@@ -33,7 +33,7 @@ def answer(route, tokens, reason="eos_token", **fields):
 def test_pieces_of_calls_fold_into_whole_calls(cuts, is_held):
     first, *rest = (ARGUMENTS[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True))
     tokens = [piece(0, "save", first), *(piece(0, "", each) for each in rest)]
-    tokens += [piece(0, "", "", text="Next."), piece(1, "stop", "{"), piece(1, "", "}")]
+    tokens += [token("Next."), piece(1, "stop", "{"), piece(1, "", "}")]
     if is_held:
         log = TokenLog()
         for each in tokens:
@@ -72,7 +72,7 @@ def test_a_call_that_is_cut_is_partial():
 
 def test_a_chats_usage_counts_reasoning():
     usage = Usage(5, 9, reasoning_tokens=6)
-    _, whole = CHAT.answer([Begun("w"), Finished("eos_token", usage, None)], usage)
+    _, whole = CHAT.answer([Begun("w"), Finished("eos_token", usage)], usage)
     assert whole["usage"]["completion_tokens_details"] == {"reasoning_tokens": 6}
 
 

@@ -167,7 +167,7 @@ def test_prompts_of_token_ids(prompt, expected):
 def test_an_echoed_prompt_has_log_probabilities_from_its_second_token():
     assert [TEXT.job(echo=True, max_tokens=n).echo for n in (0, 1)] == ["only", "first"]
     entries = (Logprob("Hi", None), Logprob("!", -3, [("\ufffd", -1), ("\ufffd", -2)]))
-    events = [Begun("w"), token("Hi!", logprobs=entries, tokens=0), Finished("length", None, None)]
+    events = [Begun("w"), token("Hi!", logprobs=entries, tokens=0), Finished("length", None)]
     _, whole = TEXT.answer(events, prompt="Hi!", echo=True, logprobs=2, max_tokens=0)
     assert whole["choices"][0]["text"] == "Hi!"
     assert whole["choices"][0]["logprobs"] == {
@@ -181,7 +181,7 @@ def test_an_echoed_prompt_has_log_probabilities_from_its_second_token():
 @pytest.mark.parametrize(("cached", "details"), [(4, {"cached_tokens": 4}), (None, None)])
 def test_cached_tokens_are_reported_where_the_server_does(cached, details):
     usage = Usage(5, 1, cached)
-    _, whole = CHAT.answer([Begun("w"), Finished("eos_token", usage, None)], usage)
+    _, whole = CHAT.answer([Begun("w"), Finished("eos_token", usage)], usage)
     assert whole["usage"].get("prompt_tokens_details") == details
 
 

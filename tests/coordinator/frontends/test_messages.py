@@ -21,7 +21,7 @@ USAGE = Usage(5, 9, 4)
 
 
 def answer(*tokens, reason="eos_token", stop=None, usage=USAGE, **fields):
-    events = [Begun("w", prompt_tokens=5), *tokens, Finished(reason, usage, None, stop)]
+    events = [Begun("w", prompt_tokens=5), *tokens, Finished(reason, usage, stop)]
     chunks, whole = MESSAGES.answer(events, **fields)
     assert chunks.pop(1) == {"type": "ping"}
     return [EVENT.validate_python(chunk) for chunk in chunks], types.Message.model_validate(whole)

@@ -6,7 +6,7 @@ from worker.coordinator.service import Finished
 from worker.protocol.job import RerankJob
 
 RERANK = Route("/v1/rerank", query="q", documents=["a", {"text": "b"}, "c"])
-SCORED = Finished("eos_token", None, None, scores=[0.1, 0.9, 0.1])
+SCORED = Finished("eos_token", None, scores=[0.1, 0.9, 0.1])
 
 
 def test_the_longest_list_is_still_one_job():

@@ -21,7 +21,7 @@ CALLS = (ToolCall(0, "clock", "{}"), ToolCall(1, "clock", '{"utc": true}'))
 
 
 def answer(*tokens, reason="eos_token", **fields):
-    events = [Begun("w"), *tokens, Finished(reason, Usage(5, 9, 4, 2), None)]
+    events = [Begun("w"), *tokens, Finished(reason, Usage(5, 9, 4, 2))]
     chunks, whole = RESPONSES.answer(events, **fields)
     return [EVENT.validate_python(chunk) for chunk in chunks], Response.model_validate(whole)
 

@@ -90,7 +90,7 @@ def test_an_unseen_answer_that_no_worker_can_continue_begins_again(tmp_path):
 
     async def run_both():
         await put_job(store := SqliteStore(tmp_path, Limits()), stream=False)
-        for events in [token("old"), GAVE_UP], [token("new"), Finished("eos_token", None, None)]:
+        for events in [token("old"), GAVE_UP], [token("new"), Finished("eos_token", None)]:
             await run_job(store, OtherWeights(events))
         stored = await store.get("resp_1")
         await store.close()

@@ -45,7 +45,7 @@ def whole(path, tokens):
         }
 
     writer, stats = Route(path).parse(**ROUTES[path]).writer, RequestStats()
-    events = [Begun("w"), *tokens, Finished("eos_token", Usage(5, 999), None)]
+    events = [Begun("w"), *tokens, Finished("eos_token", Usage(5, 999))]
     chunks = [chunk for event in events for chunk in writer.write(0, event, stats)]
     return json.loads(b"".join(lazy_json.pieces(writer.fold(chunks))), object_hook=without_ids)
 
@@ -53,10 +53,8 @@ def whole(path, tokens):
 @pytest.mark.parametrize("path", ROUTES)
 def test_a_replayed_answer_folds_like_its_tokens(path):
     for tokens in map(random_answer, range(12)):
-        held, log = TokenLog(), TokenLog()
+        log = TokenLog()
         for each in tokens:
-            held.add(each)
-        for each in held.replay():
             log.add(each)
         assert whole(path, log.replay()) == whole(path, tokens)
 
@@ -68,7 +66,7 @@ def test_a_log_and_its_response_take_no_more_than_is_counted(path):
     try:
         for _ in range(1000):
             log.add(token("word", logprobs=(Logprob("word", -1.0, TOP),)))
-        events = [Begun("w"), *log.replay(), Finished("eos_token", None, None)]
+        events = [Begun("w"), *log.replay(), Finished("eos_token", None)]
         chunks = [chunk for event in events for chunk in writer.write(0, event, stats)]
         assert sum(map(len, lazy_json.pieces(writer.fold(chunks)))) > 4000
         _, peak = tracemalloc.get_traced_memory()
@@ -88,7 +86,7 @@ def test_the_meter_counts_streamed_text_held_tokens_and_all_vectors_at_the_first
         holding.count(0, HeldToken("", "", -1, None, held_bytes=2**19))
     with pytest.raises(RefusalError, match="too large"):
         holding.count(1, HeldToken("", "", -1, None, held_bytes=2**20))
-    job, finished = EmbedJob(["a"]), Finished("length", None, None, None, [b"a"])
+    job, finished = EmbedJob(["a"]), Finished("length", None, None, [b"a"])
     meter(*[job] * 100).count(0, finished)
     with pytest.raises(RefusalError, match="too large"):
         meter(*[job] * 10_000).count(0, finished)

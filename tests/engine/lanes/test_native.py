@@ -362,7 +362,7 @@ def test_the_safety_servers_instruction_goes_before_the_last_question(rig):
 @pytest.mark.parametrize(
     "rig, fields, param",
     [
-        ("tgi", {"render_only": True}, "render"),
+        ("tgi", {"render_only": True}, "model"),
         ("vllm", {"max_thinking_tokens": 5}, "max_thinking_tokens"),
         ("tgi", {"sampling": Sampling(top_k=5)}, "top_k"),
         ("tgi", {"json_schema": {"type": "object"}}, "response_format"),

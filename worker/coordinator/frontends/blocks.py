@@ -56,14 +56,11 @@ class BlockWriter(ABC, Generic[ChunkT]):
 
     def _add(self, token: Token) -> list[ChunkT]:
         chunks: list[ChunkT] = []
-        calls = token.tool_calls
-        if calls and calls[0].index == self._call_index:  # Its rest came before the frame's text.
-            chunks, calls = self._add_to_call(calls[0]), calls[1:]
         if token.reasoning:
             chunks += self._extend("reasoning", token.reasoning)
         if token.text:
             chunks += self._extend("text", token.text)
-        for call in calls:
+        for call in token.tool_calls:
             chunks += self._add_to_call(call)
         return chunks
 

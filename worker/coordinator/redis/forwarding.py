@@ -113,8 +113,7 @@ class ForwardedJob:
         """A server that has yet to answer may be dying of the job, and a move would hide that."""
         is_constrained = isinstance(self.job, GenerateJob) and self.job.is_constrained
         if self._can_continue and self._is_writing and not is_constrained:
-            cause = "its worker's coordinator stopped"
-            self.hear(Error("", cause, "interrupted", cause=cause))
+            self.hear(Error.found("interrupted", "its worker's coordinator stopped"))
             self.cancel()
 
 
@@ -186,7 +185,7 @@ class Peer:
             self.hosted_jobs.popitem()[1].cancel()
         for job_id, (worker, handle) in list(self.sent_jobs.items()):
             code: ErrorCode = "returned" if job_id in self.in_transit else "link_lost"
-            worker.receive(Error("", reason, code, cause=reason), handle)
+            worker.receive(Error.found(code, reason), handle)
 
     def _follow(self, worker_id: str, report: WorkerReport | None) -> None:
         worker = self.workers.get(worker_id)
@@ -205,8 +204,7 @@ class Peer:
     def _host(self, start: StartJob) -> None:
         worker = self._find_worker(start.worker_id)
         if worker is None or (worker.room if takes_slot(start.job) else worker.slots) <= 0:
-            cause = "another job was quicker"
-            self.send(JobEvent(start.id, Error("", cause, "unplaced", cause=cause)))
+            self.send(JobEvent(start.id, Error.found("unplaced", "another job was quicker")))
             return
         self.send(JobEvent(start.id))
         self.hosted_jobs[start.id] = ForwardedJob(start, worker, self)

@@ -55,7 +55,7 @@ class Output:
         return True
 
     def add(self, token: Token) -> None:
-        raw = token.text if token.raw is None else token.raw
+        raw = token.output
         if self._raw is None:
             self._raw = bytearray()
         self._raw += raw.encode()

@@ -170,7 +170,7 @@ class PendingJob:
 
     def start_on(self, worker: Executor, may_decline: bool, unread_tokens: int) -> None:
         if (former := self.assignment) and former.trouble and (code := former.trouble.code):
-            self._give_up(former, Error("", _TROUBLES[code], code, cause=_TROUBLES[code]))
+            self._give_up(former, Error.found(code, _TROUBLES[code]))
             if not former.is_waiting:  # Otherwise the move has wasted nothing.
                 self.blame.moves += 1
         job, output, stamp = self.job, self.output, None
@@ -213,7 +213,7 @@ class PendingJob:
         match report:
             case Started() if not self.output.begin(report, assignment.worker.name, self._fallback):
                 cause = "a worker could not build the same prompt"
-                self._fail(assignment, Error("", cause, "other_prompt", cause=cause))
+                self._fail(assignment, Error.found("other_prompt", cause))
             case Started() if self.options.on_opening and not self.output.is_continued:
                 fingerprint = assignment.worker.kind.features.fingerprint
                 self.options.on_opening(Opening(report, assignment.worker.name, fingerprint))
@@ -240,7 +240,7 @@ class PendingJob:
                 self.assignment = None
                 self.output.release()
                 results = report.stop, report.embeddings, report.scores
-                self.end(Finished(reason, report.usage, report.timings, *results))
+                self.end(Finished(reason, report.usage, *results))
 
     def end(self, outcome: Finished | ServiceError) -> None:
         """Only the first call counts."""

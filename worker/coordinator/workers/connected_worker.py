@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loguru import logger
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from worker.coordinator.service import WorkerStatus, process_id
 from worker.coordinator.workers import open_assistant
@@ -198,8 +198,8 @@ class ConnectedWorker:
                     return False
             elif silence >= most:
                 self.cancel(handle)
-                attempt.handle, cause = None, f"it made no progress for {most:g} s"
-                handle.hear(Error(attempt.id, cause, "server_died", cause=cause))
+                attempt.handle = None
+                handle.hear(Error.found("server_died", f"it made no progress for {most:g} s"))
             elif is_reading and silence >= SLOW_SECONDS and not attempt.is_slow:
                 attempt.is_slow = True
                 handle.hear(Trouble("slow"))
@@ -365,16 +365,14 @@ class ConnectedWorker:
         if attempt.is_cancelled:
             self._fail(attempt, "cancelled", "it was cancelled")
         elif is_whole and has_all:
-            frame.text, frame.metrics = "", None
-            if frame.timings and not math.isfinite(sum(filter(None, astuple(frame.timings)))):
-                frame.timings = None
+            frame.text, frame.metrics, frame.timings = "", None, None  # Peers need none of them.
             self._close(attempt, frame)
         else:
             logger.error("Worker {} sent a result that does not match its stream or job", self.name)
             self._fail(attempt, "failed", "the answer was damaged on its way")
 
     def _fail(self, attempt: Attempt, code: ErrorCode, cause: str) -> None:
-        self._close(attempt, Error(attempt.id, cause, code, cause=cause))
+        self._close(attempt, Error.found(code, cause))
 
     def _close(self, attempt: Attempt, frame: GeneratedText | Error) -> None:
         if self._attempts.pop(attempt.id, None) and attempt.is_writing:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Collection, Iterable, Iterator
+from time import monotonic
 from typing import Protocol
 
 from loguru import logger
@@ -14,7 +15,7 @@ from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Tok
 from worker.text.output.answer import Answer
 from worker.text.output.calls import CallCounts
 
-PROGRESS_SECONDS = 0.5
+_PROGRESS_SECONDS = 0.5
 _UNSET = Sampling()
 _SAMPLING_FIELDS = frozenset(Sampling.__struct_fields__)
 _MAX_TOP_K = 2**31 - 1
@@ -67,6 +68,7 @@ class TextGeneration:
     _id: str
     _job: GenerateJob
     _answer: Answer
+    _progress_due = 0.0  # Each attempt reports at once, to show that the prompt killed no server.
 
     @property
     def tokens(self) -> int:
@@ -83,6 +85,12 @@ class TextGeneration:
     @property
     def _wants_description(self) -> bool:
         return self._job.debug or (self._job.render_only and not self._job.is_count)
+
+    def _is_progress_due(self) -> bool:
+        if (now := monotonic()) < self._progress_due:
+            return False
+        self._progress_due = now + _PROGRESS_SECONDS
+        return True
 
     def _result(self, text: str, prompt_tokens: int, cached_tokens: int | None) -> GeneratedText:
         answer, job = self._answer, self._job

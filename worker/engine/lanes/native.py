@@ -6,10 +6,8 @@ and continuations are the server's work too, as far as it can do them.
 
 import contextlib
 import itertools
-import math
 import re
 from collections.abc import Generator, Iterator
-from time import monotonic
 from typing import Any
 
 import gevent
@@ -19,7 +17,7 @@ from worker.engine.dialects.dialect import Chunk
 from worker.engine.failures import Kind, ServerError
 from worker.engine.lanes.chat_reader import ChatReader
 from worker.engine.lanes.continuation import Written, go_on, way_for
-from worker.engine.lanes.lane import PROGRESS_SECONDS, TextGeneration, honoured_sampling
+from worker.engine.lanes.lane import TextGeneration, honoured_sampling
 from worker.engine.lanes.server_prompt import ServerPrompt
 from worker.engine.model.model import Model
 from worker.engine.schemas.checker import BoundedChecker
@@ -266,7 +264,7 @@ class NativeGeneration(TextGeneration):
         return go_on(server, job, name, written, way, self._model.has_vision)
 
     def _relay(self, server: Server, name: str) -> Iterator[Token | Progress]:
-        answer, reader, reported_at = self._answer, self._reader, -math.inf
+        answer, reader, self._progress_due = self._answer, self._reader, 0.0
         with contextlib.closing(self._rest(server, name)) as chunks:
             for chunk in chunks:
                 if chunk.prompt_tokens is not None:
@@ -283,10 +281,10 @@ class NativeGeneration(TextGeneration):
                     self._require_shape()
                     yield from frames
                     break
-                is_at_work = chunk.tokens or chunk.is_reading
-                if frames or (is_at_work and monotonic() - reported_at > PROGRESS_SECONDS):
-                    yield frames[0] if frames else Progress(self._id, chunk.is_reading)
-                    reported_at = monotonic()
+                if frames:
+                    yield frames[0]
+                elif chunk.is_reading or (chunk.tokens and self._is_progress_due()):
+                    yield Progress(self._id, chunk.is_reading)
             if chunk.finish or self._counts.prompt_tokens is None:
                 counts = stream.last_counts(chunks)
                 answer.tokens += 0 if self._was_cut else counts.tokens

@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import json
 import os
+import pickle
 import subprocess
 import sys
 from typing import Any
@@ -50,7 +51,7 @@ class _Process:
             return self._exchange(task)
         except BaseException as error:
             self._stop()
-            if isinstance(error, OSError | EOFError):
+            if isinstance(error, OSError | EOFError | pickle.UnpicklingError):
                 problem = f"the process that checks schemas failed: {error!r}"
                 raise JobError("interrupted", problem, cause=problem) from None
             raise

@@ -26,7 +26,6 @@ ABORT = signal.SIGUSR1  # Sent to the whole group, it ends only the fork.
 # Compiled schemas are kept, as an agent sends the same tools each time. Only the process's size
 # tells how large they are, so a fork that has grown by this much gives way to a fresh one.
 _CACHE_BYTES = 2**24
-_LENGTH_BYTES = 4
 
 
 class Reply(NamedTuple):
@@ -36,23 +35,13 @@ class Reply(NamedTuple):
 
 
 def send(link: socket.socket, message: tuple[Any, ...]) -> None:
-    data = pickle.dumps(message)
-    link.sendall(len(data).to_bytes(_LENGTH_BYTES) + data)
+    link.sendall(pickle.dumps(message))
 
 
 def receive(link: socket.socket) -> Any:
-    """Raises EOFError if the other end is gone."""
-    return pickle.loads(_read(link, int.from_bytes(_read(link, _LENGTH_BYTES))))
-
-
-def _read(link: socket.socket, size: int) -> bytearray:
-    data = bytearray(size)
-    rest = memoryview(data)
-    while rest:
-        if not (count := link.recv_into(rest)):
-            raise EOFError
-        rest = rest[count:]
-    return data
+    """Raises EOFError or UnpicklingError if the other end is gone."""
+    with link.makefile("rb") as stream:  # One message is under way at most, so it reads no more.
+        return pickle.load(stream)
 
 
 @functools.cache

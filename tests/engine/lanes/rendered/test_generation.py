@@ -7,7 +7,6 @@ import pytest
 from tests.support import templates
 from tests.support.turns import SAVE, written_call
 from worker.engine.dialects.dialect import Chunk
-from worker.engine.lanes.rendered import generation
 from worker.protocol.job import Dispatch, GenerateJob, JobError, Message, Resume, Sampling
 from worker.protocol.to_coordinator import Logprob, Progress
 
@@ -78,7 +77,7 @@ def test_a_thought_is_closed_in_the_familys_own_way(rig):
 
 
 def test_progress_is_reported_while_a_call_is_held(rig, monkeypatch):
-    monkeypatch.setattr(generation, "monotonic", itertools.count(step=0.1).__next__)
+    monkeypatch.setattr("worker.engine.lanes.lane.monotonic", itertools.count(step=0.1).__next__)
     lane = rig([written_call("hermes", "save", text="a")])
     assert lane.run(tools=TOOLS)[2] == [("save", {"text": "a"})]
     later_reports = lane.frames.count(Progress("id")) - 1
@@ -86,7 +85,7 @@ def test_progress_is_reported_while_a_call_is_held(rig, monkeypatch):
 
 
 def test_the_first_held_token_is_reported_at_once(rig, monkeypatch):
-    monkeypatch.setattr(generation, "monotonic", lambda: 1.0)
+    monkeypatch.setattr("worker.engine.lanes.lane.monotonic", lambda: 1.0)
     lane = rig([written_call("hermes", "save", text="a")])
     lane.run(tools=TOOLS)
     assert lane.frames.count(Progress("id")) == 1

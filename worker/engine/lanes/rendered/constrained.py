@@ -170,7 +170,7 @@ class ConstrainedGeneration(SteeredGeneration):
             reasoning="".join(frame.reasoning for frame in held),
             tool_calls=tuple(call for frame in held for call in frame.tool_calls),
             logprobs=tuple(logprob for frame in held for logprob in frame.logprobs),
-            raw="".join(frame.text if frame.raw is None else frame.raw for frame in held),
+            raw="".join(frame.output for frame in held),
             tokens=sum(frame.tokens for frame in held),
             finish_reason=self._answer.finish_reason if self.is_done else None,
         )

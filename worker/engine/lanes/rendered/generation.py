@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 from collections.abc import Collection, Generator, Iterator
-from time import monotonic
 from typing import Any
 
 from msgspec.structs import asdict, replace
 
 from worker.engine.dialects.dialect import Chunk, CompletionRequest
-from worker.engine.lanes.lane import PROGRESS_SECONDS, TextGeneration, honoured_sampling
+from worker.engine.lanes.lane import TextGeneration, honoured_sampling
 from worker.engine.lanes.rendered.prompt import FittedPrompt
 from worker.engine.model.model import Model
 from worker.engine.servers import stream
@@ -76,7 +75,6 @@ class RenderedGeneration(TextGeneration):
         self._has_echo_to_send = job.echo is not None and job.resume is None
         self._echoed = ""
         self._cached_tokens: int | None = None
-        self._progress_due = 0.0
 
         self._fitted = FittedPrompt(renderer, model.context(pool.limits), job, self._opening)
         self._begin()
@@ -106,7 +104,7 @@ class RenderedGeneration(TextGeneration):
 
     def attempt(self, server: Server) -> Generator[Token | Progress, None, None]:
         answer = self._answer
-        self._progress_due = 0.0  # The first report shows that the prompt did not kill the server.
+        self._progress_due = 0.0
         if self._has_echo_to_send and self._job.top_logprobs is None:
             yield self._echo(())
         thought = answer.open_thought if self._has_thought_enough() else None
@@ -266,12 +264,6 @@ class RenderedGeneration(TextGeneration):
         except stream.HiddenOutput as error:
             server.has_hidden_output |= not self._job.is_raw  # A raw prompt can ask for anything.
             raise error.as_job_error("failed") from None
-
-    def _is_progress_due(self) -> bool:
-        if (now := monotonic()) < self._progress_due:
-            return False
-        self._progress_due = now + PROGRESS_SECONDS
-        return True
 
     def _has_thought_enough(self) -> bool:
         budget, answer = self._job.max_thinking_tokens, self._answer

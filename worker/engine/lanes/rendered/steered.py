@@ -93,7 +93,7 @@ class SteeredGeneration(RenderedGeneration):
         earlier, sent = self._job.resume or Resume("", 0), self._sent
         return replace(
             earlier,
-            raw=earlier.raw + "".join(f.text if f.raw is None else f.raw for f in sent),
+            raw=earlier.raw + "".join(frame.output for frame in sent),
             tokens=earlier.tokens + sum(frame.tokens for frame in sent),
             reasoning_tokens=earlier.reasoning_tokens + sum(f.tokens for f in sent if f.reasoning),
         )
