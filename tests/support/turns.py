@@ -3,6 +3,7 @@
 import json
 
 from worker.coordinator.scheduler.output import Output
+from worker.coordinator.service import AffinityKey, JobOptions
 from worker.engine.schemas.checker import BoundedChecker
 from worker.protocol.to_coordinator import Token
 from worker.text.families.family import Family, Markers
@@ -110,7 +111,7 @@ def frames_of(answer, pieces, reason="eos_token"):
 
 def resume_of(frames):
     """What a coordinator that got these frames tells the next worker."""
-    output = Output(lambda _: None, is_streamed=True)
+    output = Output(lambda _: None, JobOptions(AffinityKey("", is_under_way=False)))
     for frame in frames:
         output.add(frame)
     return output.as_resume()

@@ -110,6 +110,7 @@ class Opening(Struct, frozen=True):
     started: Started
     worker_name: str
     fingerprint: Fingerprint
+    has_image_notes: bool = False  # In place of the images that tools returned.
 
 
 class Written(NamedTuple):
@@ -133,6 +134,7 @@ class JobOptions:
     is_streamed: bool = True  # Otherwise the client sees nothing before the end.
     on_placed: Callable[[str | None], None] = lambda worker: None  # Hears each, or None: it waits.
     # Hears each time that the answer begins from nothing. Earlier tokens then count no more.
+    # With it, the listener hears each token at once, even of an answer that is not streamed.
     on_opening: Callable[[Opening], None] | None = None
     written: Written | None = None  # The job goes on from this, and its listener hears the rest.
     models: tuple[str, ...] = ()  # If it has fallbacks: the one that was asked, and then those.

@@ -30,6 +30,7 @@ _Task: TypeAlias = "gevent.Greenlet[..., Any]"
 
 _POLL_SECONDS = 0.1
 _START_SECONDS = 3600  # It may have to download its model.
+_COME_IN_SECONDS = 300  # After a restart, for its trial and any golden test.
 _STOP_SECONDS = 10
 _STABLE_SECONDS = 10  # After so long, the next restart is quick again.
 _BACKOFF_SECONDS = 0.5, 60
@@ -142,7 +143,7 @@ class Supervisor:
         self._is_up, self.is_resting = True, False
         patience = self._settings.server_down_timeout
         idle_timeout = self._settings.inference_server_idle_timeout or math.inf
-        well_at, busy_at = math.inf, monotonic()
+        well_at, busy_at = monotonic() + _COME_IN_SECONDS, monotonic()
         while True:
             gevent.sleep(_POLL_SECONDS)
             now, process, condition = monotonic(), self._process, self._condition()

@@ -210,11 +210,12 @@ class Resume(_Strict, frozen=True):
     calls: list[DeliveredCall] = []
 
 
-class PromptStamp(Struct, frozen=True):
+class PromptStamp(Struct, frozen=True, omit_defaults=True):
     """What lets another worker build the very same prompt, and see that it has."""
 
-    digest: str
+    digest: str  # Empty if only the cut has to be the same.
     budget: int  # The length that the prompt was cut to fit.
+    local_time: str = ""  # In ISO format. Many templates tell the date.
 
 
 class Dispatch(Struct, frozen=True, omit_defaults=True):

@@ -90,6 +90,7 @@ class Started(WorkerFrame, tag="started"):
     prompt: PromptStamp | None = None
     can_continue: bool = True  # Otherwise an interrupted answer can only start again.
     can_always_continue: bool = False  # From any token, so it is safe to interrupt on purpose.
+    fragile_parts: tuple[str, ...] = ()  # Whatever those two say, it may be lost inside these.
 
 
 class Progress(WorkerFrame, tag="progress"):
@@ -144,6 +145,13 @@ class Token(WorkerFrame, tag="token"):
     @property
     def output(self) -> str:
         return self.text if self.raw is None else self.raw
+
+    @property
+    def part(self) -> str:
+        """Of the answer, at this frame's end."""
+        if self.tool_calls:
+            return "call"
+        return "reasoning" if self.reasoning and not self.text else "text"
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):

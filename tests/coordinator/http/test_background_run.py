@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from tests.support.frontends import token
+from tests.support.frontends import PIXEL, token
 from worker.coordinator.access.keys import ANONYMOUS, Keys
 from worker.coordinator.frontends.responses.request import ResponseRequest
 from worker.coordinator.http.responses.archive import Archive, record_of
@@ -17,12 +17,28 @@ from worker.coordinator.http.responses.background import Background
 from worker.coordinator.http.responses.journal import Journal, Order
 from worker.coordinator.http.responses.run import MAX_FAILED_RUNS, Run
 from worker.coordinator.http.usage.ledger import Ledger
+from worker.coordinator.scheduler.peers import Peers
+from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.service import Finished, Opening, plain_error
+from worker.coordinator.settings import CoordinatorSettings
 from worker.coordinator.store.sqlite import SqliteStore
 from worker.coordinator.store.store import Limits
+from worker.coordinator.tasks import cancel_all
+from worker.coordinator.tool_images import IMAGE_NOTE
+from worker.coordinator.workers.connected_worker import ConnectedWorker
+from worker.protocol.features import Features
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.to_coordinator import Started
+from worker.protocol.to_coordinator import (
+    Error,
+    GeneratedText,
+    ModelConfig,
+    Started,
+    WorkerConfig,
+    WorkerInfo,
+)
+from worker.protocol.to_worker import PROTOCOL, JobFrame
 
+ANY = Features(1000, 2000)
 GAVE_UP = plain_error("unavailable", "It was tried 6 times.", "a worker")
 NOBODY_CAME = plain_error("unavailable", "No worker took it.")
 
@@ -46,9 +62,9 @@ async def put_job(store, response_id="resp_1", key_name="ann", stream=True, **fi
     await store.put(record_of(key_name, journal.queued, []), journal.step("me"))
 
 
-async def run_job(store, scheduler):
+async def run_job(store, scheduler, is_new=True):
     run = Run(Journal.read(await store.journal("resp_1")), store, "me", lambda: None)
-    await run.run(scheduler, ANONYMOUS, AsyncExitStack(), is_new=True, require_quota=lambda: None)
+    await run.run(scheduler, ANONYMOUS, AsyncExitStack(), is_new, require_quota=lambda: None)
 
 
 def events_after(runs, folder, **limits):
@@ -99,23 +115,107 @@ def test_an_unseen_answer_that_no_worker_can_continue_begins_again(tmp_path):
     assert [item["content"][0]["text"] for item in asyncio.run(run_both())] == ["new"]
 
 
-@pytest.mark.parametrize("is_strict", [True, False])
-def test_a_strict_call_that_nobody_watches_is_held_back_for_another_try(tmp_path, is_strict):
-    tools = [{"type": "function", "name": "clock", "strict": is_strict}]
-    streamed = []
+def scheduler_with(*workers):
+    """A real one. Each worker is its features, and a function from a job to its frames."""
+    scheduler = Scheduler(CoordinatorSettings.model_construct(), Peers())
+    for features, answer in workers:
+        join(scheduler, features, answer)
+    return scheduler
 
-    class Noting(ScriptedScheduler):
-        async def submit(self, model, job, options, *rest):
-            streamed.append(options.is_streamed)
-            return await super().submit(model, job, options, *rest)
 
-    async def run_once():
-        await put_job(store := SqliteStore(tmp_path, Limits()), stream=False, tools=tools)
-        await run_job(store, Noting([NOBODY_CAME]))
+def join(scheduler, features, answer):
+    def hear(frame):
+        for each in answer(frame.job) if isinstance(frame, JobFrame) else ():
+            each = msgspec.structs.replace(each, request_id=frame.id)
+            asyncio.get_running_loop().call_soon(worker.receive, each)
+
+    info = WorkerInfo(WorkerConfig(ModelConfig("m")), {}, features, protocol=PROTOCOL)
+    worker = ConnectedWorker(info, scheduler.update)
+    worker.link(hear)
+
+
+def answer(text, end=None):
+    return [Started("", 5), token(text), end or GeneratedText("", text, "eos_token")]
+
+
+async def stop_once_written(store, scheduler):
+    running = asyncio.create_task(run_job(store, scheduler))
+    while not (written := Journal.read(await store.journal("resp_1")).written) or not written[1]:
+        await asyncio.sleep(0.01)
+    await cancel_all([running])
+
+
+def text_after(story, folder, **fields):
+    async def main():
+        await put_job(store := SqliteStore(folder, Limits()), **fields)
+        await asyncio.wait_for(story(store), 30)
+        stored = await store.get("resp_1")
         await store.close()
+        assert json.loads(stored.body)["status"] == "completed"
+        return json.loads(stored.output)[0]["content"][0]["text"]
 
-    asyncio.run(run_once())
-    assert streamed == [not is_strict]
+    return asyncio.run(main())
+
+
+def test_a_wrong_result_that_nobody_has_seen_gets_one_more_try(tmp_path):
+    tries = [answer("wrong", Error("", "it hid a part", "failed")), answer("right")]
+
+    async def story(store):
+        await run_job(store, scheduler_with((ANY, lambda job: tries.pop(0))))
+
+    assert text_after(story, tmp_path, stream=False) == "right"
+
+
+def test_the_next_coordinator_does_not_go_on_from_a_wrong_result(tmp_path):
+    tries = [answer("wrong", Error("", "it hid a part", "failed")), []]
+
+    async def story(store):
+        first = asyncio.create_task(run_job(store, scheduler_with((ANY, lambda _: tries.pop(0)))))
+        while tries or len(await store.journal("resp_1")) < 2:
+            await asyncio.sleep(0.1)
+        await cancel_all([first])
+        await run_job(store, scheduler_with((ANY, lambda job: answer("right"))))
+
+    assert text_after(story, tmp_path, stream=False) == "right"
+
+
+def test_unseen_json_begins_again_after_a_restart_and_so_keeps_its_grammar(tmp_path):
+    async def story(store):
+        await stop_once_written(store, scheduler_with((ANY, lambda job: answer('{"a')[:2])))
+        await run_job(store, scheduler_with((ANY, lambda job: answer("{}"))))
+
+    wanted = {"format": {"type": "json_object"}}
+    assert text_after(story, tmp_path, stream=False, text=wanted) == "{}"
+
+
+def test_after_a_restart_the_first_worker_to_return_does_not_have_the_last_word(tmp_path):
+    def refuse(job):
+        larger = ANY, lambda job: answer("It fits")
+        asyncio.get_running_loop().call_later(0.1, join, schedulers[0], *larger)
+        return [Error("", "too long", "context_length_exceeded")]
+
+    async def story(store):
+        schedulers.append(scheduler_with((Features(10, 20), refuse)))
+        await run_job(store, schedulers[0], is_new=False)
+
+    schedulers = []
+    assert text_after(story, tmp_path) == "It fits"
+
+
+@pytest.mark.parametrize("can_see", [False, True])
+def test_an_answer_that_began_from_a_note_for_an_image_goes_on_from_that(tmp_path, can_see):
+    blind = Features(1000, 2000, {"images": "cannot be seen"})
+    image = {"type": "input_image", "image_url": PIXEL}
+    result = {"type": "function_call_output", "call_id": "a", "output": [image]}
+
+    def go_on(job):
+        return answer(f" {job.messages[-1].content}")
+
+    async def story(store):
+        await stop_once_written(store, scheduler_with((blind, lambda job: answer("Read")[:2])))
+        await run_job(store, scheduler_with((ANY if can_see else blind, go_on)))
+
+    assert text_after(story, tmp_path, input=[result]) == f"Read {IMAGE_NOTE}"
 
 
 def background_on(store, scheduler=None):

@@ -36,11 +36,11 @@ def text(pending):
     return pending.result().choices[0].message.content
 
 
-def begin(hub, worker, **fields):
+def begin(hub, worker, can_always_continue=True, **fields):
     """A stream whose client has received "One", and the work behind it."""
     wait_until(hub.workers)
     pending = hub.ask_later(stream=True, **fields)
-    work = worker.take().start().token("One")
+    work = worker.take().start(can_always_continue=can_always_continue).token("One")
     stream = pending.result()
     assert [next(stream).choices[0].delta.content for _ in range(2)] == ["", "One"]
     return stream, work
@@ -241,7 +241,7 @@ def test_a_draining_coordinator_hands_back_what_can_move_and_finishes_the_rest(s
     home, host = start(), start()
     leaving = host.worker(slots=2)
     movable, _ = begin(home, leaving)
-    constrained, work = begin(home, leaving, **JSON)
+    constrained, work = begin(home, leaving, can_always_continue=False, **JSON)
     host.process.terminate()
     assert home.worker().take().answer(" moved").job["resume"]["raw"] == "One"
     work.token(" stayed").finish()
@@ -255,7 +255,7 @@ def test_a_draining_coordinator_moves_no_job_whose_server_has_yet_to_answer(star
     leaving = host.worker(slots=2)
     wait_until(home.workers)
     pending = home.ask_later(stream=True)
-    waiting = leaving.take().start()
+    waiting = leaving.take().start(can_always_continue=True)
     _, advancing = begin(home, leaving)
     host.process.terminate()
     assert leaving.receive("cancel")["id"] == advancing.id

@@ -63,20 +63,42 @@ def test_a_fallback_that_cannot_do_the_job_is_passed_over(fleet, workers):
     assert workers["small"].jobs
 
 
-@pytest.mark.parametrize("code", ["context_length_exceeded", "declined"])
+@pytest.mark.parametrize("has_started", [False, True])
+@pytest.mark.parametrize("code", ["context_length_exceeded", "declined", "cannot_load"])
 def test_a_job_that_fallbacks_decline_goes_on_and_in_the_end_waits_for_its_own(
-    fleet, workers, code
+    fleet, workers, code, has_started
 ):
     workers["large"].resize(0)
     client = ask(fleet)
     for model in ("medium", "small"):
-        workers[model].take().fail(code)
+        work = workers[model].take()
+        (work.start() if has_started else work).fail(code)
         fleet.wait(0.1)
     fleet.wait(1), fleet.wait(1)
     assert not (client.outcome or workers["medium"].jobs or workers["small"].jobs)
     workers["large"].resize(1)
     workers["large"].take().answer()
     assert (client.outcome, client.events[0].fallback) == ("Done", None)
+
+
+def test_a_model_whose_worker_dies_before_any_output_is_left_for_another(fleet, workers):
+    client = ask(fleet)
+    for model in ("large", "medium"):
+        workers[model].take().start().worker.die()
+        fleet.wait(0.1)
+    workers["small"].take().start().finish()
+    assert (client.outcome, client.events[0].fallback, len(client.events)) == ("", "small", 2)
+
+
+@pytest.mark.parametrize("has_fallback", [True, False])
+def test_a_model_that_cannot_load_is_one_that_cannot_serve(fleet, workers, has_fallback):
+    workers["medium"].die(), workers["small"].resize(int(has_fallback))
+    client = ask(fleet)
+    workers["large"].take().fail("cannot_load", "out of memory")
+    fleet.wait(0.1)
+    if has_fallback:
+        workers["small"].take().answer()
+    assert client.outcome == ("Done" if has_fallback else "unavailable")
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@
 
 import pytest
 
-from worker.protocol.job import GenerateJob, Message
+from worker.protocol.job import GenerateJob, Image, Message
 from worker.protocol.replay import GRACE_SECONDS
-from worker.protocol.to_coordinator import Error, Token
+from worker.protocol.to_coordinator import Error, Token, ToolCall
 
 
 def lose_three_links(fleet):
@@ -55,6 +55,40 @@ def test_a_streamed_answer_that_cannot_be_continued_waits_for_its_worker(fleet):
     flaky.reconnect(holding=[work])
     work.token(" two").finish()
     assert (client.outcome, other.jobs) == ("One two", [])
+
+
+@pytest.mark.parametrize("is_streamed", [True, False])
+@pytest.mark.parametrize(
+    ("piece", "is_fragile"),
+    [
+        ({"text": "One"}, False),
+        ({"text": "", "reasoning": "Hm"}, True),
+        ({"text": "", "tool_calls": (ToolCall(0, "save", "{"),)}, True),
+    ],
+    ids=["text", "reasoning", "call"],
+)
+def test_what_a_client_has_seen_stays_where_a_move_could_lose_it(
+    fleet, piece, is_fragile, is_streamed
+):
+    flaky, other, _ = fleet.worker(), fleet.worker(), fleet.ask(is_streamed=is_streamed)
+    flaky.take().start(fragile_parts=("reasoning", "call")).token(**piece)
+    flaky.drop()
+    fleet.wait(GRACE_SECONDS - 1)
+    assert bool(other.jobs) != (is_fragile and is_streamed)
+    fleet.wait(2)
+    assert other.jobs
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_tools_image_waits_for_the_worker_that_can_see_it(fleet, returns):
+    seeing, blind = fleet.worker(), fleet.worker(lacks={"images": "cannot be seen"})
+    seeing.drop()
+    result = Message("tool", "", parts=[Image("data:image/png;base64,AAAA")])
+    client = fleet.ask(job=GenerateJob([Message("user", "Look"), result]))
+    fleet.wait(GRACE_SECONDS - 1)
+    seeing.reconnect() if returns else fleet.wait(2)
+    work = (seeing if returns else blind).take().answer()
+    assert (bool(work.job.messages[-1].parts), client.outcome) == (returns, "Done")
 
 
 def test_a_job_does_not_move_to_a_worker_that_is_too_small_for_its_prompt(fleet):

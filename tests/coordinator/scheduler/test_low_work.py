@@ -30,14 +30,17 @@ def test_one_low_answer_steps_aside_and_goes_on_later(fleet, is_streamed, elsewh
 
 
 @pytest.mark.parametrize(
-    "reason", ["in its prompt", "no continuing", "not always", "schema", "normal", "low", "capped"]
+    "reason", ["in its prompt", "no continuing", "not always", "fragile", "normal", "low", "capped"]
 )
 def test_an_answer_keeps_its_slot(fleet, reason):
     worker = fleet.worker()
-    job = GenerateJob([Message("user", "Hi")], json_schema={} if reason == "schema" else None)
-    fleet.ask(job=job, priority="normal" if reason == "normal" else "low")
+    fleet.ask(priority="normal" if reason == "normal" else "low")
     work = worker.take()
-    work.start(can_continue=reason != "no continuing", can_always_continue=reason != "not always")
+    work.start(
+        can_continue=reason != "no continuing",
+        can_always_continue=reason != "not always",
+        fragile_parts=("text",) if reason == "fragile" else ("call",),
+    )
     if reason != "in its prompt":
         work.token("x")
     cap = 1 if reason == "capped" else None

@@ -40,8 +40,10 @@ def test_a_draining_coordinator_keeps_a_suspect_until_it_is_cleared(fleet):
     worker, _ = fleet.worker(), fleet.ask()
     worker.take().start().fail("server_died")
     fleet.wait(1)
-    work = worker.take().start()
+    work = worker.take().start(can_always_continue=True, fragile_parts=("reasoning",))
     fleet.do(lambda: [asyncio.create_task(fleet.host.drain())])
+    fleet.wait(1)
+    work.token("", reasoning="Nor does it move in here.")
     fleet.wait(1)
     assert not worker.cancels
     work.token("x")
@@ -64,6 +66,14 @@ def test_an_answer_goes_on_from_the_same_prompt_or_not_at_all(fleet, difference)
     assert (unlike.cancels, unlike.jobs, client.text) == ([wrong.id], [], "One")
     fleet.worker().take().start(prompt=STAMP).token(" two").finish()
     assert client.outcome == "One two"
+
+
+@pytest.mark.parametrize(("length", "stamp"), [(1000, PromptStamp("", 100)), (50, None)])
+def test_a_client_that_was_told_of_a_cut_gets_one_from_a_larger_worker_too(fleet, length, stamp):
+    first, client = fleet.worker(length=100), fleet.ask()
+    first.take().start(truncated=True, prompt=PromptStamp("digest", 100)).worker.die()
+    work = fleet.worker(length=length).take().start(truncated=True).token("Cut").finish()
+    assert (work.job.dispatch.prompt, client.outcome) == (stamp, "Cut")
 
 
 def test_a_client_that_was_told_of_no_cut_gets_none(fleet):

@@ -194,3 +194,20 @@ def test_the_servers_tokenizer_counts_and_cuts_whole_turns_and_raw_prompts(peer)
     raw = lane.prepare("a", GenerateJob(prompt="one two"))
     list(raw.attempt(server))
     assert (raw.result().text, raw.result().usage.prompt_tokens) == (GREETING, 2)
+
+
+@pytest.mark.parametrize(
+    ("continues", "can_always", "fragile"),
+    [
+        ({"text": "prefill", "reasoning": "prefill"}, True, ("call",)),
+        ({"text": "prefill"}, True, ("reasoning", "call")),
+        ({"text": "completion", "reasoning": None}, False, ("text", "reasoning", "call")),
+    ],
+)
+def test_it_says_in_which_parts_an_interruption_would_lose_the_answer(
+    peer, continues, can_always, fragile
+):
+    server, lane = proven(peer, model())
+    server.continues = continues
+    started = lane.prepare("a", GenerateJob(QUESTION)).started()
+    assert (started.can_always_continue, started.fragile_parts) == (can_always, fragile)

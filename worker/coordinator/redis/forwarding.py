@@ -22,7 +22,7 @@ from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.service import WorkerStatus
 from worker.coordinator.workers.connected_worker import ConnectedWorker
 from worker.coordinator.workers.executor import JobHandle, Report
-from worker.protocol.job import ErrorCode, GenerateJob, takes_slot
+from worker.protocol.job import ErrorCode, takes_slot
 from worker.protocol.to_coordinator import Error, GeneratedText, Started, Token
 
 
@@ -87,8 +87,8 @@ class ForwardedJob:
         self.job = start.job
         self.arrived_at = time.monotonic() - start.age
         self.unread_tokens = start.unread_tokens
-        self._can_continue = False
-        self._is_writing = False
+        self._started: Started | None = None
+        self._latest: Token | None = None
         self._id = start.id
         self._worker = worker
         self._peer = peer
@@ -97,12 +97,12 @@ class ForwardedJob:
         if self._id not in self._peer.hosted_jobs:
             return
         if isinstance(report, Token):
-            self._is_writing |= report.tokens > 0
+            self._latest = report if report.tokens else self._latest
             self._peer.send(JobEvent(self._id, pack(report) if report.logprobs else report))
             return
         self._peer.send(JobEvent(self._id, report))
         if isinstance(report, Started):
-            self._can_continue = report.can_continue
+            self._started = report
         elif isinstance(report, GeneratedText | Error):
             del self._peer.hosted_jobs[self._id]
 
@@ -111,8 +111,10 @@ class ForwardedJob:
 
     def hand_back_if_safe(self) -> None:
         """A server that has yet to answer may be dying of the job, and a move would hide that."""
-        is_constrained = isinstance(self.job, GenerateJob) and self.job.is_constrained
-        if self._can_continue and self._is_writing and not is_constrained:
+        started, latest = self._started, self._latest
+        if not (started and started.can_always_continue and latest):
+            return
+        if latest.part not in started.fragile_parts:
             self.hear(Error.found("interrupted", "its worker's coordinator stopped"))
             self.cancel()
 

@@ -1,6 +1,7 @@
 """When a waiting job gives up, and what its client is told then."""
 
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from cachetools import TTLCache
@@ -51,10 +52,14 @@ class Deadlines:
             ]
             may_return = any(map(pending.fits, [*paused, *self.departed.values()]))
             return None if may_return and rule.told == "unavailable" else explain(last)
-        kinds = [*self._queue.roster.kinds.values(), *self.departed.values()]
-        if rule.next_try in ("other_kind", "larger_kind") and not any(map(pending.fits, kinds)):
+        needs_other_kind = rule.next_try in ("other_kind", "larger_kind")
+        if needs_other_kind and not any(map(pending.fits, self.awaited_kinds())):
             return explain(last)
         return None
+
+    def awaited_kinds(self) -> Iterator[WorkerKind]:
+        yield from self._queue.roster.kinds.values()
+        yield from self.departed.values()
 
     def _time_out(self, pending: PendingJob) -> ServiceError | None:
         now, trouble = self._queue.now(), pending.assignment and pending.assignment.trouble

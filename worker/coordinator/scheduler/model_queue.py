@@ -176,7 +176,7 @@ class ModelQueue:
         request = self.requests.get(options) or _Request()
         pending = PendingJob(job, options, listener, self, request.model)
         kinds = self.roster.kinds.values()
-        if kinds and not any(map(pending.fits, kinds)):
+        if kinds and not any(map(pending.fits, self.deadlines.awaited_kinds())):
             pending.drop_tool_images()
         if kinds and not any(map(pending.fits, kinds)):
             nearest = min(kinds, key=lambda kind: kind.distance(pending.restrictions.needs))
@@ -229,7 +229,7 @@ class ModelQueue:
     def hand_over(self, options: JobOptions, other: "ModelQueue") -> list[PendingJob]:
         """Give a request to another model, unless it has begun. Returns the jobs that went."""
         request = self.requests[options]
-        if any(each.assignment or each.output.started or each.is_over for each in request.ranks):
+        if any(each.assignment or each.output.has_begun or each.is_over for each in request.ranks):
             return []
         other.requests[options], request.model = self.requests.pop(options), ResponseModel()
         for pending in request.ranks:

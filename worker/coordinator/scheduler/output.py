@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from worker.coordinator.service import Begun, JobListener, Written
+from worker.coordinator.service import Begun, JobListener, JobOptions, Written
 from worker.coordinator.token_log import HeldToken, TokenLog
 from worker.protocol.job import DeliveredCall, FinishReason, Resume
 from worker.protocol.to_coordinator import Started, Token
@@ -12,15 +12,19 @@ _ITEM_LENGTH = 32  # What a frame, a call or a log probability adds to that.
 
 
 class Output:
-    """An answer that is not streamed is held back to its end, so it can always start again."""
+    """An answer that is not streamed stays unseen to its end, so it can always start again."""
 
-    def __init__(self, listener: JobListener, is_streamed: bool) -> None:
+    def __init__(self, listener: JobListener, options: JobOptions) -> None:
         self.started: Started | None = None  # How the output so far began.
+        self.has_begun = False  # For the listener, who then knows its model and whether it was cut.
         self.is_seen = False  # By the client, so it cannot be taken back.
         self.furthest = 0  # The most tokens that it has had, and could have gone on from.
         self.was_discarded = False
         self._tell = listener
-        self._is_streamed = is_streamed
+        self._is_streamed = options.is_streamed
+        self._is_held = not (options.is_streamed or options.on_opening)
+        self._may_change_model = bool(options.models)  # So it begins only with its first output.
+        self._begun: Begun | None = None
         self._empty()
 
     def _empty(self) -> None:
@@ -30,6 +34,7 @@ class Output:
         self._held = TokenLog()
         self._raw: bytearray | None = None  # Until a frame comes. Strings would take 60 bytes each.
         self._finish_reason: FinishReason | None = None
+        self._latest: Token | None = None
 
     @property
     def is_continued(self) -> bool:
@@ -40,12 +45,21 @@ class Output:
     def can_continue(self) -> bool:
         return self.started is None or self.started.can_continue
 
+    @property
+    def is_fragile(self) -> bool:
+        """Whether an interruption here would probably lose what was written."""
+        started, latest = self.started, self._latest
+        is_in_fragile_part = started and latest and latest.part in started.fragile_parts
+        return bool(is_in_fragile_part) or not self.can_continue
+
     def begin(self, started: Started, worker_name: str, fallback: str | None) -> bool:
         """To the client there is one answer. Returns False if this try disagrees with the first."""
         first = self.started
-        if first is None:
+        if not (first and self.has_begun):
             facts = started.truncated, started.debug, started.prompt_tokens
-            self._tell(Begun(worker_name, *facts, fallback))
+            self._begun = Begun(worker_name, *facts, fallback)
+            if not self._may_change_model:
+                self._tell_begun()
         else:
             is_settled = self.is_continued or first.debug  # Something rests on the first prompt.
             is_cut_alike = first.truncated in (None, started.truncated)
@@ -55,8 +69,9 @@ class Output:
         return True
 
     def add(self, token: Token) -> None:
-        raw = token.output
+        raw, self._latest = token.output, token
         if self._raw is None:
+            self._tell_begun()
             self._raw = bytearray()
         self._raw += raw.encode()
         self.tokens += token.tokens
@@ -81,10 +96,15 @@ class Output:
             token = replace(token, tool_calls=calls[1:])
         self._pass_on(token)
 
+    def _tell_begun(self) -> None:
+        if self._begun and not self.has_begun:
+            self.has_begun = True
+            self._tell(self._begun)
+
     def _pass_on(self, token: Token) -> None:
-        if self._is_streamed:
+        if not self._is_held:
             if token.text or token.reasoning or token.tool_calls or token.logprobs:
-                self.is_seen = True
+                self.is_seen = self._is_streamed
             self._tell(token)
         else:
             self._held.add(token)
@@ -94,7 +114,7 @@ class Output:
     def take_up(self, written: Written) -> None:
         """Of an answer whose listener has heard this already."""
         listener, self._tell = self._tell, lambda event: None
-        self.started = written.opening.started
+        self.started, self.has_begun = written.opening.started, True
         for token in written.tokens:
             self.add(token)
         self._tell, self.furthest = listener, self.tokens
@@ -106,6 +126,7 @@ class Output:
 
     def release(self) -> None:
         """The answer is whole."""
+        self._tell_begun()
         held, self._held = self._held, TokenLog()
         for token in held.replay():
             self._tell(token)

@@ -24,6 +24,7 @@ from worker.coordinator.service import (
 from worker.coordinator.tool_images import has_tool_images, with_notes
 from worker.coordinator.workers.connected_worker import SLOW_SECONDS
 from worker.coordinator.workers.executor import Executor, Report, Trouble, WorkerKind
+from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import Dispatch, GenerateJob, Job, takes_slot
 from worker.protocol.prefixes import prefixes_of
 from worker.protocol.replay import GRACE_SECONDS
@@ -93,10 +94,13 @@ class PendingJob:
         queue: "ModelQueue",
         model: ResponseModel,
     ) -> None:
+        self._has_image_notes = bool(options.written and options.written.opening.has_image_notes)
+        if self._has_image_notes and isinstance(job, GenerateJob):
+            job = with_notes(job, max_images=0)
         self.job, self.options = job, options
         self.arrived_at = time.monotonic()
         self.prefixes = prefixes_of(job)
-        self.output = Output(listener, options.is_streamed)
+        self.output = Output(listener, options)
         self.blame = Blame()
         self.restrictions = Restrictions(job, model)
         self.assignment: Assignment | None = None
@@ -107,7 +111,7 @@ class PendingJob:
         self.is_over = False
         self.aside_since: float | None = None  # While it lets more urgent jobs go first.
         self.times_aside = 0
-        self.unfit_fallbacks: set[str] = set()  # Models whose workers turned out unable to do it.
+        self.unfit_models: set[str] = set()  # Those whose workers turned out unable to do it.
         self._strikes: dict[str, Strike] = {}  # By worker id. They count if another does better.
         self._worker_name: str | None = None
         self._tell, self._queue = listener, queue
@@ -124,7 +128,7 @@ class PendingJob:
     def may_start(self) -> bool:
         """Whether it would take a worker now. One in trouble gives up the worker that it has."""
         if self.assignment:
-            can_move = self.output.can_continue or not self.output.is_seen
+            can_move = not (self.output.is_seen and self.output.is_fragile)
             return can_move and self.blame.may_move(self.assignment.may_have_killed)
         return self.blame.may_try
 
@@ -134,10 +138,10 @@ class PendingJob:
         assignment, started = self.assignment, self.output.started
         if not (assignment and assignment.has_advanced and assignment.output_at is not None):
             return False
-        if assignment.trouble or not (started and started.can_always_continue):
+        if assignment.trouble or self.output.is_fragile:
             return False
-        if not isinstance(self.job, GenerateJob) or self.job.is_constrained:
-            return False  # The rest would be written without its grammar.
+        if not (started and started.can_always_continue):
+            return False
         least = max(assignment.output_at - assignment.began_at, 2.0**self.times_aside)
         has_had_its_turn = self._queue.now() >= assignment.output_at + least
         return has_had_its_turn and self.fits(assignment.worker.kind)
@@ -164,8 +168,9 @@ class PendingJob:
     def move_to(self, queue: "ModelQueue", model: ResponseModel) -> None:
         """To another model's queue, before it has begun."""
         self._queue, self.restrictions = queue, Restrictions(self.job, model)
+        self.output = Output(self._tell, self.options)
         self._strikes.clear()
-        if self.last_error and self.last_error.code in ("declined", "context_length_exceeded"):
+        if self.last_error and RULES[self.last_error.code].next_try != "anywhere":
             self.last_error = None  # It says nothing of this model.
 
     def start_on(self, worker: Executor, may_decline: bool, unread_tokens: int) -> None:
@@ -176,6 +181,10 @@ class PendingJob:
         job, output, stamp = self.job, self.output, None
         if isinstance(job, GenerateJob) and output.is_continued and output.started:
             job, stamp = replace(job, resume=output.as_resume()), output.started.prompt
+        elif output.has_begun and output.started and output.started.truncated:
+            cut = output.started.prompt  # The client was told of it, so a larger worker cuts too.
+            if cut and cut.budget <= worker.kind.features.max_input_length:
+                stamp = replace(cut, digest="")
         options, deaths = self.options, len(self.blame.deaths)
         is_retry = self.blame.tries > 0 or output.started is not None
         facts = options.request_id, may_decline, is_retry, deaths, stamp, options.cache_salt
@@ -214,9 +223,8 @@ class PendingJob:
             case Started() if not self.output.begin(report, assignment.worker.name, self._fallback):
                 cause = "a worker could not build the same prompt"
                 self._fail(assignment, Error.found("other_prompt", cause))
-            case Started() if self.options.on_opening and not self.output.is_continued:
-                fingerprint = assignment.worker.kind.features.fingerprint
-                self.options.on_opening(Opening(report, assignment.worker.name, fingerprint))
+            case Started() if not self.output.is_continued:
+                self._tell_opening(assignment.worker.kind.features.fingerprint)
             case Progress(is_reading=False):
                 self._note_answer(assignment)
             case Trouble():
@@ -265,7 +273,7 @@ class PendingJob:
         job = self.job
         if not (isinstance(job, GenerateJob) and has_tool_images(job)) or self.output.is_seen:
             return False
-        self.job = with_notes(job, max_images=0)
+        self.job, self._has_image_notes = with_notes(job, max_images=0), True
         self.prefixes, self.blame, self.last_error = prefixes_of(self.job), Blame(), None
         self.restrictions = Restrictions(self.job, self.restrictions.model)
         self._strikes.clear()
@@ -276,8 +284,14 @@ class PendingJob:
         """Only while the client has seen nothing."""
         if self.output.is_continued:  # Workers that could not continue it may still begin it.
             self.restrictions.unfit_workers.clear()
+            self._tell_opening(Fingerprint())  # Or a later coordinator would go on from it.
         self.output.discard()
         self.restrictions.model.release(self)
+
+    def _tell_opening(self, fingerprint: Fingerprint) -> None:
+        if self.options.on_opening and (started := self.output.started):
+            name = self._worker_name or ""
+            self.options.on_opening(Opening(started, name, fingerprint, self._has_image_notes))
 
     def _next_span(self, name: str, error_code: str | None = None) -> None:
         self._span.end(error_code)
@@ -291,7 +305,7 @@ class PendingJob:
             self._queue.follow(self)
 
     def _note_advance(self, assignment: Assignment) -> None:
-        if self.last_error:
+        if self.last_error or self.blame.tries:
             self.blame.note_advance()
             self.restrictions.forget_workers()
             self._strikes.pop(assignment.worker.id, None)

@@ -14,6 +14,7 @@ from worker.coordinator.scheduler.fleet_log import DrainOrder, FleetLog, newest_
 from worker.coordinator.scheduler.model_queue import ModelQueue
 from worker.coordinator.scheduler.peers import Peers
 from worker.coordinator.scheduler.pending_job import PendingJob
+from worker.coordinator.scheduler.policy import fit_kinds
 from worker.coordinator.service import (
     AbsentWorker,
     FailedRequest,
@@ -229,10 +230,11 @@ class Scheduler:
         """With no model left that can do the job, it waits for the one that was asked."""
         options, asked = pending.options, self.queues.get(pending.options.models[0])
         if kinds := queue.roster.serving_kinds():
-            if queue is asked or any(map(pending.fits, kinds)):
+            cannot_load = pending.last_error and pending.last_error.code == "cannot_load"
+            if (queue is asked and not cannot_load) or fit_kinds(pending, kinds, queue.roster):
                 return
-            pending.unfit_fallbacks.add(queue.model)
-        other = self._first_to_serve(pending.job, options, pending.unfit_fallbacks) or asked
+            pending.unfit_models.add(queue.model)
+        other = self._first_to_serve(pending.job, options, pending.unfit_models) or asked
         if other and other is not queue:
             self._open.update(dict.fromkeys(queue.hand_over(options, other), other))
 

@@ -120,12 +120,12 @@ class WholeGeneration:
         return self._result
 
 
-def stamped(job: GenerateJob, facts: bytes, budget: int) -> PromptStamp:
+def stamped(job: GenerateJob, facts: bytes, budget: int, local_time: str = "") -> PromptStamp:
     """Raises JobError if the answer began from a prompt with other facts."""
     digest = hashlib.sha256(facts).hexdigest()[:32]
-    if (earlier := job.dispatch.prompt) and earlier.digest != digest:
+    if (earlier := job.dispatch.prompt) and earlier.digest not in ("", digest):
         raise decline("messages", "give another prompt here than the answer began from")
-    return PromptStamp(digest, budget)
+    return PromptStamp(digest, budget, local_time)
 
 
 def require_known_ids(param: str, ids: list[int], vocabulary_size: int) -> None:

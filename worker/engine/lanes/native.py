@@ -181,11 +181,19 @@ class NativeGeneration(TextGeneration):
     def started(self) -> Started:
         """Unless it was counted, the prompt's length is known only at the end."""
         job, prompt = self._job, self._prompt
-        ways = [
-            way_for(server, job, Written(**{part: "."}))
-            for server in self._servers
-            for part in server.continues or ["text"]
+        servers = self._servers
+        thought = "." if any("reasoning" in server.continues for server in servers) else ""
+        samples = {"text": Written(thought, "."), "reasoning": Written(".")}
+        fragile = [
+            part
+            for part, written in samples.items()
+            if not all(way_for(server, job, written) for server in servers)
         ]
+        ways = (
+            way_for(server, job, Written(**{part: "."}))
+            for server in servers
+            for part in server.continues or ["text"]
+        )
         return Started(
             self._id,
             len(prompt.ids),
@@ -193,7 +201,8 @@ class NativeGeneration(TextGeneration):
             prompt.describe() if self._wants_description else None,
             prompt.stamp(self._instruction),
             can_continue=any(ways),
-            can_always_continue=all(ways) and not job.tools,
+            can_always_continue=not ("text" in fragile or job.tools),
+            fragile_parts=(*fragile, "call"),  # The model would have to write it again, alike.
         )
 
     def attempt(self, server: Server) -> Iterator[Token | Progress]:

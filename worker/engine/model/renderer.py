@@ -27,7 +27,7 @@ from worker.text.prompt.builder import Opening, PromptBuilder
 from worker.text.prompt.chat_template import TemplateFormat
 from worker.text.vocabulary import Prompt
 
-_Key = tuple[bytes, int, str, int]
+_Key = tuple[bytes, int, str]
 
 _NOT_IN_THE_PROMPT: dict[str, Any] = {
     "sampling": Sampling(),
@@ -109,7 +109,7 @@ class Renderer:
         if job.user_template is not None:
             size = max(size, _BYTES_PER_USER_TEMPLATE)
         build = functools.partial(self._prompts.build, job, tokens, instruction)
-        key = digest, tokens, instruction, int(time.time()) // 60  # A template may tell the time.
+        key = digest, tokens, instruction
         return without_stalling(lambda check: self._once(key, size, build, opening, check), size)
 
     def tokenize(self, text: str) -> Prompt:

@@ -1,16 +1,21 @@
 """Renders chat templates with transformers: the model's in this process, a request's in a child."""
 
 import json
+import re
 import subprocess
 import sys
 import warnings
 from _thread import RLock  # Unlike `threading`'s, gevent leaves it a lock for real threads.
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 from worker.protocol.job import invalid
 from worker.text.prompt.formats import Chat
 
+CLOCK = "strftime_now"  # As a variable, it is the time that this function of a template tells.
+
+_ASKS_THE_CLOCK = re.compile(CLOCK + r"""\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _MAX_SOURCE_CHARACTERS = 2**16
 _MAX_PROMPT_CHARACTERS = 2**24
 _CPU_SECONDS = 2
@@ -24,6 +29,10 @@ def render(
 ) -> str:
     from transformers.utils.chat_template_utils import render_jinja_template
 
+    variables = dict(variables)
+    if now := variables.pop(CLOCK, None):  # transformers takes no function in place of its own.
+        tell = datetime.fromisoformat(now).strftime
+        source = _ASKS_THE_CLOCK.sub(lambda call: repr(tell(call[2])), source)
     rendered, _ = render_jinja_template(
         [chat], chat_template=source, add_generation_prompt=add_generation_prompt, **variables
     )

@@ -1,13 +1,22 @@
 import gc
 import itertools
 import weakref
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support import templates
 from tests.support.turns import SAVE, written_call
 from worker.engine.dialects.dialect import Chunk
-from worker.protocol.job import Dispatch, GenerateJob, JobError, Message, Resume, Sampling
+from worker.protocol.job import (
+    Dispatch,
+    GenerateJob,
+    JobError,
+    Message,
+    PromptStamp,
+    Resume,
+    Sampling,
+)
 from worker.protocol.to_coordinator import Logprob, Progress
 
 TOOLS = [{"type": "function", "function": SAVE}]
@@ -221,3 +230,33 @@ def test_a_generation_is_freed_without_a_garbage_collection(rig):
         assert reference() is None
     finally:
         gc.enable()
+
+
+DATED = "<|im_start|>system\n{{ strftime_now('%d %b %Y') }}<|im_end|>\n" + templates.HERMES
+
+
+@pytest.mark.parametrize("own_template", [None, DATED], ids=["the model's", "the request's"])
+def test_an_answer_goes_on_from_its_own_date_in_another_time_zone(rig, monkeypatch, own_template):
+    first, second, fresh = (rig(["One", " two"], template=DATED) for _ in range(3))
+    with monkeypatch.context() as patch:
+        clock = SimpleNamespace(strftime=lambda _: "2001-02-03T23:59")
+        patch.setattr("worker.engine.lanes.rendered.prompt.time", clock)
+        first.run(user_template=own_template)
+    dispatch = Dispatch(prompt=first.started.prompt)
+    second.run(user_template=own_template, resume=first.resume_after(1), dispatch=dispatch)
+    assert "03 Feb 2001" in second.requests[0].text
+    fresh.run(user_template=own_template)
+    assert "2001" not in fresh.requests[0].text
+
+
+def test_a_stamp_without_a_digest_only_says_where_to_cut(rig):
+    lane, question = rig(["Fine"]), [Message("user", "word " * 200)]
+    lane.run(messages=question, dispatch=Dispatch(prompt=PromptStamp("", 50)))
+    assert lane.started.truncated and 40 < lane.started.prompt_tokens <= 50
+
+
+def test_an_answer_under_a_grammar_is_not_to_be_interrupted_on_purpose(rig):
+    for schema, can_always in [(None, True), ({"type": "object"}, False)]:
+        lane = rig(["{}"])
+        lane.run(json_schema=schema)
+        assert lane.started.can_always_continue == can_always

@@ -14,7 +14,6 @@ from worker.coordinator.http.responses.journal import Journal
 from worker.coordinator.scheduler.scheduler import Scheduler
 from worker.coordinator.service import Event, Finished, Opening, ServiceError, plain_error
 from worker.coordinator.store.store import Store, StoreFullError
-from worker.coordinator.token_log import HeldToken
 from worker.protocol.job import GenerateJob
 from worker.protocol.to_coordinator import Token
 from worker.runtime.traces import Span
@@ -22,6 +21,7 @@ from worker.runtime.traces import Span
 MAX_FAILED_RUNS = 3  # Without getting further. Each is as many tries as another request has in all.
 RETURN_SECONDS = 10  # After a restart, the workers that can do a job may not be the first back.
 _RETRY_SECONDS = 0.5
+_REFUSALS = ("invalid_request", "context_length_exceeded")
 _WRITE_PAUSE_SECONDS = 0.05  # Tokens gather meanwhile.
 
 
@@ -38,6 +38,7 @@ class Run:
         self.has_ended = False  # The response has, and that is stored.
         self._journal, self._store, self._runner, self._on_step = journal, store, runner, on_step
         self._outcome: Finished | Exception | None = None
+        self._patient_until = 0.0
         self._has_news = asyncio.Event()
         self._has_worker = asyncio.Event()
 
@@ -50,27 +51,12 @@ class Run:
         require_quota: Callable[[], None],
     ) -> None:
         """`turn` is closed when the job leaves the queue. Raises StoreError."""
-        withdraw = None
-        try:
-            async with turn:
-                withdraw = await self._submit(scheduler, key, is_new, require_quota)
-                while not self._has_worker.is_set():
-                    require_quota()
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(_RETRY_SECONDS):
-                            await self._has_worker.wait()
-            while not self._outcome:
-                await self._has_news.wait()
-                if not (self._outcome or await self._keep()):
-                    return
-                await asyncio.sleep(0 if self._outcome else _WRITE_PAUSE_SECONDS)
-        except (ServiceError, RefusalError) as error:
-            self._outcome = error
-        finally:
-            outcome = self._outcome
-            if withdraw:
-                withdraw()
-        await self._conclude(outcome)
+        self._patient_until = time.monotonic() + (0 if is_new else RETURN_SECONDS)
+        while outcome := await self._try(scheduler, key, turn, require_quota):
+            if not self._may_pass(outcome):
+                await self._conclude(outcome)
+                return
+            await asyncio.sleep(_RETRY_SECONDS)
 
     @property
     def has_begun(self) -> bool:
@@ -86,8 +72,42 @@ class Run:
         self._journal.show(self._journal.writer.cancel())
         await self._keep()
 
+    async def _try(
+        self,
+        scheduler: Scheduler,
+        key: KeyRules,
+        turn: AsyncExitStack,
+        require_quota: Callable[[], None],
+    ) -> Finished | Exception | None:
+        """None if another runner has taken the job."""
+        withdraw = None
+        try:
+            async with turn:
+                withdraw = await self._submit(scheduler, key, require_quota)
+                while not self._has_worker.is_set():
+                    require_quota()
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_RETRY_SECONDS):
+                            await self._has_worker.wait()
+            while not self._outcome:
+                await self._has_news.wait()
+                if not (self._outcome or await self._keep()):
+                    return None
+                await asyncio.sleep(0 if self._outcome else _WRITE_PAUSE_SECONDS)
+            return self._outcome
+        except (ServiceError, RefusalError) as error:
+            return error
+        finally:
+            if withdraw:
+                withdraw()
+
+    def _may_pass(self, outcome: Finished | Exception) -> bool:
+        """A refusal may be that of the first workers to return."""
+        is_refusal = isinstance(outcome, ServiceError) and outcome.code in _REFUSALS
+        return is_refusal and time.monotonic() < self._patient_until
+
     async def _submit(
-        self, scheduler: Scheduler, key: KeyRules, is_new: bool, require_quota: Callable[[], None]
+        self, scheduler: Scheduler, key: KeyRules, require_quota: Callable[[], None]
     ) -> Callable[[], None]:
         journal, written = self._journal, self._journal.written
         [job] = journal.parsed.jobs
@@ -96,19 +116,19 @@ class Run:
         if journal.is_seen and not can_continue:
             message = "The answer was interrupted, and that worker's output cannot be continued."
             raise plain_error("generation_failed", message)
-        if not (can_continue and (journal.is_seen or journal.failed_runs < MAX_FAILED_RUNS - 1)):
-            written = None  # Nobody has seen it, so it can begin again.
+        is_best_begun_again = job.is_constrained or journal.failed_runs >= MAX_FAILED_RUNS - 1
+        if not can_continue or (is_best_begun_again and not journal.is_seen):
+            written = None
         options = job_options(
             journal.parsed,
             self.record,
             key,
-            is_streamed=journal.parsed.stream or not _has_a_promised_shape(job),
+            is_streamed=journal.parsed.stream,
             on_placed=self._note_placement,
             on_opening=self._note_opening,
             written=written,
             models=(),  # It can wait for its own, so it takes no fallback.
         )
-        patient_until = time.monotonic() + (0 if is_new else RETURN_SECONDS)
         while True:
             require_quota()
             try:
@@ -116,15 +136,13 @@ class Run:
                 self._has_worker.clear()
                 return await scheduler.submit(journal.order.model, job, options, self._hear, False)
             except ServiceError as error:
-                may_pass = error.code in ("unavailable", "queue_full", "model_not_found")
-                if not may_pass and time.monotonic() >= patient_until:
+                if error.code in _REFUSALS and not self._may_pass(error):
                     if journal.is_seen or not options.written:
                         raise
                     options = dataclasses.replace(options, written=None)  # Nobody can continue it.
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _conclude(self, outcome: Finished | Exception | None) -> None:
-        assert outcome
+    async def _conclude(self, outcome: Finished | Exception) -> None:
         journal = self._journal
         if isinstance(outcome, Finished):
             self.record.stats.is_finished, self.record.stats.usage = True, outcome.usage
@@ -176,7 +194,7 @@ class Run:
         self._has_news.set()
 
     def _hear(self, event: Event | ServiceError) -> None:
-        if self._outcome or isinstance(event, HeldToken):
+        if self._outcome:
             return
         if isinstance(event, Token):
             try:
@@ -187,8 +205,3 @@ class Run:
             self._outcome = event
         self._has_news.set()
         self._has_worker.set()
-
-
-def _has_a_promised_shape(job: GenerateJob) -> bool:
-    """Such an answer is best held back: a wrong one can be written again only while unseen."""
-    return job.is_constrained or any(tool["function"].get("strict") for tool in job.tools)

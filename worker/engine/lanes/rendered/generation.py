@@ -97,7 +97,7 @@ class RenderedGeneration(TextGeneration):
         debug = self._describe() if self._wants_description else None
         started = Started(self._id, self._prompt_tokens, fitted.is_truncated, debug, fitted.stamp())
         longest = len(self._prompt.ids) + self._max_tokens()
-        started.can_always_continue = not any(
+        started.can_always_continue = not self._job.is_constrained and not any(
             self._why_not_continue(each.server, "", longest) for each in self._pool.healthy
         )
         return started

@@ -1,9 +1,12 @@
 """A job's prompt on this worker: fitted to the context, and stamped for a hand-over."""
 
+import time
+
 from msgspec.structs import replace
 
 from worker.engine.lanes.lane import require_known_ids, stamped
 from worker.engine.model.renderer import Renderer
+from worker.engine.model.templates import CLOCK
 from worker.protocol.job import GenerateJob, JobError, PromptStamp
 from worker.protocol.limits import Context
 from worker.text.prompt.budget import Fit, TooLongError
@@ -20,9 +23,11 @@ class FittedPrompt:
         self, renderer: Renderer, context: Context, job: GenerateJob, opening: Opening
     ) -> None:
         # Keeping `opening`, the generation's method, would keep both alive until a collection.
-        self._renderer, self._job = renderer, job
-        self.context = context
         wanted, earlier = job.sampling.max_new_tokens, job.dispatch.prompt
+        # To the minute, so that a request's choices can share one build.
+        self._time = (earlier and earlier.local_time) or time.strftime("%Y-%m-%dT%H:%M")
+        job = replace(job, template_kwargs=job.template_kwargs | {CLOCK: self._time})
+        self._renderer, self._job, self.context = renderer, job, context
         if earlier:
             self._budget = earlier.budget
         elif job.is_count:
@@ -64,7 +69,7 @@ class FittedPrompt:
         """Raises JobError if the answer began from another prompt, or was read another way."""
         family, (text, ids) = self._renderer.family, self.prompt
         facts = f"{family.name} {sorted(family.markers)} {len(ids)} {text}"
-        return stamped(self._job, facts.encode(errors="replace"), self._budget)
+        return stamped(self._job, facts.encode(errors="replace"), self._budget, self._time)
 
     def continued(self, prompt: Prompt, output: str) -> Prompt:
         """The prompt with the answer so far."""
