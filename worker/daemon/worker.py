@@ -179,6 +179,7 @@ class Worker:
             session=session,
             offer=offer,
             warmth=self.warmth,
+            first_token_timeout=self.settings.first_token_timeout,
             name=self.settings.worker_name,
             protocol=PROTOCOL,
             version=__version__,

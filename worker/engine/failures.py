@@ -33,6 +33,10 @@ _TOO_LONG = re.compile(
     r"|longer than the model's context|maximum (model|allowed) length",
     re.IGNORECASE,
 )
+_DEEDS: dict[ErrorCode, str] = {
+    "refused": "refused the request",
+    "context_length_exceeded": "refused the request as too long",
+}
 
 
 class Kind(Enum):
@@ -77,8 +81,7 @@ class ServerError(Exception):
         return self.kind in (Kind.UNREACHABLE, Kind.LOADING, Kind.OVERLOAD, Kind.TIMEOUT)
 
     def as_job_error(self, code: ErrorCode) -> JobError:
-        is_refusal = code in ("refused", "context_length_exceeded")
-        what = f"the generation server {'refused the request' if is_refusal else 'failed'}"
+        what = f"the generation server {_DEEDS.get(code, 'failed')}"
         return JobError(code, f"{what}: {self}", None, f"{what}: {self.summary}", self.retry_after)
 
 

@@ -52,6 +52,7 @@ class WorkerInfo(Greeting):
     session: str | None = None  # The one to go on with.
     offer: str = ""  # Tells apart the links of one process, which has one for each model.
     warmth: Warmth = "loaded"
+    first_token_timeout: float = 0  # For so long it may say nothing of a job.
 
 
 class WorkerFrame(Struct, tag_field="response_type", omit_defaults=True):

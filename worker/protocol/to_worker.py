@@ -149,5 +149,7 @@ def parse(data: bytes) -> Command:
     except ValueError:
         raise UnreadableError("not a JSON object with a request_type") from None
     if envelope.request_type in ("work", "job") and isinstance(envelope.id, str):
+        if envelope.request_type == "job" and "unknown field" in problem:
+            problem = f"the worker's release is too old for this request: upgrade it ({problem})"
         raise UnreadableError(problem, envelope.id)
     raise UnreadableError(f"unknown or malformed request_type {envelope.request_type[:40]!r}")

@@ -5,8 +5,8 @@ from typing import get_args
 import pytest
 
 from worker.coordinator.scheduler.blame import RULES
-from worker.coordinator.workers.connected_worker import SUSPECTS_AT_ONCE
-from worker.protocol.job import ErrorCode
+from worker.coordinator.workers.connected_worker import SETTLING_SECONDS, SUSPECTS_AT_ONCE
+from worker.protocol.job import ErrorCode, GenerateJob, Message
 from worker.protocol.replay import GRACE_SECONDS
 
 # How often a job that always fails so is tried by 8 like workers and by one, and how it ends.
@@ -391,3 +391,74 @@ def test_a_worker_that_returns_after_the_last_try_brings_no_further_one(fleet):
     back = fleet.admit(worker.info)
     fleet.wait(1)
     assert (client.outcome, back.jobs) == ("unavailable", [])
+
+
+def write_json(fleet, places):
+    """Each try dies at the next place of the answer. Returns the outcome and the places left."""
+    job = GenerateJob([Message("user", "Hi")], json_schema={})
+    workers, client = [fleet.worker() for _ in range(8)], fleet.ask(job=job, is_streamed=False)
+    left = list(places)
+
+    def work_on(work):
+        if not left:
+            work.answer()
+            return
+        tokens = left.pop(0) - (work.job.resume.tokens if work.job.resume else 0)
+        work.start()
+        if tokens:
+            work.progress() if work.job.resume else work.token("x", tokens=tokens)
+        work.fail("server_died", tokens=tokens)
+
+    fail_every_try(fleet, workers, client, work_on)
+    return client.outcome, left
+
+
+def test_a_place_is_counted_from_the_start_of_the_answer(fleet):
+    assert write_json(fleet, [23] * 6) == ("crashes_servers", [23] * 2)
+
+
+def test_an_answer_that_began_again_is_not_blamed_where_it_has_been(fleet):
+    outcome, left = write_json(fleet, [25, 5, 10, 5])
+    assert outcome.endswith("Done") and not left
+
+
+@pytest.mark.parametrize("neighbour", ["held back", "continued"])
+def test_a_last_chance_does_not_start_beside_what_may_be_about_to_kill(fleet, neighbour):
+    worker, _ = fleet.worker(slots=4), fleet.ask("suspect")
+    for pause in (0, 2):
+        fleet.wait(1)
+        worker.take().fail("server_died", retry_after=pause)
+    fleet.ask("neighbour")
+    if neighbour == "continued":
+        worker.take().start().token("x").fail("server_died")
+        worker.take().start().token("x")
+    else:
+        worker.take().start().progress()
+    fleet.wait(SETTLING_SECONDS - 1)
+    assert not worker.jobs
+    fleet.wait(1)
+    assert worker.take().question == "suspect"
+
+
+def test_a_short_queue_timeout_does_not_let_off_a_job_that_kills_workers(new_fleet):
+    fleet = new_fleet(coordinator_queue_timeout=5)
+    workers, client = [fleet.worker() for _ in range(5)], fleet.ask()
+    tries = fail_every_try(fleet, workers, client, lambda work: work.start().worker.drop())
+    assert (tries, client.outcome) == (3, "crashes_servers")
+
+
+@pytest.mark.parametrize(
+    ("size", "refusals", "outcome"),
+    [(1, 1, "context_length_exceeded"), (2, 1, "Done"), (8, 2, "context_length_exceeded")],
+)
+def test_a_server_that_finds_a_prompt_too_long_gets_one_second_opinion(
+    fleet, size, refusals, outcome
+):
+    workers, client = [fleet.worker() for _ in range(size)], fleet.ask()
+    left = ["context_length_exceeded"] * refusals
+
+    def work_on(work):
+        work.start().fail(left.pop()) if left else work.answer()
+
+    fail_every_try(fleet, workers, client, work_on)
+    assert (client.outcome, left) == (outcome, [])

@@ -3,6 +3,7 @@
 import pytest
 
 from worker.coordinator.scheduler.standings import FIRST_SECONDS, MAX_SECONDS, MAX_STRIKES
+from worker.coordinator.workers.connected_worker import SLOW_SECONDS
 
 CAUSE = "its server said HTTP 500"
 
@@ -126,3 +127,24 @@ def test_answers_that_it_ruins_count_though_no_other_worker_gets_them(fleet, sic
         work.start(can_continue=False).token("x").fail(cause=CAUSE)
         assert client.outcome == "unavailable"
     assert status_of(fleet, "sick").state == "paused"
+
+
+def test_a_request_whose_stream_breaks_its_schema_counts_against_nobody(fleet, sick, good):
+    for _ in range(2 * MAX_STRIKES):
+        client, work = give_to(fleet, sick, besides=good)
+        work.start().token("x").fail("failed")
+        assert client.outcome == "generation_failed"
+    assert status_of(fleet, "sick").state == "serving"
+
+
+@pytest.mark.parametrize(("seconds", "state"), [(1, "paused"), (150, "serving")])
+def test_a_slow_prompt_counts_only_if_another_worker_is_quicker(fleet, sick, good, seconds, state):
+    for _ in range(MAX_STRIKES):
+        _, work = give_to(fleet, sick, besides=good)
+        work.start()
+        fleet.wait(SLOW_SECONDS + 1)
+        work.fail("cancelled")
+        moved = good.take().start()
+        fleet.wait(seconds)
+        moved.token("x").finish()
+    assert status_of(fleet, "sick").state == state

@@ -1,6 +1,7 @@
 """How long a job waits: for a slow prompt to be read, and for its turn."""
 
 import pytest
+from msgspec.structs import replace
 
 from worker.coordinator.scheduler.deadlines import STANDSTILL_SECONDS
 from worker.coordinator.workers.connected_worker import SLOW_SECONDS, STALL_SECONDS
@@ -79,6 +80,23 @@ def test_silence_has_a_limit(new_fleet, setting, has_token, limit):
     assert not worker.cancels
     fleet.wait(1)
     assert worker.cancels == [work.id]
+
+
+def test_a_worker_that_allows_a_longer_silence_gets_it(fleet):
+    paused = fleet.worker()
+    paused.resize(0)
+    worker = fleet.admit(replace(paused.info, identity="patient", first_token_timeout=3600))
+    client = fleet.ask()
+    work = worker.take().start()
+    pass_minutes(fleet, 59)
+    assert work.token("Done").finish() and client.outcome == "Done"
+
+
+def test_a_queue_waits_while_a_plain_worker_reads_a_prompt(fleet):
+    worker, _, waiting = fleet.worker(plain=True), fleet.ask(), fleet.ask()
+    pass_minutes(fleet, 3)
+    worker.take().answer(), worker.take().answer()
+    assert waiting.outcome == "Done"
 
 
 def test_progress_frames_keep_a_stall_away(new_fleet):

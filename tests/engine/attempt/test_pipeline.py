@@ -47,7 +47,7 @@ def goes_down_with(words):
         (
             fails(Kind.REFUSAL, "HTTP 400", f"{QUOTE}, over the context length"),
             "context_length_exceeded",
-            "refused the request: HTTP 400",
+            "refused the request as too long: HTTP 400",
             True,
         ),
         (fails(Kind.TRANSIENT), "server_error", "failed: HTTP 500", True),
@@ -108,6 +108,23 @@ def test_silence_stands_only_once_every_server_has_had_the_job(model):
     codes = [rig.failure(dispatch=each).code for each in (Dispatch("trace"), RETRY)]
     assert codes == ["server_error", "silent"]
     assert [len(server.requests) for server in servers] == [1, 1]
+
+
+@pytest.mark.parametrize("has_restarted", [False, True])
+def test_a_prompt_that_silenced_a_server_is_read_again_only_after_a_restart(model, has_restarted):
+    """Its trial may only have waited behind that prompt."""
+    server = FakeServer([hang], [" fine", END])
+    rig = Rig(model, server)
+    assert rig.failure(dispatch=Dispatch("trace")).code == "server_died"
+    for server.health_error in (DOWN if has_restarted else None, None):
+        server.trial_script = [" hi", END]
+        rig.pool.check(*rig.pool.deployments)
+    if has_restarted:
+        assert rig.answer(dispatch=RETRY).text == " fine"
+    else:
+        error = rig.failure(dispatch=RETRY)
+        assert (error.code, len(server.requests)) == ("silent", 1)
+        assert "FIRST_TOKEN_TIMEOUT" in error.cause
 
 
 def test_a_handed_over_answer_sends_and_counts_only_what_is_new(model):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from worker.coordinator.service import FailureCode, ServiceError
@@ -10,7 +10,7 @@ from worker.protocol.job import MAX_DEATHS, MAX_TRIES, ErrorCode
 from worker.protocol.to_coordinator import Error
 
 MAX_MOVES = 2  # Away from workers that might still have finished the job.
-_CLEARLY_FURTHER = 1.25  # Times as many tokens.
+_MARGIN = 0.25  # A job that kills at one place may get this share further on another try.
 
 
 class Rule(NamedTuple):
@@ -54,14 +54,19 @@ class Failure:
     identity: str  # Its worker's.
     began_at: float
     ended_at: float
-    tokens: int  # How far it got, held back or not.
     returns_by: float  # A lost link is a death until its worker returns, which may take so long.
-    culprits_tokens: float = math.inf  # How far the job got that was stopped for this death.
+    tokens_before: int  # Of the answer that it went on from.
+    tokens: int  # That it wrote, held back or not.
+    culprits_reach: float = math.inf  # Of another job, which was stopped for this death.
 
     @property
-    def place(self) -> float:
-        """Where the death came, in tokens. A lost link does not tell."""
-        return min(self.culprits_tokens, self.tokens if self.code == "server_died" else math.inf)
+    def reach(self) -> float:
+        """The tokens that an answer must pass to be clearly further than this try."""
+        return self.tokens_before + (1 + _MARGIN) * self.tokens
+
+    def is_cleared_by(self, tokens: int) -> bool:
+        """A lost link does not tell where its worker died."""
+        return tokens > self.culprits_reach or (self.code == "server_died" and tokens > self.reach)
 
     def coincides_with(self, other: "Failure") -> bool:
         overlap = min(self.ended_at, other.ended_at) - max(self.began_at, other.began_at)
@@ -74,6 +79,7 @@ class Blame:
     def __init__(self) -> None:
         self.moves = 0
         self.failures: list[Failure] = []
+        self.advanced_to = 0  # The most tokens that its answer has had, even if it began again.
 
     @property
     def tries(self) -> int:
@@ -83,7 +89,7 @@ class Blame:
     def deaths(self) -> list[Failure]:
         """Those that it may have caused, which excludes any at a place that it has got past."""
         deaths = (each for each in self.failures if each.code in ("server_died", "link_lost"))
-        return [death for death in deaths if not self._has_passed(death.place)]
+        return [death for death in deaths if not death.is_cleared_by(self._furthest)]
 
     @property
     def may_try(self) -> bool:
@@ -96,7 +102,7 @@ class Blame:
 
     def note_advance(self) -> None:
         """A wrong result stays counted, as its output was no advance."""
-        self.failures = [replace(each, tokens=0) for each in self.failures if each.code == "failed"]
+        self.failures = [each for each in self.failures if each.code == "failed"]
         self.moves = 0
 
     def forgive(self, identity: str) -> None:
@@ -115,10 +121,10 @@ class Blame:
             if any(now < each.returns_by for each in deaths if each.code == "link_lost"):
                 return None  # It waits for those workers.
             shared = [(other, death) for other in others for death in other._deaths_among(deaths)]
-            if any(self._has_passed(other._furthest) for other, _ in shared):
+            if any(self._furthest > other._reach for other, _ in shared):
                 return None  # It waits for the verdict on a likelier culprit.
             for _, death in shared:
-                death.culprits_tokens = min(death.culprits_tokens, self._furthest)
+                death.culprits_reach = min(death.culprits_reach, self._reach)
             summary = f"The request was stopped, as {len(deaths)} servers or workers died under it"
             return explain(last, summary, "crashes_servers")
         if self.tries >= MAX_TRIES:
@@ -131,10 +137,12 @@ class Blame:
 
     @property
     def _furthest(self) -> int:
-        return max((failure.tokens for failure in self.failures), default=0)
+        ends = (failure.tokens_before + failure.tokens for failure in self.failures)
+        return max([self.advanced_to, *ends])
 
-    def _has_passed(self, place: float) -> bool:
-        return self._furthest > _CLEARLY_FURTHER * place
+    @property
+    def _reach(self) -> float:
+        return max(death.reach for death in self.deaths)
 
     def _deaths_among(self, deaths: list[Failure]) -> list[Failure]:
         return [own for own in self.deaths if any(map(own.coincides_with, deaths))]

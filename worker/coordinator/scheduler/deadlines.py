@@ -35,7 +35,7 @@ class Deadlines:
         if (last := pending.last_error) and not pending.assignment:
             error = pending.blame.verdict(last, self._queue.now(), self._queue.blames())
             error = error or self.refusal(pending, last)
-        return error or self._time_out(pending)
+        return error or (None if pending.awaits_verdict else self._time_out(pending))
 
     def refusal(self, pending: PendingJob, last: Error) -> ServiceError | None:
         """The client's error, if no worker is left that could do better than the last."""

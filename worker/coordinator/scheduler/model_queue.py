@@ -226,7 +226,7 @@ class ModelQueue:
         kinds = self.roster.serving_kinds()
         return any(job is None or not kind.objection(job, needs_of(job)) for kind in kinds)
 
-    def hand_over(self, options: JobOptions, other: "ModelQueue") -> list[PendingJob]:
+    def pass_on(self, options: JobOptions, other: "ModelQueue") -> list[PendingJob]:
         """Give a request to another model, unless it has begun. Returns the jobs that went."""
         request = self.requests[options]
         if any(each.assignment or each.output.has_begun or each.is_over for each in request.ranks):

@@ -25,7 +25,7 @@ from worker.coordinator.tool_images import has_tool_images, with_notes
 from worker.coordinator.workers.connected_worker import SLOW_SECONDS
 from worker.coordinator.workers.executor import Executor, Report, Trouble, WorkerKind
 from worker.protocol.fingerprint import Fingerprint
-from worker.protocol.job import Dispatch, GenerateJob, Job, takes_slot
+from worker.protocol.job import MAX_DEATHS, Dispatch, GenerateJob, Job, takes_slot
 from worker.protocol.prefixes import prefixes_of
 from worker.protocol.replay import GRACE_SECONDS
 from worker.protocol.to_coordinator import Error, GeneratedText, Progress, Started, Token
@@ -49,6 +49,7 @@ class Assignment:
     tokens_before: int
     unread_tokens: int
     output_at: float | None = None  # When the server got past the prompt.
+    has_started: bool = False  # Its worker has built the prompt.
     has_advanced: bool = False
     is_waiting: bool = False  # On its worker, for its model's turn.
     trouble: Trouble | None = None
@@ -64,8 +65,8 @@ class Assignment:
         ended_at = self.troubled_at if self.trouble else now
         returns_by = ended_at + (0 if self.worker.kind.is_plain else GRACE_SECONDS)
         tokens = error.tokens or int(self.output_at is not None)
-        identity = self.worker.identity
-        self.failure = Failure(error.code, identity, self.began_at, ended_at, tokens, returns_by)
+        times = self.began_at, ended_at, returns_by
+        self.failure = Failure(error.code, self.worker.identity, *times, self.tokens_before, tokens)
         return self.failure
 
     def hear(self, report: Report) -> None:
@@ -131,6 +132,12 @@ class PendingJob:
             can_move = not (self.output.is_seen and self.output.is_fragile)
             return can_move and self.blame.may_move(self.assignment.may_have_killed)
         return self.blame.may_try
+
+    @property
+    def awaits_verdict(self) -> bool:
+        """It has as many deaths as stop a job, but may yet be cleared of one."""
+        has_lost_link = bool(self.assignment and self.assignment.may_have_killed)
+        return len(self.blame.deaths) + has_lost_link >= MAX_DEATHS
 
     @property
     def may_step_aside(self) -> bool:
@@ -219,6 +226,7 @@ class PendingJob:
     def hear(self, assignment: Assignment, report: Report) -> None:
         if isinstance(report, Started | Progress):
             assignment.is_waiting = isinstance(report, Progress) and report.is_waiting
+            assignment.has_started |= isinstance(report, Started)
         match report:
             case Started() if not self.output.begin(report, assignment.worker.name, self._fallback):
                 cause = "a worker could not build the same prompt"
@@ -230,6 +238,8 @@ class PendingJob:
             case Trouble():
                 if report.code == "link_lost":
                     self.options.on_placed(None)
+                elif report.code == "slow":  # So the prompt is, and the earlier workers were not.
+                    self._strikes.clear()
                 elif not report.code and assignment.trouble == Trouble("link_lost"):
                     self.options.on_placed(assignment.worker.name)
                 assignment.trouble = report if report.code else None
@@ -316,11 +326,13 @@ class PendingJob:
     def _fail(self, assignment: Assignment, error: Error) -> None:
         self._give_up(assignment, error)
         output, now = self.output, self._queue.now()
-        if output.is_seen and (error.code == "failed" or not output.can_continue):
+        if output.is_seen and error.code == "failed":  # No strike: any worker might have.
+            self.end(explain(error))
+        elif output.is_seen and not output.can_continue:
             if strike := self._strikes.get(assignment.worker.id):
                 self._queue.standings.strike(strike, now, cost_an_answer=True)
             summary = "The answer was interrupted, and that worker's output cannot be continued"
-            self.end(explain(error) if error.code == "failed" else explain(error, summary))
+            self.end(explain(error, summary))
         elif verdict := self.blame.verdict(error, now, self._queue.blames()):
             self.end(verdict)
         else:
@@ -340,6 +352,7 @@ class PendingJob:
             logger.info("An answer was interrupted {}: {}", about, cause)
         if error.code not in ("returned", "unplaced") and not assignment.trouble:
             self.waiting_since = now
+        self.blame.advanced_to = self.output.furthest
         if rule.tries and (not assignment.has_advanced or error.code == "failed"):
             self.blame.failures.append(assignment.note_failure(error, now))
             if any(each.identity == worker.identity for each in self._queue.workers.values()):
@@ -349,10 +362,23 @@ class PendingJob:
         if not self.output.is_seen and self._should_start_again(assignment, error):
             self.start_again()
         restrictions, may_decline = self.restrictions, assignment.job.dispatch.may_decline
-        restrictions.rule_out(error, worker, may_decline)
+        if self._deserves_second_opinion(assignment, error):
+            restrictions.unfit_workers.add(worker.id)
+        else:
+            restrictions.rule_out(error, worker, may_decline)
         restrictions.back_off(
             error, worker, self.blame.tries, now, most=self._queue.deadlines.timeout / 2
         )
+
+    def _deserves_second_opinion(self, assignment: Assignment, error: Error) -> bool:
+        """If a server finds too long what its worker did not, that says little of like workers."""
+        worker, roster = assignment.worker, self._queue.roster
+        if error.code != "context_length_exceeded" or not assignment.has_started:
+            return False
+        if self.restrictions.unfit_workers or assignment.job.dispatch.may_decline:
+            return False
+        alike = (kind for kind in roster.kinds.values() if kind.size == worker.kind.size)
+        return any(roster.has_serving(kind, {worker.id}) for kind in filter(self.fits, alike))
 
     def _should_start_again(self, assignment: Assignment, error: Error) -> bool:
         output = self.output

@@ -236,7 +236,7 @@ class Scheduler:
             pending.unfit_models.add(queue.model)
         other = self._first_to_serve(pending.job, options, pending.unfit_models) or asked
         if other and other is not queue:
-            self._open.update(dict.fromkeys(queue.hand_over(options, other), other))
+            self._open.update(dict.fromkeys(queue.pass_on(options, other), other))
 
     def _withdraw(self, pending: PendingJob) -> None:
         self._open.pop(pending).withdraw(pending)

@@ -45,6 +45,7 @@ from worker.protocol.to_coordinator import (
 SLOW_SECONDS = 120  # A prompt that is silent for so long may move to a free worker.
 STALL_SECONDS = 600  # Workers have deadlines of their own, so one that outlasts this lost track.
 SUSPECTS_AT_ONCE = 8  # Or half of the slots, if that is more.
+SETTLING_SECONDS = 5  # An answer that has been written for so long is not about to kill its server.
 
 # What a worker says is cut to these.
 MAX_NAME_LENGTH = 128
@@ -66,6 +67,7 @@ class Attempt:
     started: Started | None = None
     started_at: float = 0
     is_writing: bool = False  # The server is past the prompt.
+    settled_at: float = math.inf  # From then on, a death beside it is hardly its doing.
     has_tokens: bool = False
     checksum: int = 0  # Of their text. Keeping that would cost a peer's job memory here too.
 
@@ -102,6 +104,7 @@ class ConnectedWorker:
         self.kind = _kind(config, features, readable_name(info.version) if info.protocol else None)
         self._capacity = Capacity(info.config.max_parallel_requests)
         self._hardware = _describe_hardware(info.hardware_info)
+        self._prompt_seconds = max(PROMPT_SECONDS, info.first_token_timeout)
         self._on_change = on_change
         self._now = asyncio.get_running_loop().time
         self._send: Callable[[object], None] = lambda frame: None
@@ -192,7 +195,7 @@ class ConnectedWorker:
         for attempt in [each for each in self._attempts.values() if each is not self._unsent]:
             silence = self._now() - attempt.heard_at
             is_reading = not (attempt.is_writing or attempt.is_cancelled)
-            most = limit or (STALL_SECONDS + PROMPT_SECONDS * is_reading)
+            most = limit or (STALL_SECONDS + self._prompt_seconds * is_reading)
             if attempt.is_cancelled or not (handle := attempt.handle):
                 if silence >= most:
                     return False
@@ -203,8 +206,9 @@ class ConnectedWorker:
             elif is_reading and silence >= SLOW_SECONDS and not attempt.is_slow:
                 attempt.is_slow = True
                 handle.hear(Trouble("slow"))
-            if is_reading and attempt.started and self.slots:
+            if is_reading and (attempt.started or self.kind.is_plain) and self.slots:
                 self.progressed_at = self._now()  # For all that is known, its server is at work.
+        self._send_if_alone()
         return True
 
     # Its jobs
@@ -266,8 +270,10 @@ class ConnectedWorker:
 
     def _send_if_alone(self) -> None:
         """The next death has to be its own doing, so it runs only beside answers under way."""
+        if not self._unsent:
+            return
         others = (each for each in self._attempts.values() if each is not self._unsent)
-        if self._unsent and all(each.is_writing and each not in self._suspects for each in others):
+        if all(each.settled_at <= self._now() and each not in self._suspects for each in others):
             attempt, self._unsent = self._unsent, None
             attempt.heard_at = self._now()
             self._send_job(attempt)
@@ -315,10 +321,9 @@ class ConnectedWorker:
         if not attempt.is_cancelled or self.kind.is_plain:
             attempt.heard_at = self.progressed_at = self._now()
         if is_writing and not attempt.is_writing:
-            attempt.is_writing = True
+            attempt.is_writing, attempt.settled_at = True, self._now() + SETTLING_SECONDS
             self._time_prompt(attempt)
             self.pace.begin_writing(self._now())
-            self._send_if_alone()
         handle = None if attempt.is_cancelled else attempt.handle
         if handle and attempt.is_slow:
             attempt.is_slow = False
@@ -342,6 +347,9 @@ class ConnectedWorker:
         if not attempt.has_tokens and not handle.job.dispatch.is_retry:
             self.pace.first_token_delays.append(time.monotonic() - handle.arrived_at)
         self.pace.count(frame.tokens, attempt.heard_at)
+        if frame.tokens and not (attempt.has_tokens or getattr(handle.job, "resume", None)):
+            attempt.settled_at = attempt.heard_at  # A continued answer may be one that kills.
+            self._send_if_alone()
         attempt.has_tokens = True
         attempt.checksum = zlib.crc32(frame.text.encode(), attempt.checksum)
         handle.hear(frame)

@@ -5,6 +5,7 @@ from collections import deque
 from enum import Enum
 from typing import Literal, Protocol
 
+from cachetools import LRUCache
 from loguru import logger
 
 from worker.engine.servers.server import Server
@@ -121,6 +122,8 @@ class Deployment:
         self.is_trial_due = False
         self.failures = 0  # In a row, with no output between them.
         self.failed_requests: deque[str | None] = deque(maxlen=1024)  # Their ids.
+        # Of those that got no first token: why, by their id and the process's outages until then.
+        self.silences = LRUCache[tuple[str | None, int], str](1024)
         self.reported_limit: Limit | None = None  # When it last passed a check.
         self.probed_limit: Limit | None = None
         process.deployments.append(self)

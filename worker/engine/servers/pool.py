@@ -18,10 +18,10 @@ from gevent.lock import Semaphore
 from gevent.pool import Group
 from loguru import logger
 
-from worker.engine.failures import CutError, Kind, ServerError
+from worker.engine.failures import CutError, Kind, ServerError, SilenceError
 from worker.engine.servers.health import Deployment, ServerProcess, State
 from worker.engine.servers.server import Server
-from worker.protocol.job import Dispatch
+from worker.protocol.job import Dispatch, fault
 from worker.protocol.limits import Limit
 from worker.protocol.prefixes import PrefixIndex
 from worker.runtime.logs import log_bug
@@ -338,6 +338,9 @@ class DeploymentPool:
                 self.confirm(deployment, by_trial=claim.dispatch.deaths > 0)
             if deployment.problem:
                 raise ServerError(Kind.UNREACHABLE, deployment.problem)
+            this_life = claim.dispatch.trace_id, process.health.outages
+            if claim.dispatch.is_retry and (cause := deployment.silences.get(this_life)):
+                raise fault("silent", cause)  # It may only have seemed dead, behind this prompt.
             process.attempts += 1
             lease, attempt = Lease(deployment, deployment.health.outages), gevent.getcurrent()
             if len(self.deployments) > 1:
@@ -348,6 +351,8 @@ class DeploymentPool:
         except ServerError as error:
             if lease:
                 self._note_failure(lease, claim, error)
+                if isinstance(error, SilenceError) and claim.dispatch.trace_id:
+                    deployment.silences[this_life] = str(error.as_job_error("silent"))
                 self.on_change()  # Before the failure is reported, as its slot may be gone.
             raise
         finally:

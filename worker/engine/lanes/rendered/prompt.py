@@ -26,7 +26,8 @@ class FittedPrompt:
         wanted, earlier = job.sampling.max_new_tokens, job.dispatch.prompt
         # To the minute, so that a request's choices can share one build.
         self._time = (earlier and earlier.local_time) or time.strftime("%Y-%m-%dT%H:%M")
-        job = replace(job, template_kwargs=job.template_kwargs | {CLOCK: self._time})
+        if renderer.format.name == "template" or job.user_template is not None:
+            job = replace(job, template_kwargs=job.template_kwargs | {CLOCK: self._time})
         self._renderer, self._job, self.context = renderer, job, context
         if earlier:
             self._budget = earlier.budget
