@@ -116,6 +116,20 @@ def test_a_pdf_in_a_functions_output_is_a_note():
     assert "application/pdf" in RESPONSES.job(input=outputs(("a", [pdf]))).messages[-1].content
 
 
+def test_an_image_by_id_is_a_note_from_a_tool_and_a_refusal_from_the_user():
+    image = {"type": "input_image", "file_id": "f"}
+    assert RESPONSES.job(input=outputs(("a", [image]))).messages[-1].content == IMAGE_NOTE
+    assert RESPONSES.refusal(input=[user([image])]).param == "input[0].content[0].file_id"
+
+
+def test_only_a_tools_document_may_ask_for_citations():
+    source = {"type": "text", "data": "Read me"}
+    document = {"type": "document", "source": source, "citations": {"enabled": True}}
+    assert MESSAGES.job(messages=tool_result(document)).messages[0].content == "Read me"
+    refusal = MESSAGES.refusal(messages=[user([document])])
+    assert refusal.param == "messages[0].content[0].citations"
+
+
 def test_plain_text_documents_are_read():
     data = {"file_data": f"data:text/plain;base64,{NOTES}"}
     source = {"type": "text", "media_type": "text/plain", "data": "1"}

@@ -76,6 +76,7 @@ def test_images_keep_their_place_among_the_texts():
         ({"reasoning_effort": "high"}, "high"),
         ({"reasoning": {"effort": "none", "summary": "auto"}}, "none"),
         ({"reasoning": {"enabled": False}}, "none"),
+        ({"reasoning": {"enabled": True}}, "medium"),
         ({"reasoning": {}}, None),
     ],
 )

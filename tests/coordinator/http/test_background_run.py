@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from tests.support.frontends import PIXEL, token
-from worker.coordinator.access.keys import ANONYMOUS, Keys
+from worker.coordinator.access.keys import ANONYMOUS, KeyRules, Keys
 from worker.coordinator.frontends.responses.request import ResponseRequest
 from worker.coordinator.http.responses.archive import Archive, record_of
 from worker.coordinator.http.responses.background import Background
@@ -64,7 +64,7 @@ async def put_job(store, response_id="resp_1", key_name="ann", stream=True, **fi
 
 async def run_job(store, scheduler, is_new=True):
     run = Run(Journal.read(await store.journal("resp_1")), store, "me", lambda: None)
-    await run.run(scheduler, ANONYMOUS, AsyncExitStack(), is_new, require_quota=lambda: None)
+    await run.run(scheduler, lambda: ANONYMOUS, AsyncExitStack(), is_new)
 
 
 def events_after(runs, folder, **limits):
@@ -218,8 +218,8 @@ def test_an_answer_that_began_from_a_note_for_an_image_goes_on_from_that(tmp_pat
     assert text_after(story, tmp_path, input=[result]) == f"Read {IMAGE_NOTE}"
 
 
-def background_on(store, scheduler=None):
-    policy = SimpleNamespace(clients=Keys(ANONYMOUS))
+def background_on(store, scheduler=None, keys=None):
+    policy = SimpleNamespace(clients=keys or Keys(ANONYMOUS))
     return Background(Archive(store, 1), scheduler, policy, Ledger(store, None), 4, lambda *_: None)
 
 
@@ -261,6 +261,47 @@ def test_a_cancel_is_not_undone_by_another_that_has_just_begun(tmp_path):
         return json.loads(stored.body)["status"]
 
     assert asyncio.run(cancel()) == "cancelled"
+
+
+def test_a_job_that_waits_ends_when_its_key_is_revoked(tmp_path):
+    class Revoking:
+        async def submit(self, *_):
+            keys.replace({"digest": KeyRules("someone else")})
+            return lambda: None
+
+    async def status():
+        await put_job(store := SqliteStore(tmp_path, Limits()), key_name=ANONYMOUS.name)
+        await store.release("me")
+        (background := background_on(store, Revoking(), keys)).start()
+        while not (stored := await store.get("resp_1")).output:
+            await asyncio.sleep(0.05)
+        await background.stop()
+        await store.close()
+        return json.loads(stored.body)
+
+    keys = Keys(ANONYMOUS)
+    assert "may no longer use" in asyncio.run(asyncio.wait_for(status(), 30))["error"]["message"]
+
+
+def test_a_response_that_says_it_was_not_kept_is_not_kept_late(tmp_path, monkeypatch):
+    class Slow(SqliteStore):
+        async def put(self, response, first=None):
+            await super().put(response, first)
+            await asyncio.Future()
+
+    async def keep():
+        archive = Archive(store := Slow(tmp_path, Limits()), 1)
+        response = Journal(
+            Order("resp_1", 0, "id", "ann", "m", ResponseRequest(model="m", input="Hi"))
+        ).queued
+        await archive.keep("ann", response, [])
+        await asyncio.sleep(0)
+        found = await store.get("resp_1")
+        await store.close()
+        return response.store, found
+
+    monkeypatch.setattr("worker.coordinator.http.responses.archive.KEEP_SECONDS", 0.2)
+    assert asyncio.run(keep()) == (False, None)
 
 
 def test_jobs_that_wait_for_their_turn_are_not_in_memory(tmp_path):

@@ -30,7 +30,7 @@ Effort = Annotated[
 
 class ReasoningOptions(Checked):
     effort: Effort = None
-    enabled: Annotated[bool, note("false is the effort `none`.")] = True
+    enabled: Annotated[bool | None, note("false is the effort `none`, and true `medium`.")] = None
     max_tokens: Annotated[NonNegative | None, note("Closes the thinking after so many.")] = None
     summary: Annotated[str | None, note("No effect: the reasoning comes in full.")] = None
     generate_summary: Annotated[str | None, note("The older name of `summary`.")] = None
@@ -38,7 +38,9 @@ class ReasoningOptions(Checked):
 
     @property
     def job_effort(self) -> str | None:
-        return self.effort if self.enabled else "none"
+        if self.enabled is False:
+            return "none"
+        return self.effort or ("medium" if self.enabled else None)
 
 
 class RequestFields(Checked, kw_only=True):

@@ -55,6 +55,7 @@ _NO_EFFECT = {
 # Unsupported fields pass with these values, which ask for nothing.
 _NEUTRAL: Object = {
     "allowed_callers": ["direct"],
+    "async": False,
     "background": False,
     "best_of": 1,
     "citations": {"enabled": False},
@@ -70,19 +71,21 @@ _NEUTRAL: Object = {
     "modalities": ["text"],
     "mode": "standard",
     "num_beams": 1,
+    "parse_special": True,
     "reasoning_details": [],
     "resumption": {"type": "disabled"},
+    "return_token_strs": False,
     "speed": "standard",
     "stop_words_list": [],
     "suffix": "",
     "thinking_blocks": [],
     "top_logprobs": 0,
+    "with_pieces": False,
 }
 # What to do instead, by the field or the `type` that is refused, or the list that holds it.
 _ADVICE = {
     "background": "Use /v1/responses",
     "conversation": "Use previous_response_id",
-    "file_id": "No file is stored, so send an image as a data URL",
     "tools": "No tool is hosted here: offer it as a function, and run it in the client",
     "top_logprobs": "Use /v1/chat/completions for log probabilities",
     "web_search": (

@@ -88,7 +88,7 @@ class OneEventWriter(Generic[EventT]):
 class ParsedRequest:
     """A valid request: the jobs to run side by side, and the writer of their response."""
 
-    model: str
+    model: str | None  # None: the only one.
     jobs: Sequence[Job]
     affinity: AffinityKey
     writer: ResponseWriter[Any]

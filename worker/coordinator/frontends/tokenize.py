@@ -20,16 +20,22 @@ from worker.coordinator.service import Begun
 from worker.protocol import codec
 from worker.protocol.job import GenerateJob, Job, TokenizeJob, invalid
 
-Model = Annotated[str, note("A name from /v1/models.")]
+Model = Annotated[str | None, note("A name from /v1/models. Unset: the only one there is.")]
+_OF_A_CHAT = (
+    *("messages", "tools", "chat_template_kwargs"),
+    *("continue_final_message", "add_generation_prompt"),
+)
 
 
 class TokenizeRequest(Checked):
-    model: Model
+    model: Model = None
     prompt: Annotated[str | None, note("The text.")] = None
     content: Annotated[str | None, note("llama.cpp's `prompt`.")] = None
     messages: Annotated[list[Object] | None, note("Instead of a text: a chat's prompt.")] = None
     tools: Annotated[list[Object], note("With `messages`: as in a chat.")] = []
     chat_template_kwargs: TemplateVariables = {}
+    continue_final_message: Annotated[bool, note("With `messages`: as in a chat.")] = False
+    add_generation_prompt: Annotated[bool | None, note("With `messages`: as in a chat.")] = None
     add_special_tokens: Annotated[
         bool | None, note("Add what a prompt gets, such as BOS. Unset: unless it is `content`.")
     ] = None
@@ -37,8 +43,8 @@ class TokenizeRequest(Checked):
 
 
 class DetokenizeRequest(Checked):
-    model: Model
     tokens: Annotated[list[TokenId], note("Token ids.")]
+    model: Model = None
 
 
 class Tokens(Struct):
@@ -72,14 +78,13 @@ def parse_detokenize(body: bytes, options: ParseOptions) -> ParsedRequest:
 
 
 def _chat_job(request: TokenizeRequest, options: ParseOptions) -> Job:
-    names = ("model", "messages", "tools", "chat_template_kwargs")
-    chat = codec.encode({name: getattr(request, name) for name in names})
+    chat = codec.encode({name: getattr(request, name) for name in _OF_A_CHAT} | {"model": ""})
     [job] = chat_request.parse_render(chat, options).jobs
     assert isinstance(job, GenerateJob)
     return replace(job, truncate=False, best_effort=True, debug=True)  # Even over the context.
 
 
-def _parsed(model: str, job: Job, read: Callable[[Object], object]) -> ParsedRequest:
+def _parsed(model: str | None, job: Job, read: Callable[[Object], object]) -> ParsedRequest:
     """`read` makes the response from the worker's description of a prompt."""
     job.validate()
     writer = OneEventWriter(Begun, lambda begun: read(begun.debug or {}))

@@ -57,11 +57,19 @@ class RequestHandler:
 
     def admit(self, request: web.Request, parsed: ParsedRequest, key: KeyRules) -> None:
         """Notes which model is meant. Raises RefusalError."""
-        model = self._scheduler.full_name(self._policy.resolve(parsed.model))
+        named = self._only_model(key) if parsed.model is None else parsed.model
+        model = self._scheduler.full_name(self._policy.resolve(named))
         request[RECORD].stats.model = model
         if not key.allows(model):
             message = f"The key {key.name!r} may not use this model."
             raise RefusalError(403, "model_not_allowed", message, "model")
+
+    def _only_model(self, key: KeyRules) -> str:
+        models = list(filter(key.allows, self._scheduler.queues))
+        if len(models) != 1:
+            message = f"model is required, as there are {len(models)} to choose from"
+            raise RefusalError(400, "invalid_request", message, "model")
+        return models[0]
 
     async def respond(
         self,

@@ -66,6 +66,7 @@ class DocumentBlock(Checked, tag="document"):
     ]
     title: Annotated[str, note("Goes before the text.")] = ""
     context: Annotated[str, note("Goes before the text.")] = ""
+    citations: Annotated[Object, note("None are made, so only a tool may enable them.")] = {}
 
 
 class SearchResultBlock(Struct, tag="search_result"):
@@ -303,6 +304,8 @@ def _parts(block: Content, role: Role, path: str) -> list[Part]:
             return [f"You can now call the tool {block.tool_name}."]
         case SearchResultBlock():
             return [block.title, block.source, *_all_parts(block.content, role, path)]
+        case DocumentBlock(citations={"enabled": True}) if role != "tool":
+            raise invalid(f"{path}.citations", "is not supported")
         case DocumentBlock():
             heading = filter(None, [block.title, block.context])
             return [*heading, *_document(block, role, f"{path}.source")]

@@ -35,7 +35,8 @@ class InputRefusal(Struct, tag="refusal"):
 
 
 class InputImage(Checked, tag="input_image"):
-    image_url: str
+    image_url: str = ""
+    file_id: Annotated[str, note("No file is stored: refused, or from a tool, a note.")] = ""
     detail: str | None = None
 
 
@@ -219,7 +220,12 @@ def _parts(content: InputContent, role: Role, path: str) -> list[Part]:
 def _part(part: ContentPart, role: Role, path: str) -> Part:
     if isinstance(part, InputFile):
         return conversation.data_url_text(part.file_data, role, f"{path}.file_data")
-    return Image(part.image_url, part.detail) if isinstance(part, InputImage) else part.text
+    if not isinstance(part, InputImage):
+        return part.text
+    if part.file_id and role != "tool":
+        problem = "is not supported. No file is stored, so send an image as a data URL"
+        raise invalid(f"{path}.file_id", problem)
+    return Image(part.image_url, part.detail)
 
 
 def _with_tools(job: GenerateJob, request: ResponseRequest) -> GenerateJob:

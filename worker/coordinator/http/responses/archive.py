@@ -4,6 +4,7 @@ import asyncio
 import re
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 
 import msgspec
 from loguru import logger
@@ -44,6 +45,7 @@ class Archive:
         self.is_on = days > 0
         self._seconds = days * 86_400
         self._quiet_until = 0.0
+        self._undoings: set[asyncio.Task[None]] = set()
 
     async def find(self, owner: str, response_id: str) -> StoredResponse:
         if found := await self._find(owner, response_id):
@@ -108,6 +110,13 @@ class Archive:
         except (StoreError, TimeoutError) as error:
             response.store = False
             self.warn(error)
+            if isinstance(error, TimeoutError):  # The write may yet get through.
+                self._undoings.add(undoing := asyncio.create_task(self._undo(response.id)))
+                undoing.add_done_callback(self._undoings.discard)
+
+    async def _undo(self, response_id: str) -> None:
+        with suppress(StoreError):
+            await self.store.delete(response_id)
 
     async def expire_forever(self) -> None:
         while True:

@@ -141,13 +141,7 @@ class Background:
                 await turn.enter_async_context(line)  # Until then, its input stays in the store.
                 if not (run := await self._load(response_id, self._runner)):
                     return
-                key = self._key_named(run.record.key_name)
-                if key and key.allows(run.record.stats.model):
-                    require_quota = partial(self._require_quota, run)
-                    await run.run(self._scheduler, key, turn, is_new, require_quota)
-                else:
-                    message = "The key that asked for this response may no longer use its model."
-                    await run.fail(RefusalError(403, "model_not_allowed", message))
+                await run.run(self._scheduler, partial(self._admit, run), turn, is_new)
             self._note_end(run, response_id)
         except Exception as error:
             if isinstance(error, StoreError):
@@ -169,10 +163,16 @@ class Background:
         journal = await asyncio.to_thread(Journal.read, entries)  # It may be a long answer.
         return Run(journal, self._store, runner, partial(self._tell_readers, response_id))
 
-    def _require_quota(self, run: Run) -> None:
-        """Jobs are accepted far faster than they use up a quota. Raises RefusalError."""
-        if not run.has_begun and (key := self._key_named(run.record.key_name)):
+    def _admit(self, run: Run) -> KeyRules:
+        """While a job waits, its key may be revoked or use up its quota. Raises RefusalError."""
+        keys = [ANONYMOUS] if self._keys.is_open else self._keys.by_digest.values()
+        key = next((key for key in keys if key.name == run.record.key_name), None)
+        if not (key and key.allows(run.record.stats.model)):
+            message = "The key that asked for this response may no longer use its model."
+            raise RefusalError(403, "model_not_allowed", message)
+        if not run.has_begun:
             self._ledger.require_quota(key)
+        return key
 
     def _note_end(self, run: Run, response_id: str) -> None:
         if run.has_ended:
@@ -181,7 +181,3 @@ class Background:
     def _tell_readers(self, response_id: str) -> None:
         if news := self._news.pop(response_id, None):
             news.set()
-
-    def _key_named(self, name: str) -> KeyRules | None:
-        keys = [ANONYMOUS] if self._keys.is_open else self._keys.by_digest.values()
-        return next((key for key in keys if key.name == name), None)

@@ -18,6 +18,8 @@ from worker.protocol.job import GenerateJob
 from worker.protocol.to_coordinator import Token
 from worker.runtime.traces import Span
 
+Admit = Callable[[], KeyRules]  # Raises RefusalError if the job may not go on.
+
 MAX_FAILED_RUNS = 3  # Without getting further. Each is as many tries as another request has in all.
 RETURN_SECONDS = 10  # After a restart, the workers that can do a job may not be the first back.
 _RETRY_SECONDS = 0.5
@@ -43,16 +45,11 @@ class Run:
         self._has_worker = asyncio.Event()
 
     async def run(
-        self,
-        scheduler: Scheduler,
-        key: KeyRules,
-        turn: AsyncExitStack,
-        is_new: bool,
-        require_quota: Callable[[], None],
+        self, scheduler: Scheduler, admit: Admit, turn: AsyncExitStack, is_new: bool
     ) -> None:
         """`turn` is closed when the job leaves the queue. Raises StoreError."""
         self._patient_until = time.monotonic() + (0 if is_new else RETURN_SECONDS)
-        while outcome := await self._try(scheduler, key, turn, require_quota):
+        while outcome := await self._try(scheduler, admit, turn):
             if not self._may_pass(outcome):
                 await self._conclude(outcome)
                 return
@@ -73,19 +70,15 @@ class Run:
         await self._keep()
 
     async def _try(
-        self,
-        scheduler: Scheduler,
-        key: KeyRules,
-        turn: AsyncExitStack,
-        require_quota: Callable[[], None],
+        self, scheduler: Scheduler, admit: Admit, turn: AsyncExitStack
     ) -> Finished | Exception | None:
         """None if another runner has taken the job."""
         withdraw = None
         try:
             async with turn:
-                withdraw = await self._submit(scheduler, key, require_quota)
+                withdraw = await self._submit(scheduler, admit)
                 while not self._has_worker.is_set():
-                    require_quota()
+                    admit()
                     with suppress(TimeoutError):
                         async with asyncio.timeout(_RETRY_SECONDS):
                             await self._has_worker.wait()
@@ -106,9 +99,7 @@ class Run:
         is_refusal = isinstance(outcome, ServiceError) and outcome.code in _REFUSALS
         return is_refusal and time.monotonic() < self._patient_until
 
-    async def _submit(
-        self, scheduler: Scheduler, key: KeyRules, require_quota: Callable[[], None]
-    ) -> Callable[[], None]:
+    async def _submit(self, scheduler: Scheduler, admit: Admit) -> Callable[[], None]:
         journal, written = self._journal, self._journal.written
         [job] = journal.parsed.jobs
         assert isinstance(job, GenerateJob)
@@ -122,7 +113,7 @@ class Run:
         options = job_options(
             journal.parsed,
             self.record,
-            key,
+            admit(),
             is_streamed=journal.parsed.stream,
             on_placed=self._note_placement,
             on_opening=self._note_opening,
@@ -130,7 +121,6 @@ class Run:
             models=(),  # It can wait for its own, so it takes no fallback.
         )
         while True:
-            require_quota()
             try:
                 self._outcome = None
                 self._has_worker.clear()
@@ -141,6 +131,7 @@ class Run:
                         raise
                     options = dataclasses.replace(options, written=None)  # Nobody can continue it.
             await asyncio.sleep(_RETRY_SECONDS)
+            admit()
 
     async def _conclude(self, outcome: Finished | Exception) -> None:
         journal = self._journal
