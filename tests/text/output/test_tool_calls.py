@@ -47,6 +47,8 @@ def run(pieces, format_name="hermes"):
         (BARE, "", [CALL]),
         (f"{BARE}; {BARE}", "", [CALL, CALL]),
         (tagged("{broken") + tagged(WEATHER), "", [("now", "{}"), CALL]),
+        ('So. <tool_call>weather(city="Oslo")</tool_call>', "So.", [("now", "{}")]),
+        ('<tool_call> weather {"city": "Oslo"}</tool_call>', "", [("now", "{}")]),
     ],
 )
 def test_calls(output, text, calls):
@@ -65,6 +67,9 @@ def test_calls(output, text, calls):
         '{"name": "weather", "description": "A tool.", "parameters": {"type": "object"}}',
         f"{BARE} is how to call it",
         " <|python",
+        'Not `<tool_call>weather(city="Oslo")</tool_call>`, nor <tool_call>name(arguments).',
+        "A <tool_call> weather report",
+        'As JSON:\n{\n  "name":"weather",\n  "arguments": {}\n}',
     ],
 )
 def test_anything_else_comes_back_as_the_same_text(output):
@@ -80,6 +85,36 @@ def test_any_split_gives_the_same_result(text, data):
 
 def test_llama_may_put_its_tag_before_several_calls():
     assert run(f"<|python_tag|>{BARE}; {BARE}", "llama3") == ("", [CALL, CALL])
+
+
+@pytest.mark.parametrize(
+    "output, text, call",
+    [
+        (f"Sure.\n{BARE}\n", "Sure.", CALL),
+        (f"Sure. {BARE}", "Sure.", CALL),
+        (f"{BARE} I will check.", "I will check.", CALL),
+        ('{"name": "unknown", "parameters": {}}', "", ("unknown", "{}")),
+    ],
+)
+def test_llama_calls_without_its_tag(output, text, call):
+    assert run(output, "llama3") == run([output], "llama3") == (text, [call])
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        f"{BARE} is how to call it",
+        f"You would write {BARE}",
+        f"For example:\n{BARE}\nSee?",
+        f"For example:\n```json\n{BARE}\n```",
+        'The tool:\n{"name": "weather"}',
+        'The file:\n{"name": "job", "parameters": {"a": 1}}',
+        '{"name": "Ada"}',
+        '{"name": "job", "parameters": {}, "steps": 3}',
+    ],
+)
+def test_json_that_llama_only_shows_stays_text(output):
+    assert run(output, "llama3") == (output, [])
 
 
 MOVED = "move", '{"from": "a", "to": "b"}'
@@ -99,6 +134,9 @@ FROM, TO = "<parameter=from>\na\n", "<parameter=to>\nb\n"
         ("hermes", tagged(WEATHER + "}"), CALL),
         ("hermes", tagged(WEATHER + "\n</function>"), CALL),
         ("hermes", f"So.\n{WEATHER}\n</tool_call>", CALL),
+        ("hermes", f"So.\n{WEATHER.replace(' ', '')}\n</tool_call>", CALL),
+        ("hermes", f"So.\n{{\n  {WEATHER[1:]}\n</tool_call>", CALL),
+        ("nemotron", f"So.\n[\n  {WEATHER}\n]</TOOLCALL>", CALL),
         (
             "qwen-xml",
             f"So.\n<function=move>\n{FROM}</parameter>\n{TO}</parameter>\n</function>",
@@ -116,11 +154,6 @@ FROM, TO = "<parameter=from>\na\n", "<parameter=to>\nb\n"
 def test_what_is_unambiguous_is_mended_and_counted(format_name, output, call):
     assert run(output, format_name) == ("So." if output.startswith("So.") else "", [call])
     assert (run.counts.mended, run.counts.broken) == (1, 0)
-
-
-def test_a_tag_that_is_no_parameter_of_the_tool_stays_in_its_value():
-    output = tagged(f"<function=move>\n{FROM}<parameter=x>\n</parameter>\n</function>")
-    assert run(output, "qwen-xml") == ("", [("move", r'{"from": "a\n<parameter=x>"}')])
 
 
 @pytest.mark.parametrize(

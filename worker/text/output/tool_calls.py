@@ -15,12 +15,13 @@ from worker.text.output.calls import HELD_CHARACTERS, Calls
 _MAX_FALSE_STARTS = 64  # In one answer. Each makes the parser read some text again.
 _STRAY = r"[\s}\]`;,.]|</[^<>\0]{1,32}>"  # After the last call, as one bracket too many is.
 _AS_IN_A_SENTENCE = r" \w|[`'\".,:)*]"
+_NAME = r"([\w.-]{1,256})"
 
 
 class _Start(Enum):
     MARKED = auto()
     LIKELY = auto()  # With a tag of the format, or as the whole answer. A known tool proves it.
-    POSSIBLE = auto()  # JSON amid text. Only the closing marker proves it.
+    POSSIBLE = auto()  # JSON amid text. The closing marker proves it, or else the turn's end.
 
 
 class ToolCallParser:
@@ -32,7 +33,8 @@ class ToolCallParser:
         self._false_starts = 0
         self._text: list[str] = []
         self._space: list[str] = []  # Dropped if it turns out to stand beside a call.
-        self._follows_text = False
+        self._last_character = ""  # Of the text since the last call, white space aside.
+        self._has_bare_head = False  # The block starts just as a model without markers calls.
         self._reading = self._read_answer()
 
     def feed(self, text: str) -> str:
@@ -57,9 +59,10 @@ class ToolCallParser:
         block, calls = self._block, self._format
         lead = calls.before_name.strip()
         is_tag = lead.startswith("<")
-        if not (is_tag or (calls.end and '"name"' in lead)):
+        if not (is_tag or ('"name"' in lead and (calls.end or calls.bare == "usually"))):
             lead = ""
         first_characters = regex.escape(calls.start[0] + lead[:1])
+        lead = regex.escape(lead) if is_tag else _with_any_spacing(lead)
 
         yield from block.copy_until(r"\S", self._prose)
         bracket = r"[{\[]" if calls.before_name.startswith("[") else r"\{"
@@ -74,7 +77,7 @@ class ToolCallParser:
                 return
             if (yield from block.take(block.start)):
                 yield from self._read_block(_Start.MARKED)
-            elif may_lack_marker and (yield from block.peek(regex.escape(lead))):
+            elif may_lack_marker and (yield from block.peek(lead)):
                 yield from self._read_block(_Start.LIKELY if is_tag else _Start.POSSIBLE)
             else:
                 self._prose((yield from block.character()))
@@ -83,6 +86,7 @@ class ToolCallParser:
         block = self._block
         self._start, self._published = start, 0
         may_be_mention = yield from self._may_be_mention()
+        self._has_bare_head = yield from self._is_at_bare_head()
         try:
             yield from block.skip_space()
             yield from self._format.reader(block)
@@ -108,19 +112,39 @@ class ToolCallParser:
     def _may_be_mention(self) -> Reading[bool]:
         if self._toolbox.is_forced or (yield from self._block.peek(SPACE + r"[{\[]")):
             return False
-        is_amid_line = self._follows_text and not any("\n" in space for space in self._space)
-        return is_amid_line or bool((yield from self._block.peek(_AS_IN_A_SENTENCE)))
+        named = yield from self._block.peek(f"{SPACE}{_NAME}{SPACE}[({{]")
+        if named and named[1] in self._toolbox.names and self._last_character != "`":
+            return False
+        return self._is_amid_line() or bool((yield from self._block.peek(_AS_IN_A_SENTENCE)))
+
+    def _is_amid_line(self) -> bool:
+        return bool(self._last_character) and not any("\n" in space for space in self._space)
+
+    def _is_at_bare_head(self) -> Reading[bool]:
+        calls = self._format
+        if calls.bare != "usually" or (self._is_amid_line() and self._last_character not in ".!"):
+            return False
+        before, after = map(_with_any_spacing, (calls.before_name, calls.after_name or ""))
+        return bool((yield from self._block.peek(before + _NAME + after)))
 
     def _read_end(self) -> Reading[bool]:
         """Returns whether the block is one of calls, by what follows the last."""
         block, is_proven = self._block, self._is_proven()
         yield from block.skip_space()
+        if self._has_bare_head and block.calls[0].name in self._toolbox.names:
+            # JSON that is only shown is in a fence, in a sentence, or between two.
+            if self._start is _Start.POSSIBLE:
+                return bool((yield from block.peek(OVER)))
+            is_proven |= bool((yield from block.peek(r"\p{Lu}")))
         if (yield from block.take(rf"(?!{block.end})(?:{_STRAY}){{1,16}}?(?={block.end})")):
             block.mend()
         if self._format.end and (yield from block.take(regex.escape(self._format.end))):
             return True
         if (yield from block.peek(f"{OVER}|{block.start}")):
-            return is_proven or (self._start is _Start.LIKELY and self._names_a_tool())
+            if self._format.end and not (yield from block.peek(OVER)):
+                block.mend()
+            is_like_a_call = self._has_bare_head or self._names_a_tool()
+            return is_proven or (self._start is _Start.LIKELY and is_like_a_call)
         if not is_proven:
             return False
         yield from block.expect(r"(?=\p{L})")  # The model goes on with a sentence.
@@ -154,7 +178,7 @@ class ToolCallParser:
             if call.name or (not call.is_open and (self._published or call.is_broken)):
                 self._calls.add(call)
                 self._published += 1
-                self._space, self._follows_text = [], False
+                self._space, self._last_character = [], ""
 
     def _prose(self, text: str) -> None:
         if not (prose := text.rstrip()):
@@ -163,4 +187,9 @@ class ToolCallParser:
             self._calls.is_over = True
         else:
             self._text += [*self._space, prose]
-            self._space, self._follows_text = [text[len(prose) :]], True
+            self._space, self._last_character = [text[len(prose) :]], prose[-1]
+
+
+def _with_any_spacing(json_text: str) -> str:
+    """A pattern for this piece of JSON, be it compact or indented."""
+    return SPACE.join(map(regex.escape, regex.findall(r'"\w+"|\S', json_text)))
