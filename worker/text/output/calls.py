@@ -131,7 +131,7 @@ class Calls:
     def _problem(self, call: WrittenCall) -> str | None:
         if call.is_broken or not call.name:
             return "a call that cannot be read"
-        return self.toolbox.problem(call.name, call.arguments)
+        return self.toolbox.problem(call.name, self.restorer.whole(call.arguments))
 
     def _pass(self, call: WrittenCall) -> None:
         self._release(call)

@@ -45,6 +45,10 @@ class Restorer:
         self._before, self._held = seen[end - 1 : end], seen[end:]
         return restored
 
+    def whole(self, text: str) -> str:
+        """For a text apart from the stream."""
+        return self._wedge.sub("", text) if self._wedge else text
+
     def _undecided_from(self, text: str) -> int:
         for wedge in _WEDGE_START.finditer(text, max(1, len(text) - self._longest)):
             ending = text[wedge.start() - 1 :]
