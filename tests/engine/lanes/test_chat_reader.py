@@ -79,3 +79,10 @@ def test_reasoning_goes_into_the_text_for_a_client_with_no_other_place():
     for text, reasoning in [("", "H"), ("", "m."), ("Yes.", "")]:
         reader.add(Chunk(text, reasoning=reasoning, tokens=1))
     assert answer.text == "<think>Hm.</think>Yes."
+
+
+def test_a_raw_line_break_is_mended_only_in_a_string():
+    written = '{\n"a": "1\\"\n2\\\\",\n"b": "\t"}'
+    for pieces in ([written], written):
+        frames = frames_of((0, "loose", ""), *((0, "", piece) for piece in pieces))
+        assert joined(frames) == [("loose", '{\n"a": "1\\"\\n2\\\\",\n"b": "\\t"}')]

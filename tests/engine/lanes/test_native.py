@@ -408,3 +408,43 @@ def test_a_marker_that_the_model_copies_comes_back_as_it_was(rig):
     rig.says(copied, End())
     assert copied != line == rig.answer(Message("user", line)).text
     assert rig.answer(Message("user", copied)).text == copied
+
+
+def test_schemas_are_checked_after_a_copied_marker_is_restored(rig):
+    schema = {"properties": {"end": {"enum": ["<|im_end|>"]}}}
+    tool = {"type": "function", "function": {"name": "time", "strict": True, "parameters": schema}}
+    meant = '{"end": "<|im_end|>"}'
+    copied = rig.model.defuser.text(meant)
+    rig.says(Invocation("time", copied), End())
+    rig.answer(tools=[tool])
+    assert joined(rig.frames) == [("time", meant)]
+    rig.says(copied, End())
+    assert rig.answer(Message("user", meant), json_schema=schema).text == meant
+
+
+@pytest.mark.parametrize(
+    "ending, calls",
+    [([End()], [("time", "{}")]), (["No.", End()], []), ([End("length")], [])],
+    ids=["open", "closed", "cut"],
+)
+def test_a_call_in_a_thought_counts_if_the_turn_ends_there(rig, ending, calls):
+    rig.says(Thought('I will. <tool_call>{"name": "time"}</tool_call>'), *ending)
+    rig.answer(tools=[TOOL])
+    assert joined(rig.frames) == calls
+
+
+@pytest.mark.parametrize("shown, is_inlined", [("tools", False), ("tools is none", True)])
+def test_references_are_inlined_if_the_template_follows_none(rig, monkeypatch, shown, is_inlined):
+    template = f"{{{{ {shown} }}}}{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}"
+    rig.model = tiny_model(monkeypatch, {"default": template})
+    rig.connect()
+    rig.says("Noon.", End())
+
+    def tool(city):
+        properties = {"at": city, "near": {"anyOf": [city, {"type": "null"}]}}
+        parameters = {"properties": properties, "$defs": {"City": {"type": "string"}}}
+        return {"type": "function", "function": {"name": "time", "parameters": parameters}}
+
+    given = tool({"$ref": "#/$defs/City"})
+    rig.answer(tools=[given])
+    assert rig.sent["tools"] == [tool({"type": "string"}) if is_inlined else given]

@@ -9,15 +9,41 @@ from worker.engine.dialects.dialect import CallDelta, Chunk
 from worker.engine.lanes.continuation import Written
 from worker.protocol.job import FinishReason, Resume
 from worker.protocol.to_coordinator import Logprob, Token
-from worker.text.families.family import THINK
+from worker.text.families.family import THINK, CallFormat
+from worker.text.families.literals import as_json
 from worker.text.families.written_call import WrittenCall
 from worker.text.output.answer import Answer
 from worker.text.output.schemas import is_json
+from worker.text.output.tool_calls import ToolCallParser
+
+
+class _RelayedCall(WrittenCall):
+    """Escapes a raw line break or tab in a string, which some servers pass on."""
+
+    _is_in_string = _is_escaped = False
+
+    def write(self, arguments: str) -> None:
+        super().write("".join(map(self._mended, arguments)))
+
+    def _mended(self, character: str) -> str:
+        if self._is_escaped:
+            self._is_escaped = False
+        elif character == "\\":
+            self._is_escaped = True
+        elif character == '"':
+            self._is_in_string = not self._is_in_string
+        elif character < " " and self._is_in_string:
+            self.is_mended = True
+            return as_json(character)[1:-1]
+        return character
 
 
 class ChatReader:
-    def __init__(self, answer: Answer, split_reasoning: bool) -> None:
-        self._answer = answer
+    def __init__(
+        self, answer: Answer, split_reasoning: bool, call_format: CallFormat | None = None
+    ) -> None:
+        """`call_format` is for calls that the server leaves in a thought."""
+        self._answer, self._call_format = answer, call_format
         self._split_reasoning = split_reasoning
         # A client that has no place for reasoning gets it in the text.
         self._start, self._end = ("", "") if split_reasoning else THINK
@@ -62,8 +88,19 @@ class ChatReader:
             call.close(is_cut=reason == "length")
         text, reasoning = ("".join(pair[side] for pair in self._late) for side in (0, 1))
         late = self._write(text, reasoning)
+        if reason != "length" and not answer.finish_reason:  # A cut thought may hold only a draft.
+            self._find_calls_in_thought()
         last = None if answer.finish_reason else self._with_raw(answer.finish(reason))
         return [frame for frame in (late, last) if frame]
+
+    def _find_calls_in_thought(self) -> None:
+        """A thought that nothing follows was never closed."""
+        calls, call_format, written = self._answer.calls, self._call_format, self.written
+        if calls and call_format and not (calls.written or written.text.strip()):
+            _, start, rest = written.reasoning.partition(call_format.start)
+            parser = ToolCallParser(call_format, calls)
+            parser.feed(start + rest)
+            parser.flush()
 
     def _add_to_call(self, delta: CallDelta) -> None:
         """A name starts a call: some servers give every call the same index, or none."""
@@ -76,7 +113,7 @@ class ChatReader:
             for earlier in self._calls.values():
                 if earlier is call or (earlier.is_open and _is_whole(earlier)):
                     earlier.close()
-            call = self._calls[delta.index] = WrittenCall(delta.name)
+            call = self._calls[delta.index] = _RelayedCall(delta.name)
             calls.add(call)
         call.write(delta.arguments if call.length else delta.arguments.lstrip())
 

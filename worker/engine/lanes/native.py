@@ -38,7 +38,7 @@ from worker.protocol.job import (
     invalid,
 )
 from worker.protocol.to_coordinator import GeneratedText, Progress, Started, Token
-from worker.text.families.family import Family
+from worker.text.families.family import CallFormat, Family
 from worker.text.families.formats import CALL_FORMATS
 from worker.text.families.written_call import WrittenCall
 from worker.text.output.answer import Answer
@@ -50,6 +50,7 @@ from worker.text.prompt.budget import TooLongError
 from worker.text.prompt.builder import require_plain_variables
 from worker.text.prompt.chat_template import TemplateFormat
 from worker.text.prompt.markers import Defuser
+from worker.text.prompt.plain_schemas import with_plain_schema
 from worker.text.prompt.tools import tool_names, with_parsed_arguments
 from worker.text.vocabulary import Vocabulary
 
@@ -141,7 +142,7 @@ class NativeGeneration(TextGeneration):
         self._toolbox = Toolbox.of(job, checker)
         self._format = None if job.json_schema is None else JsonFormat(job.json_schema, checker)
         size = sum(len(message.content) for message in job.messages)
-        defused = in_thread(lambda: _with_own_ids(_defused(job, model.defuser), model), size=size)
+        defused = in_thread(lambda: _for_template(_defused(job, model.defuser), model), size=size)
         self._markers = model.defuser.defused_in(defused, job)
         context, server = model.context(lane.pool.limits), self._servers[0]
         self._prompt = ServerPrompt(defused, context, server, model.name_at(server.info))
@@ -246,17 +247,21 @@ class NativeGeneration(TextGeneration):
             turn_ends=self._model.stop_words,
             defused=self._markers,
         )
-        self._reader = ChatReader(self._answer, job.split_reasoning)
+        self._reader = ChatReader(self._answer, job.split_reasoning, self._call_format())
         if job.resume:
             self._reader.replay(job.resume)
 
     def _parser(self, calls: Calls) -> TurnParser | None:
         """A server passes on a call that it cannot read as text, where it must not stay."""
-        if self._toolbox.is_forced or not (self._toolbox.names and self._job.split_reasoning):
+        if self._toolbox.is_forced or not (call_format := self._call_format()):
+            return None
+        return turn_parser(Family(calls=call_format), None, calls)
+
+    def _call_format(self) -> CallFormat | None:
+        if not (self._toolbox.names and self._job.split_reasoning):
             return None
         renderer = self._model.renderer
-        call_format = (renderer and renderer.family.calls) or CALL_FORMATS["hermes"]
-        return turn_parser(Family(calls=call_format), None, calls)
+        return (renderer and renderer.family.calls) or CALL_FORMATS["hermes"]
 
     def _rest(self, server: Server, name: str) -> stream.Chunks:
         job, tokens, written = self._job, self._answer.tokens, self._reader.written
@@ -387,10 +392,14 @@ def _least_tokens(messages: list[Message], vocabulary: Vocabulary | None, cap: i
     return count
 
 
-def _with_own_ids(job: GenerateJob, model: Model) -> GenerateJob:
-    """The server's template wants the same form of call ids as the worker's copy of it."""
+def _for_template(job: GenerateJob, model: Model) -> GenerateJob:
+    """The server's template wants the same schemas and call ids as the worker's copy of it."""
     template = model.renderer and model.renderer.format
-    if not (isinstance(template, TemplateFormat) and any(m.tool_calls for m in job.messages)):
+    if not isinstance(template, TemplateFormat):
+        return job
+    if not template.shows_whole_schemas:  # The server's grammar has to go on allowing each choice.
+        job = replace(job, tools=[with_plain_schema(t, keeps_choices=True) for t in job.tools])
+    if not any(message.tool_calls for message in job.messages):
         return job
     chat = [
         {key: value for key, value in asdict(message).items() if value is not None}

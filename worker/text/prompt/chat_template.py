@@ -42,7 +42,7 @@ class TemplateFormat:
         self._quirks = quirks.Quirks(source, lambda *given: _or_empty(apply, *given))
         verdicts: LRUCache[Any, _Verdict] = LRUCache(_SHAPE_CACHE_BYTES, lambda each: each.size)
         self._verdict_on = cached(verdicts, lock=RLock())(self._judge)
-        self._shows_whole_schemas = any(
+        self.shows_whole_schemas = any(
             self._shows(chat, samples.INDIRECT_TOOLS, [samples.ARGUMENT, samples.RESULT])
             for chat in (samples.PLAIN, samples.WITH_SYSTEM)
         )
@@ -90,7 +90,7 @@ class TemplateFormat:
 
     def _render_with_any_tools(self, chat: Chat, variables: Mapping[str, Any]) -> str:
         if "tools" in variables:
-            if not self._shows_whole_schemas:
+            if not self.shows_whole_schemas:
                 variables = {**variables, "tools": [*map(with_plain_schema, variables["tools"])]}
             with contextlib.suppress(Exception):
                 return self.render_as_given(chat, variables)

@@ -14,18 +14,18 @@ _MAX_DEPTH = 32
 _MAX_CHOICES_CHARACTERS = 8192  # Choices within choices double their escapes.
 
 
-def with_plain_schema(tool: dict[str, Any]) -> dict[str, Any]:
+def with_plain_schema(tool: dict[str, Any], keeps_choices: bool = False) -> dict[str, Any]:
     """A schema that is plain already stays as it is, key order and all."""
     parameters = tool["function"].get("parameters")
     if not isinstance(parameters, dict):
         return tool
-    plain = _Inliner(parameters).plain(parameters, (id(parameters),))
+    plain = _Inliner(parameters, keeps_choices).plain(parameters, (id(parameters),))
     return tool | {"function": tool["function"] | {"parameters": plain}}
 
 
 class _Inliner:
-    def __init__(self, root: dict[str, Any]) -> None:
-        self._root = root
+    def __init__(self, root: dict[str, Any], keeps_choices: bool) -> None:
+        self._root, self._keeps_choices = root, keeps_choices
         self._inlined = 0
 
     def plain(self, schema: Any, within: tuple[int, ...]) -> Any:
@@ -46,7 +46,12 @@ class _Inliner:
         for keyword in ("anyOf", "oneOf"):
             if isinstance(own.get(keyword), list):
                 options = [self.plain(option, within) for option in own.pop(keyword)]
-                own = _with_options(own, [each for each in options if isinstance(each, dict)])
+                if self._keeps_choices:
+                    own[keyword] = options
+                else:
+                    own = _with_options(own, [each for each in options if isinstance(each, dict)])
+        if self._keeps_choices:
+            return own
         if "const" in own:
             own.setdefault("enum", [own["const"]])
         if isinstance(types := own.get("type"), list) and len(types) == 2 and "null" in types:
