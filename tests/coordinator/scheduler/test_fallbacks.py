@@ -81,10 +81,11 @@ def test_a_job_that_fallbacks_decline_goes_on_and_in_the_end_waits_for_its_own(
     assert (client.outcome, client.events[0].fallback) == ("Done", None)
 
 
-def test_a_model_whose_worker_dies_before_any_output_is_left_for_another(fleet, workers):
+@pytest.mark.parametrize("how", ["die", "drop"])
+def test_a_model_whose_worker_goes_before_any_output_is_left_for_another(fleet, workers, how):
     client = ask(fleet)
     for model in ("large", "medium"):
-        workers[model].take().start().worker.die()
+        getattr(workers[model].take().start().worker, how)()
         fleet.wait(0.1)
     workers["small"].take().start().finish()
     assert (client.outcome, client.events[0].fallback, len(client.events)) == ("", "small", 2)

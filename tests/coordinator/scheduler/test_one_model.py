@@ -1,6 +1,7 @@
 """One name is one model, and so is one response."""
 
 import pytest
+from msgspec.structs import replace
 
 from worker.coordinator.service import AffinityKey, JobOptions
 from worker.protocol.fingerprint import Fingerprint
@@ -60,6 +61,31 @@ def test_an_answer_waits_for_its_own_model_when_its_worker_is_gone(fleet):
     stranger.die()
     fleet.worker("second", fingerprint=A).take().answer(" two")
     assert client.outcome == "one two"
+
+
+def load(work, fingerprint):
+    """A cold model shows what it is, and then starts its job."""
+    work.worker.resize(1, features=replace(work.worker.info.features, fingerprint=fingerprint))
+    return work.start()
+
+
+@pytest.mark.parametrize("is_first_cold", [False, True])
+def test_an_answer_does_not_go_on_with_a_cold_model_that_proves_another(fleet, is_first_cold):
+    first = fleet.worker("first", fingerprint=Fingerprint() if is_first_cold else A)
+    client, cold = fleet.ask(), fleet.worker("cold")
+    load(first.take(), A).token("one").worker.die()
+    load(cold.take(), B).token(" dos").finish()
+    assert (client.text, client.outcome) == ("one", None)
+
+
+def test_a_cold_model_that_proves_a_stranger_answers_nothing_though_it_joined_first(fleet):
+    (cold := fleet.worker("cold")).resize(0)
+    first, _ = fleet.worker("first", fingerprint=A), fleet.ask()
+    cold.resize(1)
+    client = fleet.ask()
+    load(cold.take(), B).token("uno").finish()
+    first.take().answer(), first.take().answer("one")
+    assert client.outcome == "one"
 
 
 def test_a_job_without_output_may_move_to_the_new_model(fleet):

@@ -229,8 +229,11 @@ class ModelQueue:
     def pass_on(self, options: JobOptions, other: "ModelQueue") -> list[PendingJob]:
         """Give a request to another model, unless it has begun. Returns the jobs that went."""
         request = self.requests[options]
-        if any(each.assignment or each.output.has_begun or each.is_over for each in request.ranks):
+        if not all(each.may_change_model for each in request.ranks):
             return []
+        for pending in list(request.running):
+            pending.leave_troubled_worker()
+            self.follow(pending)
         other.requests[options], request.model = self.requests.pop(options), ResponseModel()
         for pending in request.ranks:
             pending.move_to(other, request.model)

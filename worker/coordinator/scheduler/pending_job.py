@@ -166,6 +166,12 @@ class PendingJob:
         self._queue.follow(self)
 
     @property
+    def may_change_model(self) -> bool:
+        trouble = self.assignment and self.assignment.trouble
+        is_free = not self.assignment or (trouble == Trouble("link_lost") and self.may_start)
+        return is_free and not (self.output.has_begun or self.is_over)
+
+    @property
     def _fallback(self) -> str | None:
         return self._queue.model if self._queue.model in self.options.models[1:] else None
 
@@ -180,11 +186,14 @@ class PendingJob:
         if self.last_error and RULES[self.last_error.code].next_try != "anywhere":
             self.last_error = None  # It says nothing of this model.
 
-    def start_on(self, worker: Executor, may_decline: bool, unread_tokens: int) -> None:
+    def leave_troubled_worker(self) -> None:
         if (former := self.assignment) and former.trouble and (code := former.trouble.code):
             self._give_up(former, Error.found(code, _TROUBLES[code]))
             if not former.is_waiting:  # Otherwise the move has wasted nothing.
                 self.blame.moves += 1
+
+    def start_on(self, worker: Executor, may_decline: bool, unread_tokens: int) -> None:
+        self.leave_troubled_worker()
         job, output, stamp = self.job, self.output, None
         if isinstance(job, GenerateJob) and output.is_continued and output.started:
             job, stamp = replace(job, resume=output.as_resume()), output.started.prompt
@@ -228,6 +237,9 @@ class PendingJob:
             assignment.is_waiting = isinstance(report, Progress) and report.is_waiting
             assignment.has_started |= isinstance(report, Started)
         match report:
+            case Started() if not self._has_its_model(assignment.worker.kind):
+                cause = "a worker turned out to have another model"
+                self._fail(assignment, Error.found("other_prompt", cause))
             case Started() if not self.output.begin(report, assignment.worker.name, self._fallback):
                 cause = "a worker could not build the same prompt"
                 self._fail(assignment, Error.found("other_prompt", cause))
@@ -297,6 +309,14 @@ class PendingJob:
             self._tell_opening(Fingerprint())  # Or a later coordinator would go on from it.
         self.output.discard()
         self.restrictions.model.release(self)
+
+    def _has_its_model(self, kind: WorkerKind) -> bool:
+        """A model that was cold when it got the job shows what it is only once it is loaded."""
+        model = self.restrictions.model
+        if kind.id in self._queue.roster.strangers or model.objection(kind):
+            return False
+        model.bind(self, kind.features.fingerprint)
+        return True
 
     def _tell_opening(self, fingerprint: Fingerprint) -> None:
         if self.options.on_opening and (started := self.output.started):

@@ -19,6 +19,7 @@ from worker.coordinator.workers.executor import JobHandle, Trouble, WorkerKind
 from worker.coordinator.workers.pace import Pace, Speed, median_ms
 from worker.protocol import to_worker
 from worker.protocol.features import FEATURES, Features
+from worker.protocol.fingerprint import Fingerprint
 from worker.protocol.job import (
     MAX_DEATHS,
     PROMPT_SECONDS,
@@ -287,6 +288,8 @@ class ConnectedWorker:
                 attempt.is_loading = True
         self.set_drained(self._is_drained)
         if frame.features:
+            if self.kind.features.fingerprint == Fingerprint() != frame.features.fingerprint:
+                self.joined_at = time.time()  # Only now is it known which model has joined.
             self.kind = _kind(self.kind.config, frame.features, self.kind.version)
         self._on_change(self)
 
