@@ -173,6 +173,17 @@ def test_ollama_completes_its_own_prompt_where_its_template_begins_a_new_turn(pe
     assert not lane.prepare("a", GenerateJob(QUESTION, tools=tools)).started().can_continue
 
 
+def test_a_server_that_would_cut_a_prompt_in_silence_does_not_get_it():
+    with scripted("sglang") as peer:
+        peer.pages["/server_info"] = Http(200, {"allow_auto_truncate": True})
+        server = identified(peer)
+        server.render = lambda job, name: [7] * len(job.messages[0].content)
+        lane, too_long = NativeLane(smol_model(), pool_of(server)), "a" * 4096
+        assert lane.prepare("a", GenerateJob(QUESTION, truncate=False)).started()
+        with pytest.raises(JobError, match="too long"):
+            lane.prepare("a", GenerateJob([Message("user", too_long)], truncate=False))
+
+
 @pytest.mark.parametrize("peer", ["llamacpp"], indirect=True)
 def test_the_servers_tokenizer_counts_and_cuts_whole_turns_and_raw_prompts(peer):
     server, lane = proven(peer, model())

@@ -130,6 +130,7 @@ class ServerInfo:
     thinks: bool | None = None
     preset: Preset = field(default_factory=Preset)
     has_chat_defaults: bool = False  # Only its chat route reads generation_config.json.
+    cuts_prompts: bool = False  # One that is too long, without a word.
     hides_special_tokens: bool = False  # In this release, though its dialect shows them.
     lacks: frozenset[str] = frozenset()  # With this model, beyond what its dialect always lacks.
     chat_lacks: frozenset[str] = frozenset()  # The same, on its chat route alone.

@@ -47,6 +47,7 @@ def describe(server: Inquiry) -> ServerInfo | None:
         limit=Limit(total) if total else None,
         slots=slots or None,
         has_chat_defaults=state.get("sampling_defaults") == "model",
+        cuts_prompts=bool(state.get("allow_auto_truncate")),
         lacks=frozenset(() if state.get("enable_deterministic_inference") else {"seed"}),
         has_vision=about.get("has_image_understanding"),
         embeds=not about["is_generation"] if "is_generation" in about else None,

@@ -28,7 +28,9 @@ class ServerPrompt:
         if earlier:
             self._budget = earlier.budget
         needs_count = job.render_only or job.debug or job.is_raw
-        if any(message.parts for message in job.messages):
+        has_images = any(message.parts for message in job.messages)
+        needs_count |= server.info.cuts_prompts and not has_images and self._may_overflow()
+        if has_images:
             if needs_count:
                 raise decline("image_url", "cannot be counted before the server has read it")
         elif server.dialect.tokenizer and (needs_count or (job.truncate and self._may_overflow())):
