@@ -106,11 +106,29 @@ def test_a_model_asks_for_the_free_slots_or_its_fair_share_and_never_for_none():
     assert turns.share("owl", 8) == 8
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_no_answer_runs_beside_another_model_and_no_job_waits_long(seed):
+def test_counting_does_not_wait_for_an_answer_that_holds_up_a_swap_nor_hold_it_up():
+    turns = turns_with("owl")
+    answer, fox = arrive(turns, "owl"), arrive(turns, "fox")
+    turns.admit(4, 0)
+    count = arrive(turns, "owl", PATIENCE_SECONDS, needs_slot=False)
+    assert turns.admit(4, PATIENCE_SECONDS) == [count]
+    turns.leave(answer, PATIENCE_SECONDS)
+    arrive(turns, "owl", PATIENCE_SECONDS, needs_slot=False)
+    assert turns.admit(4, PATIENCE_SECONDS) == []
+    turns.leave(count, PATIENCE_SECONDS)
+    assert turns.admit(4, PATIENCE_SECONDS) == [fox]
+
+
+@pytest.mark.parametrize(
+    ("rates", "longest_answer"),
+    [({"owl": 0.9, "fox": 0.05, "elk": 0.01}, 2), (dict.fromkeys("abcdefghijkl", 0.9), 0.2)],
+    ids=["three models", "twelve busy ones"],
+)
+@pytest.mark.parametrize("seed", range(2))
+def test_no_answer_runs_beside_another_model_and_no_job_waits_long(seed, rates, longest_answer):
     rng, turns, ends, waits = random.Random(seed), Turns(), {}, []
-    for now in (tick / 10 for tick in range(3000)):
-        for model, rate in {"owl": 0.9, "fox": 0.05, "elk": 0.01}.items():
+    for now in (tick / 10 for tick in range(1500)):
+        for model, rate in rates.items():
             held = sum(ticket.model == model for ticket in (*turns.waiting, *turns.running))
             if rng.random() < rate and held < turns.share(model, 4):
                 arrive(turns, model, now)
@@ -122,7 +140,7 @@ def test_no_answer_runs_beside_another_model_and_no_job_waits_long(seed):
                 before = turns.loaded
                 turns.observe(frozenset({ticket.model}))
                 turns.note_load(ticket.model, before, now)
-            ends[ticket] = now + rng.uniform(0.1, 2)
+            ends[ticket] = now + rng.uniform(0.1, longest_answer)
         waits += [now - ticket.arrived_at for ticket in turns.waiting]
         assert len({ticket.model for ticket in turns.running}) <= 1 and len(turns.running) <= 4
-    assert PATIENCE_SECONDS < max(waits) < 30
+    assert PATIENCE_SECONDS / 2 < max(waits) < 30

@@ -2,7 +2,8 @@
 
 Jobs start in the order of their arrival, except one whose model would push another out. That waits
 until nothing runs, because only the server knows which model has to go. Once it has waited for
-PATIENCE_SECONDS, no later job starts before it. A job that was interrupted has waited enough.
+PATIENCE_SECONDS, or less beside many others, no later job that needs a slot starts before it. A job
+that was interrupted has waited enough.
 """
 
 import math
@@ -53,13 +54,16 @@ class Turns:
         """Starts the waiting jobs whose turn it is, and returns them."""
         started = []
         free = slots - sum(ticket.needs_slot for ticket in self.running)
+        is_swap_due = False
         for ticket in list(self.waiting):
-            if self.warmth(ticket.model) == "evicts":
+            evicts = self.warmth(ticket.model) == "evicts"
+            if is_swap_due and (evicts or ticket.needs_slot or free == slots):
+                continue
+            if evicts:
                 is_overdue = self._is_overdue(ticket, now)
                 has_lingered = now >= self._last_ended_at + LINGER_SECONDS
                 if self.running or not (is_overdue or has_lingered):
-                    if is_overdue:
-                        break
+                    is_swap_due = is_overdue
                     continue
                 self._evicting = ticket.model
             elif ticket.needs_slot and free <= 0:
@@ -91,7 +95,9 @@ class Turns:
             self._evicting, self._turn_began_at = None, now
 
     def _is_overdue(self, ticket: Ticket, now: float) -> bool:
-        due_at = ticket.arrived_at + (0 if ticket.is_retry else PATIENCE_SECONDS)
-        return not self._evicting and now >= max(
-            due_at, self._turn_began_at + SHORTEST_TURN_SECONDS
-        )
+        """The more models wait, the sooner and the shorter their turns, so that all have one."""
+        models = len({each.model for each in self.waiting} - self.loaded) or 1
+        all_turns = PATIENCE_SECONDS + SHORTEST_TURN_SECONDS
+        turn = min(SHORTEST_TURN_SECONDS, all_turns / models)
+        due_at = ticket.arrived_at + (0 if ticket.is_retry else all_turns - models * turn)
+        return not self._evicting and now >= max(due_at, self._turn_began_at + turn)
