@@ -29,6 +29,16 @@ def test_the_wrong_model_is_kept_out_until_the_server_has_the_right_one():
         assert link.ask().text == GREETING
 
 
+def test_a_servers_label_that_names_another_model_keeps_nothing_out():
+    with new_bench("llamacpp") as bench:
+        props = {"total_slots": 1, "model_alias": str(smol_folder()), "eos_token": "<other>"}
+        bench.server.pages["/props"] = Http(200, props)
+        bench.server.chat_script = bench.server.script
+        link = bench.connect(MODEL_ID="")
+        assert link.ask().text == GREETING
+        assert "through the server's own chat route" in bench.daemon.log
+
+
 def test_a_server_that_names_no_model_exits_2(bench):
     bench.server.pages.pop("/info", None)
     daemon = bench.launch(MODEL_ID="")

@@ -25,6 +25,8 @@ def vector(*numbers):
         ("NousResearch/Hermes-3-Llama-3.1-8B", "meta-llama/Llama-3.1-8B", False),
         ("Qwen/Qwen2.5-1.5B", "Qwen/Qwen2.5-15B", False),
         ("org/model-a", "org/model-b", False),
+        ("acme/Llama-2-7b-hf-medical-sft", "meta-llama/Llama-2-7b-hf", False),
+        ("acme/Coder-F1-3B", "acme/Coder-F1-70B", False),
     ],
 )
 def test_packaging_makes_no_other_model(one, other, is_same):

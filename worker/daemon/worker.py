@@ -345,18 +345,23 @@ def make_shared_servers(settings: Settings) -> list[SharedServer]:
 
 def load_listed_model(settings: Settings, seat: Seat) -> Model:
     """Under the server's name for it. Raises ExitError."""
-    source = seat.deployment.server.info.model
-    load: Loader = _load_files_once
-    if seat.deployment.is_on_demand and (seat.shared.catalog.swaps or not source):
-        # Such names say little of where a tokenizer is, and each would cost its memory.
-        source, load = None, lambda source, revision: None
-    with _LOADING:
-        model = in_thread(lambda: Model(_model_options(settings, model_id=source), seat.name, load))
+    info = seat.deployment.server.info
+
+    def build(source: str | None, load: Loader) -> Model:
+        with _LOADING:
+            options = _model_options(settings, model_id=source)
+            return in_thread(lambda: Model(options, seat.name, load))
+
+    # Such names say little of where a tokenizer is, and each would cost its memory.
+    is_only_a_name = seat.deployment.is_on_demand and (seat.shared.catalog.swaps or not info.model)
+    model = None if is_only_a_name else build(info.model, _load_files_once)
+    if not model or model.expected.objection(info):  # Then the server's name for it is a label.
+        model = build(None, lambda source, revision: None)
 
     def objection(server: Server) -> str | None:
         if seat.name not in names_in(server.info):
             return f"it no longer lists {seat.name}"
-        return model.expected.objection(server.info)
+        return model.expected.objection(server.info) if model.tokenizer else None
 
     seat.pool.keep_out(objection)
     return model

@@ -20,9 +20,10 @@ Count = Annotated[int, Meta(ge=0, le=2**53)]
 MIN_COSINE = 0.9  # MiniLM has 0.96 or more with its quantizations, and 0.74 with a sibling.
 _COMPARED_IDS = 6  # The last ones, as converters disagree about a space before the first word.
 _PACKAGING = re.compile(
-    r"[-_.:@](gguf|awq|gptq|bnb|hf|ud|mlx|exl\d|onnx|qat|quantized|unsloth|autoround|main|i?q\d"
+    r"[-_.:@](gguf|awq|gptq|bnb|ud|mlx|exl\d|onnx|qat|quantized|unsloth|autoround|main|i?q\d"
     r"|aqlm|hqq|marlin|smoothquant|torchao|bitsandbytes|gptqmodel|sharded|safetensors"
-    r"|(b|n|nv|mx)?fp?\d+|int\d|\d+-?bits?|\d([._]\d+)?bpw|w\da(fp)?\d+)(?![a-z0-9]).*"
+    r"|(b|n|nv|mx)?fp?(4|6|8|16|32)|int\d|\d+-?bits?|\d([._]\d+)?bpw|w\da(fp)?\d+)(?![a-z0-9]).*"
+    r"|[-_]hf(?![a-z0-9])"  # A fine-tune's name often goes on after this one.
 )
 
 

@@ -84,6 +84,25 @@ def test_a_llama_cpp_router_is_asked_about_our_model():
             identified(peer, model_id="org/absent")
 
 
+def test_a_routers_embedder_is_known_by_its_command_line_once_it_is_loaded_too():
+    status = {"value": "loaded", "args": ["llama-server", "--embeddings"]}
+    with scripted("llamacpp") as peer:
+        peer.pages["/props?model=a"] = peer.pages["/props"]
+        peer.pages["/props"] = Http(200, {"role": "router", "default_generation_settings": {}})
+        peer.pages["/v1/models"] = Http(200, {"data": [{"id": "a", "status": status}]})
+        assert identified(peer).info.embeds
+
+
+def test_another_file_under_llama_cpps_one_name_is_news_in_its_catalog():
+    with scripted("llamacpp") as peer:
+        server, catalogs = identified(peer), []
+        for file in ("owl-Q4.gguf", "owl-Q4.gguf", "owl-Q8.gguf"):
+            props = {"total_slots": 1, "model_alias": "owl", "model_path": file}
+            peer.pages["/props"] = Http(200, props)
+            catalogs.append(server.read_catalog().models)
+    assert catalogs[0] == catalogs[1] != catalogs[2] and [*catalogs[2]] == ["owl"]
+
+
 def test_a_routers_model_is_asked_again_only_when_it_was_started_again():
     def runs(port, file):
         status = {"value": "loaded", "args": ["llama-server", "--port", port]}

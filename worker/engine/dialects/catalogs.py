@@ -62,7 +62,7 @@ def _llama_swap(server: Inquiry, info: ServerInfo) -> Catalog:
 def _llamacpp(server: Inquiry, info: ServerInfo) -> Catalog:
     props = server.get("/props")
     if props.get("role") != "router":
-        return _unlisted(server, info)
+        return Catalog(dict.fromkeys(names_in(info), info.weights))
     room = props.get("max_instances")
     return replace(_with_status(server, info), room=sys.maxsize if room == 0 else room)
 

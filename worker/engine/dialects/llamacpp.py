@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from urllib.parse import quote
 
 import msgspec
@@ -82,17 +83,21 @@ def describe(server: Inquiry) -> ServerInfo | None:
     listed = server.get("/models").get("data") or []
     meta = next((model.get("meta") for model in listed if model["id"] == name), None) or {}
     info = _about_model(props, meta | {"size": None})
-    return dataclasses.replace(info, names=names, name=name, launch=launch)
+    return _with_task(dataclasses.replace(info, names=names, name=name, launch=launch), launch)
 
 
 def _about_cold_model(names: list[str], name: str, launch: list[str]) -> ServerInfo:
     """What the command line with which a router would start it shows."""
-    options = dict(itertools.pairwise([*launch, ""]))
-    length = options.get("--ctx-size", "")
-    reranks = options.get("--pooling") == "rank" or bool({"--reranking", "--rerank"} & {*launch})
-    embeds = bool({"--embeddings", "--embedding"} & {*launch}) and not reranks
+    length = dict(itertools.pairwise(launch)).get("--ctx-size", "")
     limit = limit_of(int(length)) if length.isdigit() else None
-    info = ServerInfo(names=names, name=name, is_cold=True, limit=limit)
+    return _with_task(ServerInfo(names=names, name=name, is_cold=True, limit=limit), launch)
+
+
+def _with_task(info: ServerInfo, launch: Sequence[str]) -> ServerInfo:
+    """Only its command line tells an embedder that can also generate from a model that chats."""
+    pools_by_rank = ("--pooling", "rank") in itertools.pairwise(launch)
+    reranks = pools_by_rank or bool({"--reranking", "--rerank"} & {*launch})
+    embeds = bool({"--embeddings", "--embedding"} & {*launch}) and not reranks
     return dataclasses.replace(info, embeds=embeds or None, reranks=reranks or None)
 
 
