@@ -9,17 +9,13 @@ import sys
 import threading
 import time
 
-import gevent
 import psutil
 import pytest
 
 from tests.support.coordinator import wait_until
 from tests.support.daemon import bench
 from tests.support.ports import free_port
-from tests.support.scripted_server import GREETING, Http
-from worker.daemon import supervisor
-from worker.daemon.settings import Settings
-from worker.engine.servers.health import Deployment, ServerProcess
+from tests.support.scripted_server import GREETING, Http, always
 
 # Stands in for a server's process: it has a child, and passes requests to the scripted server.
 PROGRAM = """
@@ -94,18 +90,11 @@ def test_it_is_restarted_when_it_exits_or_hangs_and_ends_with_a_killed_worker(ri
     wait_until(lambda: all(map(is_gone, rig.lives())))
 
 
-def test_one_that_answers_but_never_comes_in_again_is_restarted(tmp_path, monkeypatch):
-    monkeypatch.setattr(supervisor, "_COME_IN_SECONDS", 0.1)
-    monkeypatch.setattr(supervisor.Supervisor, "answers", lambda self: True)
-    (lives := tmp_path / "lives").touch()
-    command = ["sh", "-c", 'echo life >> "$0"; exec sleep 300', str(lives)]
-    settings = Settings.model_construct(inference_server_command=command, server_down_timeout=0.1)
-    process = ServerProcess("http://127.0.0.1:1", None)
-    process.health.meet("passed")
-    Deployment(None, process).has_served = True
-    with supervisor.Supervisor(settings, process).running(lambda: False), gevent.Timeout(30):
-        while lives.read_text().count("life") < 2:
-            gevent.sleep(0.05)
+def test_it_is_restarted_for_as_long_as_it_answers_but_does_not_generate(rig):
+    link = rig.connect(SERVER_DOWN_TIMEOUT=0.5)
+    rig.server.script = rig.server.trial_script = always(Http(500))
+    assert link.ask().last["response_type"] == "error"
+    wait_until(lambda: len(rig.lives()) == 3, 60)
 
 
 @pytest.mark.parametrize("is_suspended", [False, True])

@@ -30,7 +30,6 @@ _Task: TypeAlias = "gevent.Greenlet[..., Any]"
 
 _POLL_SECONDS = 0.1
 _START_SECONDS = 3600  # It may have to download its model.
-_COME_IN_SECONDS = 300  # After a restart, for its trial and any golden test.
 _STOP_SECONDS = 10
 _STABLE_SECONDS = 10  # After so long, the next restart is quick again.
 _BACKOFF_SECONDS = 0.5, 60
@@ -140,14 +139,14 @@ class Supervisor:
             if monotonic() > give_up_at:
                 return f"was not up after {_START_SECONDS} s"
             gevent.sleep(_POLL_SECONDS)
-        self._is_up, self.is_resting = True, False
+        self._is_up, self.is_resting, self._process.has_stopped_working = True, False, False
         patience = self._settings.server_down_timeout
         idle_timeout = self._settings.inference_server_idle_timeout or math.inf
-        well_at, busy_at = monotonic() + _COME_IN_SECONDS, monotonic()
+        well_at, busy_at = math.inf, monotonic()  # Its first trial may take long.
         while True:
             gevent.sleep(_POLL_SECONDS)
             now, process, condition = monotonic(), self._process, self._condition()
-            if condition == "well":
+            if condition == "well" or (process.has_stopped_working and well_at > now):
                 well_at = now
             elif process.attempts and not _is_suspended(pid):
                 well_at = now  # Work may silence its health route, and has timeouts of its own.
@@ -164,6 +163,8 @@ class Supervisor:
     def _condition(self) -> Literal["well", "sick", "untried"]:
         """A health route can answer while the engine behind it hangs, so the models count too."""
         deployments = self._process.deployments
+        if self._process.has_stopped_working:
+            return "sick"
         if any(each.is_healthy for each in deployments) or not deployments:
             return "well"
         is_down = self._process.health.state is State.OUT

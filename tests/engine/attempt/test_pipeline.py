@@ -127,6 +127,19 @@ def test_a_prompt_that_silenced_a_server_is_read_again_only_after_a_restart(mode
         assert "FIRST_TOKEN_TIMEOUT" in error.cause
 
 
+@pytest.mark.parametrize(("trial", "has_stopped"), [(hang, True), (CUT, False)])
+def test_only_silence_shows_that_a_server_of_many_models_has_stopped(model, trial, has_stopped):
+    server = FakeServer([CUT], [" fine", END])
+    rig = Rig(model, server)
+    [deployment] = rig.pool.deployments
+    deployment.is_on_demand, deployment.jobs, server.trial_script = True, 1, [trial]
+    rig.failure()
+    rig.pool.check(deployment)
+    assert deployment.is_healthy and deployment.process.has_stopped_working == has_stopped
+    rig.answer()
+    assert not deployment.process.has_stopped_working
+
+
 def test_a_handed_over_answer_sends_and_counts_only_what_is_new(model):
     server = FakeServer([" three", END])
     rig = Rig(model, server)

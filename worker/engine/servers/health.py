@@ -61,6 +61,7 @@ class ServerProcess:
         self.health = Health()
         self.deployments: list[Deployment] = []
         self.program: Program | None = None
+        self.has_stopped_working = False  # It answers, but a model that worked fails its trial.
         self.doubted_at = -math.inf  # Only a check that began later can lift the doubt.
         self.slots = slots  # From the settings or the probe. None: the server decides.
         self.leased = 0
@@ -98,6 +99,7 @@ class ServerProcess:
             logger.warning("{} is overloaded; lowering its slots to {}", self.url, lower)
 
     def note_success(self) -> None:
+        self.has_stopped_working = False
         self._successes += 1
         if self._successes >= max(self._throttle, _SUCCESSES_PER_STEP):
             higher = self._throttle + max(1, self._throttle // 4)

@@ -195,6 +195,7 @@ class DeploymentPool:
                 server.may_load = may_load
                 process.attempts -= 1
             deployment.is_proven, deployment.reported_limit = True, server.info.limit
+            process.has_stopped_working = False
         self.on_check()
         self._announce()
 
@@ -231,6 +232,10 @@ class DeploymentPool:
             except ServerError as error:
                 logger.debug("The check of {} failed: {}", deployment.server.url, error)
                 self._take_out(deployment, error.summary)
+                # Where a server has many models, an error may be one model's, but silence is not.
+                is_broken = error.kind is Kind.TRANSIENT and not deployment.is_on_demand
+                if deployment.has_served and (is_broken or error.kind is Kind.TIMEOUT):
+                    deployment.process.has_stopped_working = True
             except Exception as error:  # Or nothing would ever check this deployment again.
                 log_bug("A health check failed unexpectedly", error)
                 self._take_out(deployment, f"its check failed with {type(error).__name__}")
@@ -272,7 +277,7 @@ class DeploymentPool:
             if admission and not deployment.is_on_demand:
                 admission.run_trial(deployment)
                 admission.run_entry_test(deployment)
-                deployment.is_proven = True
+                deployment.is_proven, deployment.process.has_stopped_working = True, False
             deployment.health.meet("passed")
             deployment.has_served, deployment.failures, deployment.is_trial_due = True, 0, False
             state = "is healthy" if admission else "is up"
