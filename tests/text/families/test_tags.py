@@ -50,10 +50,13 @@ def test_a_comma_between_arguments_is_dropped(name):
     assert read(name, with_first_closing(name, "{},", **MOVE)) == ("", [MOVE], 1, 0)
 
 
-def test_an_unclosed_value_ends_at_an_undeclared_argument_that_starts_a_line():
-    arguments = {"source": "a", "force": "yes", "target": "b"}
-    output = written_call("qwen-xml", "move", **arguments).replace("</parameter>\n", "", 1)
-    assert read("qwen-xml", output) == ("", [arguments], 1, 0)
+@EVERY_FORMAT
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_value_may_show_how_a_call_begins(name, count):
+    beginning = written_call(name, "other", x="VALUE").partition("VALUE")[0].strip()
+    arguments = {"source": f"It begins with '{beginning}'", "target": "b"}
+    output = "\n".join([written_call(name, "move", **arguments)] * count)
+    assert read(name, output) == ("", [arguments] * count, 0, 0)
 
 
 @pytest.mark.parametrize(
@@ -90,10 +93,11 @@ def test_a_value_may_show_whole_calls(name):
         "Close with </parameter>, and open with <parameter=x>.",
         "Two:\n<parameter=x>\n1\n</parameter>\n<parameter=target>\n2\n</parameter>",
         "One:\n<parameter=x>\n1\n</parameter>\n" + "And more. " * 110,
+        "Usage:\n<parameter=name>\nis the opening tag",
         "It ends:\n</parameter>\n</function>\nDone.",
         '<a>\n<parameter name="x">1</parameter>\n<parameter name="target">2</parameter>\n</a>',
     ],
-    ids=["tags", "tags reversed", "arguments", "long", "ending", "xml"],
+    ids=["tags", "tags reversed", "arguments", "long", "lone", "ending", "xml"],
 )
 def test_a_value_may_show_tags(text):
     arguments = {"source": text, "target": "b"}

@@ -84,6 +84,10 @@ class _Reader:
                 write(quoted[0])
                 holds_tags = True
                 continue
+            if unfinished := (yield from block.take(tags.unfinished_call)):
+                write(unfinished[0])
+                holds_tags = True
+                continue
             if (yield from block.peek(tags.call)):
                 while not (end := (yield from block.take(self.call[1] or tags.block_end))):
                     write((yield from block.character()))
@@ -105,6 +109,7 @@ class _ValuePatterns(NamedTuple):
     likely_end: str  # Before an argument's tag that is misspelt, or that an XML file has too.
     quoted_arguments: str  # Whole ones, followed by what follows no real argument.
     call: str  # The start of one. In a value, it is an example.
+    unfinished_call: str  # The same, if the only end that follows is the real call's.
     block_end: str
     after_unclosed: str
     argument_tag: str
@@ -127,12 +132,16 @@ def _value_patterns(reader: _Reader, block_start: str, block_end: str) -> _Value
     argument = opening + plain + closing
     own_tag = "|".join(filter(None, (stem, call_end, block_end, block_start)))
     other_text = rf"(?!{own_tag})(?:[^\s<,;]|<[^<>\0]{{1,256}}>)"
+    written_end = f"(?!{OVER}){block_end}"
+    inside = f"(?:(?!{call_end or block_end})[^{OVER}]){{0,{_LOOK_AHEAD}}}"
+    rest = f"{inside}{call_end}{SPACE}{written_end}{SPACE}"
     return _ValuePatterns(
         end=f"{closed}(?={SPACE}(?:[,;]{SPACE})?(?:{closed_block})|{SPACE}{open_block})",
         likely_end=f"{closed}(?={SPACE}{stem})",
         quoted_arguments=rf"\n?{argument}(?:{SPACE}{argument}){{0,16}}(?={SPACE}{other_text})",
         call=call,
-        block_end=f"(?!{OVER}){block_end}",
+        unfinished_call=f"{call}(?={rest}(?:{block_start}{rest}){{0,8}}{OVER})",
+        block_end=written_end,
         after_unclosed=rf"(?P<new_line>\n?)(?:{opening}|{last})",
         argument_tag=f"{stem}|{closing}",
     )
@@ -142,7 +151,10 @@ def _ends_value(block: Block, following: Any, keys: set[str], holds_tags: bool) 
     """Whether the model forgot to close a value before this key, or before the end of the call."""
     if (key := following["key"]) is None:
         return not holds_tags
-    if not (following["new_line"] or (key not in keys and key in _declared_keys(block))):
+    if declared := _declared_keys(block):
+        if key not in declared or (key in keys and not following["new_line"]):
+            return False
+    elif not following["new_line"]:
         return False
     if holds_tags or key in keys:
         raise MalformedError("a tag that may or may not be a part of the value")
