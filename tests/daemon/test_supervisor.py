@@ -95,6 +95,7 @@ def test_it_is_restarted_for_as_long_as_it_answers_but_does_not_generate(rig):
     rig.server.script = rig.server.trial_script = always(Http(500))
     assert link.ask().last["response_type"] == "error"
     wait_until(lambda: len(rig.lives()) == 3, 60)
+    assert all(f"has not worked for {seconds} s" in rig.daemon.log for seconds in (0.5, 1))
 
 
 @pytest.mark.parametrize("is_suspended", [False, True])

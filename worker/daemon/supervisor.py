@@ -55,6 +55,7 @@ class Supervisor:
         self._wanted_at = -math.inf
         self._problem = "it did not start"
         self._failures = 0
+        self._sick_starts = 0  # In a row. A server that is slow to warm up needs more patience.
         process.program = self
 
     @contextlib.contextmanager
@@ -140,17 +141,20 @@ class Supervisor:
                 return f"was not up after {_START_SECONDS} s"
             gevent.sleep(_POLL_SECONDS)
         self._is_up, self.is_resting, self._process.has_stopped_working = True, False, False
-        patience = self._settings.server_down_timeout
         idle_timeout = self._settings.inference_server_idle_timeout or math.inf
         well_at, busy_at = math.inf, monotonic()  # Its first trial may take long.
         while True:
             gevent.sleep(_POLL_SECONDS)
             now, process, condition = monotonic(), self._process, self._condition()
+            if condition == "well" and process.deployments:
+                self._sick_starts = 0
+            patience = self._settings.server_down_timeout * 2**self._sick_starts
             if condition == "well" or (process.has_stopped_working and well_at > now):
                 well_at = now
             elif process.attempts and not _is_suspended(pid):
                 well_at = now  # Work may silence its health route, and has timeouts of its own.
             elif condition == "sick" and now > well_at + patience:
+                self._sick_starts += patience < _START_SECONDS / 2
                 return f"has not worked for {patience:g} s"
             if condition != "well" or not may_rest():
                 busy_at = now
