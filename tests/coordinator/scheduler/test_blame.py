@@ -333,6 +333,19 @@ def test_deaths_that_another_job_is_stopped_for_do_not_stop_one_that_got_further
     assert (clients["call"].outcome, clients["poison"].outcome) == ("Done", "crashes_servers")
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_jobs_that_once_got_further_wait_neither_for_themselves_nor_for_each_other(fleet, count):
+    worker, clients = fleet.worker(slots=count), [fleet.ask() for _ in range(count)]
+    for work in [worker.take().start() for _ in clients]:
+        work.fail("server_error", tokens=10)
+    for _ in range(3 * count):
+        fleet.wait(GRACE_SECONDS)
+        worker.die()
+        worker = fleet.worker(slots=count)
+    fleet.wait(GRACE_SECONDS + 1)
+    assert [client.outcome for client in clients] == ["crashes_servers"] * count
+
+
 @pytest.mark.parametrize("other", ["advances", "is cancelled"])
 def test_a_job_that_got_further_is_stopped_once_the_likelier_culprit_is_gone(fleet, other):
     clients, last_chances = die_twice_together(fleet, "server", {"killer": 30, "other": 0})
@@ -462,3 +475,13 @@ def test_a_server_that_finds_a_prompt_too_long_gets_one_second_opinion(
 
     fail_every_try(fleet, workers, client, work_on)
     assert (client.outcome, left) == (outcome, [])
+
+
+def test_a_prompt_stays_too_long_if_the_worker_for_the_second_opinion_leaves(fleet):
+    first, client = fleet.worker(), fleet.ask()
+    work, second = first.take().start(), fleet.worker()
+    fleet.ask("keeps the second busy")
+    work.fail("context_length_exceeded")
+    second.resize(0), second.die()
+    fleet.wait(GRACE_SECONDS + 1)
+    assert client.outcome == "context_length_exceeded"

@@ -91,6 +91,15 @@ def test_a_model_whose_worker_goes_before_any_output_is_left_for_another(fleet, 
     assert (client.outcome, client.events[0].fallback, len(client.events)) == ("", "small", 2)
 
 
+def test_a_job_waits_for_its_link_if_no_other_model_can_take_it_at_once(fleet, workers):
+    workers["large"].die(), workers["medium"].die()
+    client, small = ask(fleet), workers["small"]
+    work = small.take().start()
+    small.drop(), fleet.wait(1), small.reconnect(holding=[work]), fleet.wait(1)
+    work.finish()
+    assert (client.outcome, small.cancels, small.jobs) == ("", [], [])
+
+
 @pytest.mark.parametrize("has_fallback", [True, False])
 def test_a_model_that_cannot_load_is_one_that_cannot_serve(fleet, workers, has_fallback):
     workers["medium"].die(), workers["small"].resize(int(has_fallback))

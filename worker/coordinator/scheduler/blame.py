@@ -121,10 +121,11 @@ class Blame:
             if any(now < each.returns_by for each in deaths if each.code == "link_lost"):
                 return None  # It waits for those workers.
             shared = [(other, death) for other in others for death in other._deaths_among(deaths)]
-            if any(self._furthest > other._reach for other, _ in shared):
-                return None  # It waits for the verdict on a likelier culprit.
+            if any(self._furthest > max(other._reach, other._furthest) for other, _ in shared):
+                return None  # It waits for a likelier culprit, which cannot be waiting for it.
+            reach = self._reach
             for _, death in shared:
-                death.culprits_reach = min(death.culprits_reach, self._reach)
+                death.culprits_reach = min(death.culprits_reach, reach)
             summary = f"The request was stopped, as {len(deaths)} servers or workers died under it"
             return explain(last, summary, "crashes_servers")
         if self.tries >= MAX_TRIES:

@@ -45,13 +45,14 @@ class Deadlines:
             pending.start_again()
             return None
         rule, unfit = RULES[last.code], pending.restrictions.unfit_workers
-        if rule.is_second_opinion and not has_worker:
+        awaits_opinion = rule.is_second_opinion or (rule.next_try == "larger_kind" and unfit)
+        if awaits_opinion and not has_worker:
             # A refusal is probably right, but an outage is worth the wait for a paused worker.
             paused = [
                 worker.kind for worker in self._queue.workers.values() if worker.id not in unfit
             ]
             may_return = any(map(pending.fits, [*paused, *self.departed.values()]))
-            return None if may_return and rule.told == "unavailable" else explain(last)
+            return None if may_return and rule.told != "invalid_request" else explain(last)
         needs_other_kind = rule.next_try in ("other_kind", "larger_kind")
         if needs_other_kind and not any(map(pending.fits, self.awaited_kinds())):
             return explain(last)

@@ -231,6 +231,8 @@ class ModelQueue:
         request = self.requests[options]
         if not all(each.may_change_model for each in request.ranks):
             return []
+        if request.running and not any(other.roster.all_with_room()):
+            return []  # Its lost link may be back first.
         for pending in list(request.running):
             pending.leave_troubled_worker()
             self.follow(pending)
