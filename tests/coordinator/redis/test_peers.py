@@ -3,12 +3,14 @@
 import contextlib
 import math
 import signal
+import time
 
 import openai
 import pytest
 
 from tests.support.coordinator import PATIENCE, Assignment, coordinator, wait_until
 from tests.support.redis_server import RedisServer
+from worker.coordinator.redis.peers import OUTAGE_SECONDS
 
 JSON = {"response_format": {"type": "json_object"}}
 
@@ -281,6 +283,22 @@ def test_answers_carry_on_through_a_restart_of_redis(start, redis):
     assert worker.take().answer(" two").job["resume"]["raw"] == "One"
     local_work.token(" three").finish()
     assert (rest(remote), rest(local)) == (" two", " three")
+
+
+def test_each_restart_of_redis_is_waited_for_anew(start, redis):
+    hub = start()
+    worker = hub.worker(slots=0)
+    pending = hub.ask_later()
+    wait_until(lambda: queued(hub))
+    until = time.monotonic() + OUTAGE_SECONDS + 2
+    while time.monotonic() < until:
+        redis.kill()
+        wait_until(lambda: "Connection refused" in hub.log.rpartition("Reached Redis")[2])
+        redis.start()
+        wait_until(lambda: hub.get("/readyz").ok)
+    worker.send(response_type="capacity", slots=1)
+    worker.take().answer("Back")
+    assert text(pending) == "Back"
 
 
 @pytest.mark.parametrize("fault", ["dead", "frozen"])

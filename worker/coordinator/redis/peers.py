@@ -127,18 +127,24 @@ class RedisPeers(Peers):
                 last_problem = problem
             except Exception as error:
                 log_bug("The contact with other coordinators failed", error)
-            # Brief contact ends no outage: the waiting jobs may be what breaks it.
-            if not self.outage and (has_given_up or time.monotonic() - tried_at > OUTAGE_SECONDS):
-                lost_at, has_given_up, delays = time.monotonic(), False, backoff(0.1, 1)
-            self.outage = _NO_REDIS
+            now, had_contact, self.outage = time.monotonic(), not self.outage, _NO_REDIS
             self._has_tried.set()
             self._lose(self._peers, "the connection to Redis was lost")
-            if time.monotonic() - lost_at > OUTAGE_SECONDS:
-                has_given_up = True
-                self._scheduler.fail_waiting_jobs(_NO_REDIS)
             with suppress(RedisError, OSError):
                 await self._redis.connection_pool.disconnect()
+            # Brief contact ends no outage if Redis is still up, as waiting jobs may break it.
+            was_brief = not has_given_up and now - tried_at <= OUTAGE_SECONDS
+            if had_contact and not (was_brief and await self._is_up()):
+                lost_at, has_given_up, delays = now, False, backoff(0.1, 1)
+            if now - lost_at > OUTAGE_SECONDS:
+                has_given_up = True
+                self._scheduler.fail_waiting_jobs(_NO_REDIS)
             await asyncio.sleep(next(delays))
+
+    async def _is_up(self) -> bool:
+        with suppress(RedisError, OSError):
+            return bool(await self._redis.ping())
+        return False
 
     async def _take_part(self) -> None:
         """Ends only by raising."""
