@@ -1,4 +1,7 @@
 import json
+import signal
+import socket
+import struct
 
 import openai
 import pytest
@@ -191,3 +194,20 @@ def test_a_later_release_may_add_fields_to_any_frame(hub):
 def absence_of(hub, name):
     absent = hub.get("/status").json()["absent_workers"]
     return next((each for each in absent if each["name"] == name), None)
+
+
+def test_a_hang_up_during_the_handshake_is_no_error(hub):
+    handshake = (
+        "GET /workers/work HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\n"
+        "Upgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
+        f"Sec-WebSocket-Key: {'A' * 22}==\r\n\r\n"
+    )
+    hub.process.send_signal(signal.SIGSTOP)  # So that it reads the request and its end together.
+    for _ in range(20):
+        with socket.create_connection(
+            ("127.0.0.1", int(hub.address.partition(":")[2]))
+        ) as connection:
+            connection.sendall(handshake.encode())
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    hub.process.send_signal(signal.SIGCONT)
+    assert hub.worker().settle() == 0 and "ERROR" not in hub.log

@@ -122,7 +122,10 @@ class Links:
         socket = web.WebSocketResponse(
             heartbeat=self._ping_after, max_msg_size=to_worker.MAX_FRAME_BYTES, compress=False
         )
-        await socket.prepare(request)
+        try:
+            await socket.prepare(request)
+        except ConnectionError:
+            return web.Response(status=400, text="The worker hung up during the handshake.")
         self._links.add(link := _Link(socket, request, request.headers.get("X-API-Key", "")))
         try:
             await self._run(link, await self._admit(link))
