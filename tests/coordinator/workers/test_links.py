@@ -202,6 +202,7 @@ def test_a_hang_up_during_the_handshake_is_no_error(hub):
         "Upgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
         f"Sec-WebSocket-Key: {'A' * 22}==\r\n\r\n"
     )
+    earlier = hub.log
     hub.process.send_signal(signal.SIGSTOP)  # So that it reads the request and its end together.
     for _ in range(20):
         with socket.create_connection(
@@ -210,4 +211,4 @@ def test_a_hang_up_during_the_handshake_is_no_error(hub):
             connection.sendall(handshake.encode())
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     hub.process.send_signal(signal.SIGCONT)
-    assert hub.worker().settle() == 0 and "ERROR" not in hub.log
+    assert hub.worker().settle() == 0 and "ERROR" not in hub.log.removeprefix(earlier)
